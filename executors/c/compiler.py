@@ -1,0 +1,120 @@
+"""Find the system's C compiler, and build and load kernels with it."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-pipe"),
+    # No flag here changes a value: these only drop errno and floating-point traps, and define overflow.
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
+)
+_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns")
+_DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+class CompilerError(Exception):
+    pass
+
+
+@functools.cache
+def prelude() -> str:
+    return Path(__file__).with_name("prelude.h").read_text()
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]  # with its flags
+    identity: str  # its predefined macros, which name its version and the processor's features
+
+    def load(self, source: str, folder: Path) -> ctypes.CDLL:
+        text = f"{prelude()}\n{source}"
+        key = hashlib.sha256(repr((text, self.command, self.identity)).encode()).hexdigest()[:32]
+        path = folder / f"{key}.so"
+        try:
+            if not _is_intact(path):
+                self._build(text, path)
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise CompilerError(f"a kernel could not be built and loaded: {error}") from error
+        (ctypes.c_void_p * 3).in_dll(library, "openmp")[:] = _openmp_functions()
+        return library
+
+    def _build(self, text: str, path: Path) -> None:
+        # Built aside and then renamed, so that no other process sees half a file.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch) / path.name
+            _run([*self.command, "-x", "c", "-", "-o", str(built), "-lm"], text)
+            content = built.read_bytes()
+            built.write_bytes(content + hashlib.sha256(content).digest())
+            built.replace(path)
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a truncated library would crash the process, so each ends in a digest of itself."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-_DIGEST_SIZE]).digest() == content[-_DIGEST_SIZE:]
+
+
+def _run(command: list[str], text: str = "") -> str:
+    try:
+        done = subprocess.run(
+            command, input=text, capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise CompilerError(f"the C compiler {command[0]} could not be started: {error}") from error
+    if done.returncode:
+        raise CompilerError(
+            f"the C compiler {command[0]} failed: {done.stderr.strip()[-500:] or done.returncode}"
+        )
+    return done.stdout
+
+
+def find_compiler() -> Compiler:
+    return _find_compiler(os.environ.get("CC", ""), os.environ.get("PATH"))
+
+
+@functools.cache
+def _find_compiler(chosen: str, search_path: str | None) -> Compiler:
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["cc"], ["gcc"], ["clang"]]
+    for name, *options in candidates:
+        if program := shutil.which(name, path=search_path):
+            is_arm = platform.machine().lower() in ("arm64", "aarch64")
+            return describe_compiler([program, *options], "-mcpu=native" if is_arm else "-march=native")
+    tried = ", ".join(candidate[0] for candidate in candidates)
+    raise CompilerError(f"no C compiler was found (tried {tried}); install gcc or clang, or set CC")
+
+
+def describe_compiler(program: list[str], target_flag: str) -> Compiler:
+    list_macros = ["-dM", "-E", "-x", "c", "-"]
+    try:
+        macros, flags = _run([*program, target_flag, *list_macros]), [target_flag]
+    except CompilerError:  # it cannot tell what processor this is
+        macros, flags = _run([*program, *list_macros]), []
+    own_flags = () if "__clang__" in macros else _GCC_FLAGS
+    return Compiler((*program, *_FLAGS, *own_flags, *flags), "\n".join(sorted(macros.splitlines())))
+
+
+@functools.cache
+def _openmp_functions() -> list[int | None]:
+    """From whichever runtime torch is linked with: GNU's, LLVM's and Intel's all have these three."""
+    for path in sorted((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")):
+        try:
+            library = ctypes.CDLL(str(path))
+            functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
+        except (OSError, AttributeError):
+            continue
+        return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+    return [None] * 3

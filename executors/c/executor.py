@@ -1,0 +1,65 @@
+"""Claim CPU operations, and launch the C kernels made from them."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from sferic.executors.api import ExecutorUnavailableError
+from sferic.executors.c import expressions
+from sferic.executors.c.compiler import CompilerError, find_compiler
+from sferic.executors.c.emitter import emit
+from sferic.executors.kernels.cache import cache_folder
+from sferic.executors.kernels.executor import KernelExecutor, make_launcher
+from sferic.executors.kernels.form import Kernel
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.symbols import BoundSymbol
+
+# Above this many elements, torch's vectorized libraries beat one call to libm for each element.
+_MOST_LIBRARY_CALLS = 2**13
+
+
+class CExecutor(KernelExecutor):
+    longest_kept_row = 2**13
+
+    def __init__(self) -> None:
+        super().__init__("c")
+
+    def accepts(self, tensor: TensorProxy) -> bool:
+        return tensor.device.type == "cpu" and tensor.dtype in expressions.TYPES
+
+    def can_print(self, prim: BoundSymbol) -> bool:
+        result = prim.output
+        is_slow = (
+            expressions.calls_library(prim.sym.name, result.dtype) and result.numel() > _MOST_LIBRARY_CALLS
+        )
+        return not is_slow and result.dtype not in expressions.LOAD_ONLY
+
+    def build(self, kernel: Kernel) -> Callable[..., Any]:
+        pointers = "".join(f"{name}.data_ptr(), " for name in kernel.names.values())
+        launch = [f"if error := native({pointers}threads()): fail(errors[min(error, len(errors)) - 1])"]
+        return make_launcher(kernel, launch, {"threads": torch.get_num_threads}, emit(kernel))
+
+    def finish(self, claimed: Sequence[BoundSymbol]) -> None:
+        """Compile the new kernels, each distinct one once, on all cores."""
+        launchers = [bound.sym.fn for bound in claimed]
+        if not launchers:
+            return
+        try:
+            compiler, folder = find_compiler(), cache_folder(self.name)
+            sources = list(dict.fromkeys(launcher.source for launcher in launchers))
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                libraries = dict(
+                    zip(sources, pool.map(lambda source: compiler.load(source, folder), sources))
+                )
+        except CompilerError as error:
+            raise ExecutorUnavailableError(self, str(error)) from error
+        for launcher in launchers:
+            native = libraries[launcher.source].kernel
+            native.argtypes = [ctypes.c_void_p] * len(launcher.kernel.names) + [ctypes.c_int]
+            launcher.__globals__["native"] = native

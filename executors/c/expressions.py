@@ -1,0 +1,140 @@
+"""How each operation of the kernel form is spelled in C."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from sferic.executors.kernels.form import Expr
+from sferic.ir.layout import dtype_name
+
+# The types of a dtype in a variable and in memory. Booleans are as wide as floats, so that both share lanes.
+TYPES = {
+    torch.float64: ("double", "double"),
+    torch.float32: ("float", "float"),
+    torch.float16: ("float", "u16"),
+    torch.bfloat16: ("float", "u16"),
+    torch.float8_e4m3fn: ("float", "u8"),
+    torch.float8_e5m2: ("float", "u8"),
+    torch.int64: ("i64", "i64"),
+    torch.int32: ("i32", "i32"),
+    torch.int16: ("i16", "i16"),
+    torch.int8: ("i8", "i8"),
+    torch.uint8: ("u8", "u8"),
+    torch.bool: ("i32", "u8"),
+}
+LOAD_ONLY = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+_ANY_TYPE = {
+    "neg": "-{0}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "where": "{0} ? {1} : {2}",
+    "after": "{0}",
+}
+_INTEGER = _ANY_TYPE | {
+    "abs": "{0} < 0 ? -{0} : {0}",
+    "quotient": "{0} / {1}",
+    "fmod": "{0} % {1}",
+    "maximum": "{0} > {1} ? {0} : {1}",
+    "minimum": "{0} < {1} ? {0} : {1}",
+    "bitwise_not": "~{0}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "shift_left": "(u64){0} << {1}",
+    "shift_right": "{0} >> {1}",
+}
+_BOOL = _INTEGER | {"bitwise_not": "{0} ^ 1", "maximum": "{0} | {1}", "minimum": "{0} & {1}"}
+
+_INSTRUCTIONS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "floor": "floor",
+    "ceil": "ceil",
+    "trunc": "trunc",
+    "round": "rint",
+}
+_IN_PRELUDE = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
+_BINARY_LIBRARY_CALLS = ("pow", "atan2", "fmod")
+
+_DOUBLE = _ANY_TYPE | {
+    "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
+    "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    **{op: f"__builtin_{name}({{0}})" for op, name in _INSTRUCTIONS.items()},
+    **{op: f"__builtin_{op}({{0}})" for op in _IN_PRELUDE},
+    **{op: f"__builtin_{op}({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
+}
+_FLOAT = _ANY_TYPE | {
+    "where": "choose({0}, {1}, {2})",
+    "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    **{op: f"__builtin_{name}f({{0}})" for op, name in _INSTRUCTIONS.items()},
+    **{op: f"{op}_f32({{0}})" for op in _IN_PRELUDE},
+    **{op: f"__builtin_{op}f({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
+}
+
+
+def calls_library(op: str, dtype: torch.dtype) -> bool:
+    """Whether the operation takes a call to libm for each element."""
+    if dtype is torch.float64 and op in _IN_PRELUDE:
+        return True
+    return dtype.is_floating_point and op in _BINARY_LIBRARY_CALLS
+
+
+def operation(op: str, dtype: torch.dtype, *operands: str) -> str:
+    """`dtype` is that of the operands."""
+    if dtype.is_floating_point:
+        return (_DOUBLE if dtype is torch.float64 else _FLOAT)[op].format(*operands)
+    return (_BOOL if dtype is torch.bool else _INTEGER)[op].format(*operands)
+
+
+def literal(number: Any, dtype: torch.dtype) -> str:
+    if not dtype.is_floating_point:
+        if number == -(2**63):
+            return "(-9223372036854775807 - 1)"
+        return (
+            f"(i64){int(number)}"
+            if dtype is torch.int64
+            else f"({int(number)})"
+            if number < 0
+            else str(int(number))
+        )
+    if dtype is not torch.float64:
+        number = torch.tensor(number, dtype=torch.float64, device="cpu").float().item()
+    text = repr(abs(float(number))) + ("" if dtype is torch.float64 else "f")
+    text = "NAN" if math.isnan(number) else "INF" if math.isinf(number) else text
+    return f"(-{text})" if math.copysign(1, number) < 0 else text
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+def cast(expr: Expr, operand: str) -> str:
+    source, target = expr.args[0].dtype, expr.dtype
+    if target is torch.bool:
+        return f"{operand} != 0"
+    if _is_narrow(target):
+        return f"round_{dtype_name(target)}({operand})"
+    if source.is_floating_point and target.itemsize < 4:
+        return f"({TYPES[target][0]})(i32){operand}"  # wraps, as it does in eager
+    return f"({TYPES[target][0]}){operand}"
+
+
+def from_memory(element: str, dtype: torch.dtype) -> str:
+    if dtype is torch.bool:
+        return f"{element} != 0"
+    return f"from_{dtype_name(dtype)}({element})" if _is_narrow(dtype) else element
+
+
+def to_memory(value: str, dtype: torch.dtype) -> str:
+    return f"to_{dtype_name(dtype)}({value})" if _is_narrow(dtype) else value

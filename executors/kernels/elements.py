@@ -1,0 +1,196 @@
+"""Write one element of a tensor as an expression, by following prims back to tensors in memory."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from sferic.executors.kernels.form import Expr, Exprs
+from sferic.executors.kernels.index import Affine, NotAffine, Split, Var, divide, is_below
+from sferic.ir import prims
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.symbols import BoundSymbol
+
+Index = tuple[Affine, ...]
+T = TypeVar("T")
+
+_MOST_PIECES = 24
+_MOST_VISITS = 64  # a stencil applied again and again would otherwise grow exponentially
+
+
+class Cut(Exception):
+    """`tensor` cannot be computed on the fly here: an earlier kernel must write it to memory."""
+
+    def __init__(self, tensor: TensorProxy) -> None:
+        self.tensor = tensor
+
+
+class Dataflow:
+    """The prims of a region, by what they make."""
+
+    def __init__(self, parts: Sequence[BoundSymbol]) -> None:
+        self.producer: dict[TensorProxy, BoundSymbol] = {}  # in order of execution, without views
+        self.ancestors: dict[TensorProxy, set[TensorProxy]] = {}
+        self._base: dict[TensorProxy, TensorProxy] = {}
+        for part in parts:
+            if part.sym.fn is prims.view:
+                self._base[part.output] = self.base(part.args[0])
+            else:
+                self.producer[part.output] = part
+                sources = self.sources(part.output)
+                self.ancestors[part.output] = set(sources).union(*(self.ancestors[s] for s in sources))
+
+    def base(self, tensor: Any) -> TensorProxy:
+        return self._base.get(tensor, tensor)
+
+    def sources(self, tensor: TensorProxy) -> list[TensorProxy]:
+        """The tensors of the region that a tensor is directly made from."""
+        return [base for base in map(self.base, self.producer[tensor].operands) if base in self.producer]
+
+
+def address(tensor: TensorProxy, index: Index, offset: int = 0) -> Affine:
+    return Affine.combine(zip(index, tensor.strides), offset)
+
+
+def variables_of(index: Index) -> tuple[Var, ...]:
+    return tuple(dict.fromkeys(atom for part in index for atom, _ in part.terms if isinstance(atom, Var)))
+
+
+def fresh_index(shape: Sequence[int]) -> Index:
+    return tuple(Affine.of(Var(size)) for size in shape)
+
+
+class Elements:
+    """Tensors in `in_memory`, and those from outside the region, are loaded. The rest are computed."""
+
+    def __init__(self, dataflow: Dataflow, in_memory: Collection[TensorProxy]) -> None:
+        self.dataflow = dataflow
+        self.exprs = Exprs()
+        self.visits: dict[TensorProxy, dict[Index, Expr]] = collections.defaultdict(dict)
+        self.origin: dict[Expr, TensorProxy] = {}
+        self._in_memory = in_memory
+        self._splitter: TensorProxy | None = None
+
+    def cover(self, index: Index, evaluate: Callable[[Index], T]) -> list[tuple[Index, T]]:
+        """Evaluate over all values of the index's variables, splitting their loops as often as needed."""
+        done, waiting = [], [index]
+        while waiting:
+            index = waiting.pop()
+            try:
+                done.append((index, evaluate(index)))
+            except Split as split:
+                if split.var not in variables_of(index):
+                    raise
+                waiting += [tuple(i.substitute({split.var: p}) for i in index) for p in split.pieces[::-1]]
+                if len(done) + len(waiting) > _MOST_PIECES:
+                    assert self._splitter is not None
+                    raise Cut(self._splitter) from None
+        return done
+
+    def at(self, tensor: TensorProxy, index: Index) -> Expr:
+        base = self.dataflow.base(tensor)
+        is_loaded = base in self._in_memory or base not in self.dataflow.producer
+        if is_loaded or base is not tensor:
+            position = address(tensor, index, tensor.layout.offset - base.layout.offset)
+            if is_loaded:
+                return self.exprs.make("load", base.dtype, index=position, detail=base)
+            index = self._index_at(base, position)
+        visits = self.visits[base]
+        if index not in visits:
+            if len(visits) >= _MOST_VISITS:
+                raise Cut(base)
+            visits[index] = self._compute(self.dataflow.producer[base], index)
+            self.origin.setdefault(visits[index], base)
+        return visits[index]
+
+    def _index_at(self, tensor: TensorProxy, position: Affine) -> Index:
+        """The index of the element of a dense tensor that lies at a position in its memory."""
+        index = [Affine()] * tensor.ndim
+        try:
+            for dim in sorted(range(tensor.ndim), key=lambda d: -tensor.strides[d]):
+                if tensor.shape[dim] > 1:
+                    index[dim], position = divide(position, tensor.strides[dim])
+        except NotAffine:
+            raise Cut(tensor) from None
+        return tuple(index)
+
+    def _compute(self, part: BoundSymbol, index: Index) -> Expr:
+        prim = part.sym.fn
+        if isinstance(prim, prims.Elementwise):
+            return self._elementwise(part, index)
+        if isinstance(prim, prims.Reduction):
+            return self._reduce(part, index)
+        return getattr(self, f"_{part.sym.name}")(part.output, index, *part.args)
+
+    def _broadcast(self, tensor: TensorProxy, index: Index) -> Expr:
+        own = index[len(index) - tensor.ndim :]
+        return self.at(tensor, tuple(i if size > 1 else Affine() for i, size in zip(own, tensor.shape)))
+
+    def _elementwise(self, part: BoundSymbol, index: Index) -> Expr:
+        operands = part.args[:1] if part.sym.fn is prims.cast else part.args
+        dtype = part.output.dtype if part.sym.fn is prims.where else part.operands[0].dtype  # type: ignore[attr-defined]
+        args = [
+            self._broadcast(x, index)
+            if isinstance(x, TensorProxy)
+            else self.exprs.make("const", dtype, detail=x)
+            for x in operands
+        ]
+        return self.exprs.make(part.sym.name, part.output.dtype, *args)
+
+    def _reduce(self, part: BoundSymbol, index: Index) -> Expr:
+        x, dims = part.args
+        combine = part.sym.fn.combine.symbol.name
+
+        def element(inner: Index) -> Expr:
+            along = dict(zip(dims, inner))
+            return self.at(x, tuple(along.get(dim, i) for dim, i in enumerate(index)))
+
+        results = []
+        for inner, value in self.cover(fresh_index([x.shape[dim] for dim in dims]), element):
+            if variables := variables_of(inner):
+                value = self.exprs.make("reduce", x.dtype, value, detail=(combine, variables))
+                self.origin[value] = part.output
+            results.append(value)
+        return functools.reduce(lambda a, b: self.exprs.make(combine, x.dtype, a, b), results)
+
+    def _full(self, out: TensorProxy, index: Index, shape: Any, number: Any, *dtype_and_device: Any) -> Expr:
+        return self.exprs.make("const", out.dtype, detail=number)
+
+    def _iota(self, out: TensorProxy, index: Index, *length_and_device: Any) -> Expr:
+        return self.exprs.make("index", torch.int64, index=index[0])
+
+    def _copy(self, out: TensorProxy, index: Index, x: TensorProxy, *shape_and_strides: Any) -> Expr:
+        return self._broadcast(x, index)
+
+    def _flip(self, out: TensorProxy, index: Index, x: TensorProxy, dims: Sequence[int]) -> Expr:
+        flipped = (Affine.combine([(i, -1)], x.shape[d] - 1) if d in dims else i for d, i in enumerate(index))
+        return self.at(x, tuple(flipped))
+
+    def _cat(self, out: TensorProxy, index: Index, tensors: Sequence[TensorProxy], dim: int) -> Expr:
+        position = index[dim]
+        for tensor in tensors:
+            try:
+                is_inside = is_below(position, tensor.shape[dim])
+            except NotAffine:
+                raise Cut(out) from None
+            except Split:
+                self._splitter = out
+                raise
+            if is_inside:
+                break
+            position = position.shifted(-tensor.shape[dim])
+        return self.at(tensor, (*index[:dim], position, *index[dim + 1 :]))
+
+    def _gather(
+        self, out: TensorProxy, index: Index, x: TensorProxy, dim: int, picks: Any, error: Any
+    ) -> Expr:
+        checked = self.exprs.make(
+            "checked", torch.int64, self.at(picks, index), detail=error, extent=x.shape[dim]
+        )
+        self.origin[checked] = out
+        element = self.at(x, (*index[:dim], Affine.of(checked), *index[dim + 1 :]))
+        return element if checked in element.inputs else self.exprs.make("after", x.dtype, element, checked)

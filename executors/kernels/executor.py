@@ -1,0 +1,175 @@
+"""What the C and Triton executors share: choosing operations, scheduling, and the launcher around a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sferic.executors.api import FusionExecutor, Region, conform
+from sferic.executors.kernels.elements import Dataflow
+from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.scheduler import schedule
+from sferic.ir.decompositions import decompose
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
+from sferic.ir.tree import leaves, signature
+
+_MOST_NAMES = 4
+_UNREMARKABLE = {"to_copy", "clone", "copy", "scalar_tensor", "lift_fresh_copy"}
+
+
+class KernelIndexError(Exception):
+    """Marks the exception that a kernel raises for a bad index: the program's fault, not the kernel's."""
+
+
+def prims_of(bound: BoundSymbol) -> list[BoundSymbol]:
+    if bound.sym.level is Level.PRIM:
+        return [bound]
+    return [prim for part in decompose(bound) for prim in prims_of(part)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """A kernel of a region, with tensors given by their number in the region, so that it can be reused."""
+
+    function: Callable[..., Any]
+    inputs: list[int]
+    outputs: list[int]
+
+
+class KernelExecutor(FusionExecutor):
+    """A subclass says which prims it can print, and turns a Kernel into a function."""
+
+    longest_kept_row: int
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._plans: dict[Any, list[_Step]] = {}
+
+    def accepts(self, tensor: TensorProxy) -> bool:
+        raise NotImplementedError
+
+    def can_print(self, prim: BoundSymbol) -> bool:
+        raise NotImplementedError
+
+    def build(self, kernel: Kernel) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def forget_kernels(self) -> None:
+        self._plans.clear()
+
+    def can_fuse(self, bound: BoundSymbol) -> bool:
+        tensors = [*bound.operands, *bound.results]
+        if not tensors or not all(isinstance(t, TensorProxy) and self.accepts(t) for t in tensors):
+            return False
+        if bound.sym.level is Level.CALL:
+            return bound.is_view and all(part.is_view for part in bound.operators())
+        parts = prims_of(bound)
+        return bool(parts) and all(
+            isinstance(part.output, TensorProxy)
+            and self.accepts(part.output)
+            and (part.is_view or not part.output.numel() or self.can_print(part))
+            for part in parts
+        )
+
+    def fuse(self, region: Region) -> Sequence[BoundSymbol]:
+        all_prims = [prim for bound in region.bound_symbols for prim in prims_of(bound)]
+        tensors: list[Any] = [*region.inputs, *(prim.output for prim in all_prims)]
+        number = {tensor: position for position, tensor in enumerate(tensors)}
+
+        def describe(leaf: Any) -> Any:
+            return (Proxy, number[leaf]) if isinstance(leaf, Proxy) else leaf
+
+        # The layers of a model repeat, so most regions have been planned before.
+        key = (
+            tuple((t.layout, t.storage.is_input) for t in tensors),
+            tuple((prim.sym, signature(prim.args, describe)) for prim in all_prims),
+            tuple(number[output] for output in region.outputs),
+        )
+        if key not in self._plans:
+            kernels = schedule(Dataflow(all_prims), leaves(region.outputs), self.longest_kept_row)
+            self._plans[key] = [
+                _Step(self.build(k), [number[t] for t in k.inputs], [number[t] for t in k.outputs])
+                for k in kernels
+            ]
+        return [
+            self._bind(
+                step.function, [tensors[i] for i in step.inputs], [tensors[i] for i in step.outputs], region
+            )
+            for step in self._plans[key]
+        ]
+
+    def _bind(self, function: Any, inputs: list[Any], outputs: list[Any], region: Region) -> BoundSymbol:
+        parts, names = _share_of(region, inputs, outputs)
+        # Operands that the result does not depend on, such as the tensor in `zeros_like`, are not loaded.
+        made = {result for part in parts for result in part.results}
+        if any(p not in made and p not in inputs for part in parts for p in part.operands):
+            parts = _behind([prim for part in parts for prim in prims_of(part)], inputs, outputs)
+        symbol = Symbol("_".join([self.name, *names]), function, executor=self)
+        last = region.bound_symbols[-1]
+        output = outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return composite(symbol, inputs, {}, output, parts, mode=last.mode, location=last.location)
+
+
+def _behind(
+    parts: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]
+) -> list[BoundSymbol]:
+    """The parts that lead from the inputs to the outputs."""
+    needed, kept = set(outputs), []
+    for part in reversed(parts):
+        if any(result in needed and result not in inputs for result in part.results):
+            needed.update(part.operands)
+            kept.append(part)
+    return kept[::-1]
+
+
+def _share_of(region: Region, inputs: list[Any], outputs: list[Any]) -> tuple[list[BoundSymbol], list[str]]:
+    """A kernel's subsymbols, whole operators where it computes them whole, and the words of its name."""
+    used = set(_behind([prim for bound in region.bound_symbols for prim in prims_of(bound)], inputs, outputs))
+    parts, names = [], []
+    for bound in region.bound_symbols:
+        own = [prim for prim in prims_of(bound) if prim in used]
+        inside = {prim.output for prim in own}.difference(bound.results)
+        is_whole = inside.isdisjoint(outputs) and {prim.output for prim in prims_of(bound)}.isdisjoint(inputs)
+        if own:
+            parts += [bound] if is_whole else own
+            names += [] if bound.is_view else [bound.sym.name.strip("_").removeprefix("native_")]
+    notable = [name for name in dict.fromkeys(names) if name not in _UNREMARKABLE] or names[-1:]
+    return parts, notable if len(notable) <= _MOST_NAMES else [
+        *notable[: _MOST_NAMES - 1],
+        "etc",
+        notable[-1],
+    ]
+
+
+def make_launcher(kernel: Kernel, launch: list[str], namespace: dict[str, Any], source: str) -> Any:
+    """A function that allocates the outputs and runs the lines of `launch`, which see `namespace`."""
+    names, body = kernel.names, []
+    namespace |= {"torch": torch, "empty": torch.empty_strided, "conform": conform, "fail": _fail}
+    for tensor in kernel.inputs:
+        if not tensor.storage.is_input:
+            # Guards vouch for inputs. A library may choose other strides after a change of its settings.
+            name = names[tensor]
+            namespace[f"{name}_layout"] = tensor.layout
+            body.append(
+                f"if {name}.stride() != {tensor.strides} or {name}.shape != {tensor.shape}"
+                f" or {name}.dtype is not {tensor.dtype}:"
+                f" {name} = conform({name}, {name}_layout, 'an operator')"
+            )
+    namespace |= {"device": kernel.outputs[0].device, "errors": kernel.errors}
+    body += [
+        f"{names[t]} = empty({t.shape}, {t.strides}, dtype={t.dtype}, device=device)" for t in kernel.outputs
+    ]
+    body += [*launch, f"return {', '.join(names[tensor] for tensor in kernel.outputs)}"]
+    header = f"def launch({', '.join(names[tensor] for tensor in kernel.inputs)}):"
+    exec(compile("\n    ".join([header, *body]), "<sferic launcher>", "exec"), namespace)
+    function = namespace["launch"]
+    function.source, function.kernel = source, kernel
+    return function
+
+
+def _fail(error: type[Exception]) -> None:
+    raise error("index out of range") from KernelIndexError()

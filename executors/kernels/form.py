@@ -1,0 +1,147 @@
+"""The kernel form: loops over scalar expressions, which an emitter prints line by line.
+
+A kernel is a list of nests. The iterations of a nest's `outer` variables are independent. Its body
+holds values that depend on those alone, and loops, which may reduce and store.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from sferic.executors.kernels.index import Affine, Atom, Var, iterations
+from sferic.ir.proxies import TensorProxy
+
+
+class Expr(Atom):
+    """A scalar. `op` is the name of an elementwise prim, applied to `args`, or one of these:
+
+    const    `detail` is the number
+    index    the value of `index`
+    load     the element at `index` of the tensor `detail`
+    checked  `args[0]` if it is below `extent` and not negative; else 0, and the kernel raises `detail`
+    after    `args[0]`, which keeps the check `args[1]` alive even if it does not depend on it
+    reduce   `args[0]` over the variables `detail[1]`, combined by the elementwise prim `detail[0]`
+    """
+
+    def __init__(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        args: tuple[Expr, ...],
+        index: Affine | None,
+        detail: Any,
+        extent: int,
+    ) -> None:
+        super().__init__(extent)
+        self.op, self.dtype, self.args, self.index, self.detail = op, dtype, args, index, detail
+        self.inputs = (*args, *(atom for atom, _ in (index.terms if index else ()) if isinstance(atom, Expr)))
+        self.free = frozenset().union(*(arg.free for arg in args), index.free if index else ())
+        # The number of reduction loops that must finish, one after the other, before this is known.
+        self.depth: int = max((expr.depth for expr in self.inputs), default=0)
+        if op == "reduce":
+            self.free -= set(detail[1])
+            self.depth += 1
+
+
+class Exprs:
+    """Makes expressions, so that equal ones are the same object."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, Expr] = {}
+
+    def make(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        *args: Expr,
+        index: Affine | None = None,
+        detail: Any = None,
+        extent: int = 0,
+    ) -> Expr:
+        key = (op, dtype, args, index, repr(detail) if op == "const" else detail, extent)
+        if key not in self._made:
+            self._made[key] = Expr(op, dtype, args, index, detail, extent)
+        return self._made[key]
+
+
+def reachable(roots: Iterable[Expr], within: frozenset[Var] | None = None) -> list[Expr]:
+    """The expressions that the roots are made of, each after its inputs.
+
+    `within` leaves out those that depend on none of these variables.
+    """
+    seen: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in seen and (within is None or expr.free & within):
+            for part in expr.inputs:
+                visit(part)
+            seen[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Store:
+    tensor: TensorProxy
+    index: Affine
+    value: Expr
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """`keeps` are values of the body that a later loop over the same variables `reuses`."""
+
+    variables: tuple[Var, ...]
+    body: list[Expr | Store] = dataclasses.field(default_factory=list)
+    reductions: list[Expr] = dataclasses.field(default_factory=list)
+    keeps: list[Expr] = dataclasses.field(default_factory=list)
+    reuses: list[Expr] = dataclasses.field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return iterations(self.variables)
+
+
+@dataclasses.dataclass(eq=False)
+class Nest:
+    outer: tuple[Var, ...]
+    body: list[Expr | Store | Loop]
+
+    @property
+    def rows(self) -> int:
+        return iterations(self.outer)
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [statement for statement in self.body if isinstance(statement, Loop)]
+
+    def statements(self) -> Iterator[Expr | Store]:
+        for statement in self.body:
+            yield from statement.body if isinstance(statement, Loop) else [statement]
+
+
+@dataclasses.dataclass(eq=False)
+class Kernel:
+    inputs: list[TensorProxy]
+    outputs: list[TensorProxy]
+    nests: list[Nest]
+
+    @property
+    def errors(self) -> list[type[Exception]]:
+        """What the kernel may raise. It reports one by its position here, counting from 1."""
+        checks = (
+            s for nest in self.nests for s in nest.statements() if isinstance(s, Expr) and s.op == "checked"
+        )
+        return list(dict.fromkeys(check.detail for check in checks))
+
+    @property
+    def names(self) -> dict[TensorProxy, str]:
+        """Names by position, so that kernels that do the same have the same source."""
+        inputs = {tensor: f"in{i}" for i, tensor in enumerate(self.inputs)}
+        return inputs | {tensor: f"out{i}" for i, tensor in enumerate(self.outputs)}

@@ -1,0 +1,143 @@
+"""Cut a region into as few kernels as will run well.
+
+Kernels are planned from the last to the first. Each starts from one tensor that is still needed, and
+computes everything behind it on the fly. Where that is impossible or wasteful the tensor in question
+is cut: this kernel loads it, and it becomes needed in turn. Other needed tensors ride along if the
+kernel passes over each of their elements exactly once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from sferic.executors.kernels.elements import (
+    Cut,
+    Dataflow,
+    Elements,
+    Index,
+    address,
+    fresh_index,
+    variables_of,
+)
+from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
+from sferic.executors.kernels.index import Var, iterations
+from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
+from sferic.ir.decompositions.reductions import LONG_REDUCTION
+from sferic.ir.proxies import TensorProxy
+
+_MOST_COMPANIONS = 8
+_NEGLIGIBLE_WORK = 2**12
+
+
+def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], longest_kept_row: int) -> list[Kernel]:
+    needed, kernels = set(outputs), []
+    while needed:
+        ordered = [tensor for tensor in dataflow.producer if tensor in needed]
+        kernel = _KernelPlanner(dataflow, ordered, longest_kept_row).plan()
+        needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
+        kernels.append(kernel)
+    return kernels[::-1]
+
+
+class _KernelPlanner:
+    def __init__(self, dataflow: Dataflow, needed: list[TensorProxy], longest_kept_row: int) -> None:
+        self._dataflow, self._needed, self._longest_kept_row = dataflow, needed, longest_kept_row
+        self._in_memory: set[TensorProxy] = set()
+
+    def plan(self) -> Kernel:
+        anchors = [self._needed[-1]]
+        kernel = self._plan_with_cuts(anchors[0])
+        for tensor in self._needed[-2::-1][:_MOST_COMPANIONS]:
+            is_alike = (tensor.shape, tensor.strides) == (anchors[0].shape, anchors[0].strides)
+            if is_alike and tensor not in kernel.outputs and tensor not in self._in_memory:
+                try:
+                    kernel = self._attempt([*anchors, tensor])
+                    anchors.append(tensor)
+                except Cut:
+                    pass
+        return kernel
+
+    def _plan_with_cuts(self, anchor: TensorProxy) -> Kernel:
+        while True:
+            try:
+                return self._attempt([anchor])
+            except Cut as cut:
+                cuts = set(self._dataflow.sources(anchor) if cut.tensor is anchor else [cut.tensor])
+                assert not cuts <= self._in_memory, f"cannot schedule {self._dataflow.producer[anchor]}"
+                self._in_memory |= cuts
+
+    def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
+        elements = Elements(self._dataflow, self._in_memory)
+        covered = elements.cover(
+            fresh_index(anchors[0].shape), lambda i: [elements.at(a, i) for a in anchors]
+        )
+        pieces = [self._piece(elements, anchors, index, values) for index, values in covered]
+        outputs = list(anchors)
+        for tensor in self._needed:
+            if tensor not in anchors and elements.visits[tensor]:
+                _store_on_the_way(tensor, elements, pieces)
+                outputs.append(tensor)
+
+        builder = LoopBuilder(self._longest_kept_row)
+        nests = builder.nests(pieces)
+        for expr in (expr for nest in nests for expr in _wastefully_repeated(nest)):
+            raise Cut(elements.origin[builder.source[expr]])
+        statements = (statement for nest in nests for statement in nest.statements())
+        inputs = list(dict.fromkeys(s.detail for s in statements if isinstance(s, Expr) and s.op == "load"))
+        for earlier in {*self._needed, *inputs}.difference(outputs):
+            for tensor in outputs:
+                if tensor in self._dataflow.ancestors.get(earlier, ()):
+                    raise Cut(tensor)  # a kernel that runs before this one is made from it
+        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests)
+
+    def _piece(
+        self, elements: Elements, anchors: list[TensorProxy], index: Index, values: list[Expr]
+    ) -> Piece:
+        variables, exprs = variables_of(index), reachable(values)
+        stores = [Store(anchor, address(anchor, index), value) for anchor, value in zip(anchors, values)]
+        for check in (expr for expr in exprs if expr.op == "checked"):
+            gathered = elements.origin[check]
+            if gathered not in anchors and iterations(check.free) < self._distinct_picks(gathered):
+                raise Cut(gathered)  # eager checks every index, also those whose result is unused
+        reductions = [expr for expr in exprs if expr.op == "reduce"]
+        if not reductions:
+            return Piece(variables, None, stores)
+        outer = max((r.free for r in reductions[::-1] if r.free <= set(variables)), key=iterations)
+        for reduction in reductions:
+            is_serial = iterations(outer) == 1 and iterations(variables) >= LONG_REDUCTION
+            if elements.origin[reduction] is not anchors[0] and (reduction.free != outer or is_serial):
+                raise Cut(elements.origin[reduction])
+        return Piece(variables, tuple(var for var in variables if var in outer), stores)
+
+    def _distinct_picks(self, gathered: TensorProxy) -> int:
+        picks = self._dataflow.producer[gathered].args[2]
+        return math.prod(size for size, stride in zip(picks.shape, picks.strides) if stride)
+
+
+def _store_on_the_way(tensor: TensorProxy, elements: Elements, pieces: list[Piece]) -> None:
+    for piece in pieces:
+        exprs = reachable(store.value for store in piece.stores)
+        scopes: list[set[Var]] = [set(piece.variables)]
+        if piece.outer is not None:
+            scopes += [{*piece.outer, *e.detail[1]} for e in exprs if e.op == "reduce"] + [set(piece.outer)]
+        for index, value in elements.visits[tensor].items():
+            position = address(tensor, index)
+            if position.free in scopes and position.enumerates(tensor.numel()) and value in exprs:
+                piece.stores.append(Store(tensor, position, value))
+                return
+    raise Cut(tensor)
+
+
+def _wastefully_repeated(nest: Nest) -> list[Expr]:
+    """Expensive values that are broadcast, and so would be computed many times over."""
+    blocks = [(nest.rows, nest.body), *((nest.rows * loop.length, loop.body) for loop in nest.loops)]
+    return [
+        expr
+        for runs, body in blocks
+        for expr in body[::-1]
+        if isinstance(expr, Expr)
+        and expr.op in EXPENSIVE
+        and runs > _NEGLIGIBLE_WORK + 3 * iterations(expr.free)
+        if expr.free
+    ]

@@ -1,0 +1,124 @@
+"""Group fusible operations into regions.
+
+A fusible operation waits until something outside its region needs a result, or until a write to memory
+comes up. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
+Views wait too: a region that can read through a view takes a copy of it, and torch makes the view
+only if something else asks for it.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sferic.executors.api import FusionExecutor, Region
+from sferic.ir.proxies import Proxy
+from sferic.ir.symbols import BoundSymbol, Effect
+from sferic.ir.trace import RETURN
+
+# Bounds the size of a kernel's source, and the depth to which its builder recurses.
+_MOST_OPERATIONS = 64
+
+
+class Assignment(NamedTuple):
+    bound: BoundSymbol
+    fuser: FusionExecutor | None
+
+
+@dataclasses.dataclass(eq=False)
+class _Group:
+    fuser: FusionExecutor
+    is_inference: bool
+    members: list[BoundSymbol]
+
+
+def form_regions(assignments: Sequence[Assignment]) -> list[BoundSymbol]:
+    return _Planner(assignments).plan()
+
+
+class _Planner:
+    def __init__(self, assignments: Sequence[Assignment]) -> None:
+        self._assignments = assignments
+        self._position = {assignment.bound: i for i, assignment in enumerate(assignments)}
+        self._planned: list[BoundSymbol] = []
+        self._group_of: dict[Proxy, _Group] = {}  # the results that wait
+        self._view_making: dict[Proxy, BoundSymbol] = {}
+        self._made_views: set[BoundSymbol] = set()
+        self._readers: dict[Proxy, set[BoundSymbol]] = collections.defaultdict(set)  # through views too
+        for bound, _ in assignments:
+            if bound.is_view and bound.sym.executor is None and not bound.differentiable:
+                self._view_making.update(dict.fromkeys(bound.results, bound))
+            else:
+                for operand in bound.operands:
+                    self._readers[self._base(operand)].add(bound)
+
+    def plan(self) -> list[BoundSymbol]:
+        for bound, fuser in self._assignments:
+            if bound.results and bound.results[0] in self._view_making:
+                continue
+            # An operation that is there only for its error has nothing to fuse into.
+            if fuser is not None and any(self._readers[result] for result in bound.results):
+                self._defer(bound, fuser)
+                continue
+            if bound.writes or bound.sym is RETURN or Effect.OPAQUE in bound.effects:
+                for group in dict.fromkeys(self._group_of.values()):
+                    self._run(group)
+            for operand in bound.operands:
+                self._demand(operand)
+            self._planned.append(bound)
+        return self._planned
+
+    def _base(self, proxy: Proxy) -> Proxy:
+        while proxy in self._view_making:
+            (proxy,) = self._view_making[proxy].operands
+        return proxy
+
+    def _views_to(self, proxy: Proxy) -> list[BoundSymbol]:
+        """The operations that lead from the proxy's base to the proxy."""
+        views = []
+        while proxy in self._view_making:
+            views.append(self._view_making[proxy])
+            (proxy,) = views[-1].operands
+        return views[::-1]
+
+    def _demand(self, proxy: Proxy) -> None:
+        if group := self._group_of.get(self._base(proxy)):
+            self._run(group)
+        for view in self._views_to(proxy):
+            if view not in self._made_views:
+                self._made_views.add(view)
+                self._planned.append(view)
+
+    def _defer(self, bound: BoundSymbol, fuser: FusionExecutor) -> None:
+        group = _Group(fuser, bool(bound.mode and bound.mode.inference), [bound])
+        for operand in bound.operands:
+            if not all(map(fuser.can_fuse, self._views_to(operand))):
+                self._demand(operand)
+        for operand in bound.operands:
+            other = self._group_of.get(self._base(operand))
+            if other is None or other is group:
+                continue
+            is_alike = (other.fuser, other.is_inference) == (group.fuser, group.is_inference)
+            if is_alike and len(other.members) + len(group.members) <= _MOST_OPERATIONS:
+                group.members += other.members
+                self._group_of.update(
+                    (result, group) for member in other.members for result in member.results
+                )
+            else:
+                self._run(other)
+        self._group_of.update(dict.fromkeys(bound.results, group))
+
+    def _run(self, group: _Group) -> None:
+        members = set(group.members)
+        chains = [self._views_to(operand) for member in members for operand in member.operands]
+        views = {view for chain in chains if all(map(group.fuser.can_fuse, chain)) for view in chain}
+        ordered = sorted(members | views, key=self._position.__getitem__)
+        defined = {result for bound in ordered for result in bound.results}
+        inputs = dict.fromkeys(p for bound in ordered for p in bound.operands if p not in defined)
+        results = [result for bound in ordered if bound in members for result in bound.results]
+        for result in results:
+            del self._group_of[result]
+        outputs = tuple(result for result in results if not self._readers[result] <= members)
+        self._planned += group.fuser.fuse(Region(tuple(ordered), tuple(inputs), outputs))

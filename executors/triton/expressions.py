@@ -1,0 +1,122 @@
+"""How each operation of the kernel form is spelled in Triton, with torch's semantics."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+# The types of a dtype in a kernel's text and in its signature.
+TYPES = {
+    torch.float64: ("tl.float64", "fp64"),
+    torch.float32: ("tl.float32", "fp32"),
+    torch.float16: ("tl.float16", "fp16"),
+    torch.bfloat16: ("tl.bfloat16", "bf16"),
+    torch.int64: ("tl.int64", "i64"),
+    torch.int32: ("tl.int32", "i32"),
+    torch.int16: ("tl.int16", "i16"),
+    torch.int8: ("tl.int8", "i8"),
+    torch.uint8: ("tl.uint8", "u8"),
+    torch.bool: ("tl.int1", "i1"),
+}
+
+_ANY_TYPE = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "abs": "tl.abs({0})",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    "after": "{0}",
+}
+_INTEGER = _ANY_TYPE | {
+    "neg": "-{0}",
+    "quotient": "{0} // {1}",  # Triton's // and % truncate, as in C
+    "fmod": "{0} % {1}",
+    "maximum": "tl.maximum({0}, {1})",
+    "minimum": "tl.minimum({0}, {1})",
+    "bitwise_not": "{0} ^ ({0} - {0} - 1)",  # the interpreter's ~ fails on unsigned types
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "shift_left": "{0} << {1}",
+    "shift_right": "{0} >> {1}",
+}
+_BOOL = _INTEGER | {
+    "bitwise_not": "{0} == 0",
+    "maximum": "{0} | {1}",
+    "minimum": "{0} & {1}",
+    "lt": "({0} == 0) & {1}",
+    "le": "({0} == 0) | {1}",
+}
+_DOUBLE = _ANY_TYPE | {
+    "neg": "{0} * -1.0",  # Triton 3.6 negates by subtracting from zero, which loses the sign of zero
+    "div": "{0} / {1}",
+    "sqrt": "libdevice.sqrt({0})",
+    "round": "libdevice.rint({0})",
+    "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
+    **{op: f"tl.{op}({{0}})" for op in ("floor", "ceil")},
+    **{
+        op: f"libdevice.{op}({{0}})"
+        for op in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "trunc")
+    },
+    **{op: f"libdevice.{op}({{0}}, {{1}})" for op in ("pow", "atan2", "fmod")},
+}
+_FLOAT = _DOUBLE | {
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+}  # the plain forms are approximate
+
+
+def variable_type(dtype: torch.dtype) -> str:
+    """Narrow floats are held as float32 between a load and a store."""
+    return "tl.float32" if dtype.is_floating_point and dtype.itemsize < 4 else TYPES[dtype][0]
+
+
+def operation(op: str, dtype: torch.dtype, *operands: str) -> str:
+    """`dtype` is that of the operands."""
+    if dtype.is_floating_point:
+        return (_DOUBLE if dtype is torch.float64 else _FLOAT)[op].format(*operands)
+    return (_BOOL if dtype is torch.bool else _INTEGER)[op].format(*operands)
+
+
+def constant(number: Any, dtype: torch.dtype, shape: str = "[1, 1]") -> str:
+    kind = variable_type(dtype)
+    if not dtype.is_floating_point:
+        return f"tl.full({shape}, {int(number)}, {kind})"
+    if dtype is not torch.float64:
+        number = torch.tensor(number, dtype=torch.float64, device="cpu").float().item()
+    if number == 0 and math.copysign(1, number) < 0:
+        return f"tl.full({shape}, 0.0, {kind}) * -1.0"
+    text = repr(float(number)) if math.isfinite(number) else f'float("{number}")'
+    return f"tl.full({shape}, {text}, {kind})"
+
+
+def cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
+    if target is torch.bool:
+        return f"{operand} != 0"
+    if source.is_floating_point and not target.is_floating_point and target.itemsize < 4:
+        operand += ".to(tl.int32)"  # wraps, as it does in eager
+    return held(f"{operand}.to({TYPES[target][0]})", target)
+
+
+def held(value: str, dtype: torch.dtype) -> str:
+    return value if variable_type(dtype) == TYPES[dtype][0] else f"{value}.to(tl.float32)"
+
+
+def reduction(combine: str, dtype: torch.dtype, block: str) -> str:
+    """Reduce each row of a block to one column."""
+    function = {"add": "tl.sum", "maximum": "tl.max", "minimum": "tl.min"}[combine]
+    if dtype is torch.bool:
+        return f"{function}({block}.to(tl.int32), 1)[:, None] != 0"
+    if not dtype.is_floating_point:
+        return f"{function}({block}, 1)[:, None].to({TYPES[dtype][0]})"
+    if combine == "add":
+        return f"tl.sum({block}, 1)[:, None]"
+    # tl.max and tl.min pass over NaN, and torch does not.
+    return f"({function}({block}, 1) + tl.sum(tl.where({block} != {block}, {block}, 0.0), 1))[:, None]"

@@ -1,0 +1,21 @@
+"""Sferic's intermediate representation, for people who read traces or write executors and transforms."""
+
+from sferic.ir import prims
+from sferic.ir.decompositions import decompose
+from sferic.ir.errors import InvalidTraceError
+from sferic.ir.passes.verifier import verify
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.trace import Trace
+
+__all__ = [
+    "BoundSymbol",
+    "InvalidTraceError",
+    "Proxy",
+    "Symbol",
+    "TensorProxy",
+    "Trace",
+    "decompose",
+    "prims",
+    "verify",
+]

@@ -1,0 +1,117 @@
+"""Rules for softmax, the normalization layers and losses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sferic.ir import prims
+from sferic.ir.decompositions.movement import lookup
+from sferic.ir.decompositions.reductions import largest, mean, total, variance_and_mean
+from sferic.ir.decompositions.registry import rule
+from sferic.ir.decompositions.value import Value, apply, full, require, where
+from sferic.ir.layout import Layout
+
+NO_REDUCTION, MEAN, SUM = range(3)
+
+
+@rule("_softmax.default")
+def softmax(out: Layout, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    x = x.widened()
+    weights = (x - largest(x, dim)).exp()
+    return weights * (1 / total(weights, dim))
+
+
+@rule("_safe_softmax.default")
+def safe_softmax(out: Layout, x: Value, dim: int, dtype: Any = None) -> Value:
+    x = x.to(out.dtype).widened()
+    return where(largest(x, dim).eq(-math.inf), 0, softmax(out, x, dim))
+
+
+@rule("_log_softmax.default")
+def log_softmax(out: Layout, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    x = x.widened()
+    shifted = x - largest(x, dim)
+    return shifted - total(shifted.exp(), dim).log()
+
+
+def affine(x: Value, weight: Value | None, bias: Value | None = None) -> Value:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def trailing_dims(x: Value, shape: Sequence[int]) -> range:
+    return range(x.ndim - len(shape), x.ndim)
+
+
+def _standardize(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
+    variance, center = variance_and_mean(x, dims)
+    scale = 1 / (variance + eps).sqrt()
+    return (x - center) * scale, center, scale
+
+
+@rule("native_layer_norm.default")
+def layer_norm(out: Layout, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    standard, center, scale = _standardize(x.widened(), trailing_dims(x, shape), eps)
+    return affine(standard, weight, bias), center, scale
+
+
+@rule("_fused_rms_norm.default")
+def rms_norm(out: Layout, x: Value, shape: Sequence[int], weight: Any, eps: float | None) -> Any:
+    x = x.widened()
+    scale = (
+        1 / (mean(x * x, trailing_dims(x, shape)) + (torch.finfo(x.dtype).eps if eps is None else eps)).sqrt()
+    )
+    return affine(x * scale, weight), scale
+
+
+def per_channel(x: Value, *vectors: Value | None) -> list[Any]:
+    return [None if vector is None else vector.to(x.dtype).along(1, x.ndim) for vector in vectors]
+
+
+@rule("native_group_norm.default")
+def group_norm(out: Layout, x: Value, weight: Any, bias: Any, *sizes_and_eps: Any) -> Any:
+    batch, channels, area, groups, eps = sizes_and_eps
+    grouped = x.widened().reshape((batch, groups, channels // groups, area))
+    standard, center, scale = _standardize(grouped, (2, 3), eps)
+    standard = standard.reshape(x.shape)
+    return affine(standard, *per_channel(standard, weight, bias)), center, scale
+
+
+@rule("native_batch_norm.default")
+def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
+    *vectors, training, _momentum, eps = arguments
+    x = x.widened()
+    weight, bias, center, variance = per_channel(x, *vectors)
+    if training:  # with running statistics to update, the operator writes and has no decomposition
+        standard, center, scale = _standardize(x, [0, *range(2, x.ndim)], eps)
+        return affine(standard, weight, bias), center, scale
+    require(x.device.type == "cpu")  # elsewhere the two other results are not empty
+    return affine((x - center) * (1 / (variance + eps).sqrt()), weight, bias), None, None
+
+
+@rule("nll_loss_forward.default")
+def nll_loss(out: Layout, x: Value, target: Value, weight: Any, reduction: int, ignore_index: int) -> Any:
+    require(x.ndim == 2 and x.proxy.numel())
+    target = target.to(torch.int64)
+    counts = target.ne(ignore_index)
+    classes = where(counts, target, 0)
+    picked = apply(prims.gather, x, 1, classes.along(0, 2), IndexError).widened().reshape(target.shape)
+    weights = (
+        counts.to(picked.dtype) if weight is None else where(counts, lookup(weight, 0, classes).widened(), 0)
+    )
+    losses = where(counts, -picked * weights, 0)
+    if reduction == NO_REDUCTION:
+        return losses, full((), 0, out.dtype, out.device)
+    loss, total_weight = total(losses, 0), total(weights, 0)
+    return loss / total_weight if reduction == MEAN else loss, total_weight
+
+
+@rule("mse_loss.default")
+def mse_loss(out: Layout, x: Value, target: Value, reduction: int = MEAN) -> Value:
+    error = x.to(out.dtype).widened() - target.to(out.dtype).widened()
+    squares = error * error
+    return squares if reduction == NO_REDUCTION else (mean if reduction == MEAN else total)(squares, None)

@@ -1,0 +1,247 @@
+"""Rules for elementwise operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sferic.ir import prims
+from sferic.ir.decompositions.registry import rule
+from sferic.ir.decompositions.value import Value, compute_dtype, elementwise, full, number_as, require, where
+from sferic.ir.layout import Layout
+
+Formula = Callable[..., Value]
+
+SQRT_HALF = math.sqrt(0.5)
+SQRT_TWO_OVER_PI = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+
+def _promoted(x: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(x, Value):
+        return x
+    # Eager keeps the precision of a 0-dim operand of a half-precision operator, as it does a number's.
+    return x.to(compute_dtype(dtype)) if x.ndim == 0 and x.dtype.is_floating_point else x.to(dtype).widened()
+
+
+def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula]:
+    """Register a formula whose tensors all have the dtype in which the result is computed."""
+
+    def register(formula: Formula) -> Formula:
+        @rule(*names)
+        def promoting(out: Layout, *args: Any, **kwargs: Any) -> Value:
+            require(on_bool or out.dtype is not torch.bool)
+            return formula(*(_promoted(arg, out.dtype) for arg in args), **kwargs)
+
+        return formula
+
+    return register
+
+
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + (-x).exp())
+
+
+def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+def sign(x: Value) -> Value:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+
+
+def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+def _lerp(start: Value, end: Value, weight: Any) -> Value:
+    near_start, near_end = start + weight * (end - start), end - (end - start) * (1 - weight)
+    if isinstance(weight, Value):
+        return where(weight.abs() < 0.5, near_start, near_end)
+    return near_start if abs(weight) < 0.5 else near_end
+
+
+def _on_floats(prim: prims.Prim) -> Formula:
+    return lambda x: elementwise(prim, x) if x.dtype.is_floating_point else x
+
+
+_SAME_NAME = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "atan2")
+
+_FORMULAS: dict[str, Formula] = {
+    **{f"{name}.default": functools.partial(elementwise, getattr(prims, name)) for name in _SAME_NAME},
+    **{f"{name}.default": _on_floats(getattr(prims, name)) for name in ("floor", "ceil", "trunc", "round")},
+    "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _scaled(b, alpha),
+    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
+    "div.Tensor div.Scalar": lambda a, b: a / b,
+    "addcmul.default": lambda a, b, c, value=1: a + _scaled(b, value) * c,
+    "addcdiv.default": lambda a, b, c, value=1: a + _scaled(b, value) / c,
+    "lerp.Scalar lerp.Tensor": _lerp,
+    "reciprocal.default": lambda x: 1 / x,
+    "rsqrt.default": lambda x: 1 / x.sqrt(),
+    "log2.default": lambda x: x.log() * (1 / math.log(2)),
+    "log10.default": lambda x: x.log() * (1 / math.log(10)),
+    "frac.default": lambda x: x - x.trunc(),
+    "sign.default sgn.default": sign,
+    "clamp.default clamp.Tensor": clamp,
+    "hardtanh.default": lambda x, low=-1, high=1: clamp(x, low, high),
+    "clamp_min.default clamp_min.Tensor": lambda x, low: x.maximum(low),
+    "clamp_max.default clamp_max.Tensor": lambda x, high: x.minimum(high),
+    "sigmoid.default": sigmoid,
+    "silu.default": lambda x: x / (1 + (-x).exp()),
+    "mish.default": lambda x: x * x.exp().log1p().tanh(),
+    "relu.default": lambda x: where(x < 0, 0, x),
+    "leaky_relu.default": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "threshold.default": lambda x, threshold, value: where(x <= threshold, value, x),
+    "hardsigmoid.default": lambda x: clamp(x + 3, 0, 6) / 6,
+    "hardswish.default": lambda x: x * clamp(x + 3, 0, 6) / 6,
+    "softplus.default": softplus,
+    "elu.default": elu,
+    "celu.default": lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha),
+}
+
+_ON_BOOL_TOO: dict[str, Formula] = {
+    "mul.Tensor mul.Scalar": lambda a, b: a & b if a.dtype is torch.bool else a * b,
+    "maximum.default": lambda a, b: a.maximum(b),
+    "minimum.default": lambda a, b: a.minimum(b),
+    "bitwise_not.default": lambda x: ~x,
+    "bitwise_and.Tensor bitwise_and.Scalar": lambda a, b: a & b,
+    "bitwise_or.Tensor bitwise_or.Scalar": lambda a, b: a | b,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": lambda a, b: a ^ b,
+}
+
+for _table in (_FORMULAS, _ON_BOOL_TOO):
+    for _names, _formula in _table.items():
+        pointwise(*_names.split(), on_bool=_table is _ON_BOOL_TOO)(_formula)
+
+
+@pointwise("gelu.default")
+def gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper.
+        return x / (1 + (x * (x * x * (-2 * SQRT_TWO_OVER_PI * GELU_CUBIC) - 2 * SQRT_TWO_OVER_PI)).exp())
+    return x * 0.5 * (1 + (x * SQRT_HALF).erf())
+
+
+_POWERS: dict[float, Formula] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: _POWERS[2](x * x),
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: 1 / x.sqrt(),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@pointwise("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+def power(base: Any, exponent: Any) -> Value:
+    if not isinstance(exponent, Value) and exponent in _POWERS:
+        return _POWERS[exponent](base)
+    require((base if isinstance(base, Value) else exponent).dtype.is_floating_point)
+    return elementwise(prims.pow, base, exponent)
+
+
+def _truncating_remainder(a: Value, b: Any) -> Value:
+    # An integer divisor that is not known here could be 0 or -1, on which the processor traps.
+    require(isinstance(a, Value) and (a.dtype.is_floating_point or (type(b) is int and b not in (0, -1))))
+    return elementwise(prims.fmod, a, b)
+
+
+def _has_wrong_sign(remainder: Value, divisor: Any) -> Value:
+    return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
+
+
+pointwise("fmod.Tensor", "fmod.Scalar")(_truncating_remainder)
+
+
+@pointwise("remainder.Tensor", "remainder.Scalar")
+def remainder(a: Value, b: Any) -> Value:
+    rest = _truncating_remainder(a, b)
+    return where(_has_wrong_sign(rest, b), rest + b, rest)
+
+
+@pointwise("div.Tensor_mode", "div.Scalar_mode")
+def divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return a / b
+    require(isinstance(a, Value) and not a.dtype.is_floating_point)
+    rest, quotient = _truncating_remainder(a, b), elementwise(prims.quotient, a, b)
+    return quotient if rounding_mode == "trunc" else where(_has_wrong_sign(rest, b), quotient - 1, quotient)
+
+
+pointwise("floor_divide.default", "floor_divide.Scalar")(lambda a, b: divide(a, b, "floor"))
+
+
+def _shift(prim: prims.Prim, x: Value, distance: Any) -> Value:
+    require(type(distance) is int and 0 <= distance < 8 * x.dtype.itemsize)
+    return elementwise(prim, x, distance)
+
+
+for _name, _alias, _prim in (
+    ("left", "__lshift__", prims.shift_left),
+    ("right", "__rshift__", prims.shift_right),
+):
+    pointwise(f"bitwise_{_name}_shift.Tensor_Scalar", f"{_alias}.Scalar")(functools.partial(_shift, _prim))
+
+
+def _compare(relation: Formula, out: Layout, a: Value, b: Any) -> Value:
+    examples = [
+        torch.empty([1][: x.ndim], dtype=x.dtype, device="meta") if isinstance(x, Value) else x
+        for x in (a, b)
+    ]
+    dtype = torch.result_type(*examples)
+    require(not dtype.is_complex)
+    return relation(*(x.to(dtype).widened() if isinstance(x, Value) else number_as(x, dtype) for x in (a, b)))
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _relation = getattr(Value, _name if _name in ("eq", "ne") else f"__{_name}__")
+    rule(f"{_name}.Tensor", f"{_name}.Scalar")(functools.partial(_compare, _relation))
+
+rule("logical_not.default")(lambda out, x: ~x.to(torch.bool))
+rule("logical_and.default")(lambda out, a, b: a.to(torch.bool) & b.to(torch.bool))
+rule("logical_or.default")(lambda out, a, b: a.to(torch.bool) | b.to(torch.bool))
+rule("logical_xor.default")(lambda out, a, b: a.to(torch.bool) ^ b.to(torch.bool))
+rule("isnan.default")(lambda out, x: x.widened().ne(x.widened()))
+rule("where.self")(
+    lambda out, condition, a, b: where(condition.to(torch.bool), a.to(out.dtype), b.to(out.dtype))
+)
+
+
+@rule("isinf.default")
+def isinf(out: Layout, x: Value) -> Value:
+    return (
+        x.widened().abs().eq(math.inf)
+        if x.dtype.is_floating_point
+        else full((), False, out.dtype, out.device)
+    )
+
+
+@rule("masked_fill.Scalar", "masked_fill.Tensor")
+def masked_fill(out: Layout, x: Value, mask: Value, value: Any) -> Value:
+    return where(mask, value.to(x.dtype) if isinstance(value, Value) else value, x)
+
+
+@rule("nan_to_num.default")
+def nan_to_num(out: Layout, x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    if not x.dtype.is_floating_point:
+        return x
+    limits, wide = torch.finfo(x.dtype), x.widened()
+    x = where(wide.eq(math.inf), limits.max if posinf is None else posinf, x)
+    x = where(wide.eq(-math.inf), limits.min if neginf is None else neginf, x)
+    return where(wide.ne(wide), nan or 0, x)

@@ -1,0 +1,99 @@
+"""The table of rules, and the driver that applies one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from sferic.ir import prims
+from sferic.ir.decompositions.value import NoDecomposition, Value, apply, require
+from sferic.ir.passes.dead_code import live_bound_symbols
+from sferic.ir.passes.rewriting import Substitution
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.symbols import BoundSymbol, Effect, Level
+from sferic.ir.tree import leaves, map_leaves
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_rules: dict[Any, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a function for ATen operators, named like "add.Tensor" or, for all overloads, like "add".
+
+    It takes the layout of the first result and then the operator's arguments, with a Value for each
+    tensor. What it returns is cast, broadcast and laid out to match the operator's results.
+    """
+
+    def register(fn: Rule) -> Rule:
+        for name in names:
+            packet_name, _, overload = name.partition(".")
+            packet = getattr(torch.ops.aten, packet_name, None)  # absent from some torch releases
+            if packet is not None:
+                for known in packet.overloads():
+                    if overload in ("", known):
+                        _rules[getattr(packet, known)] = fn
+        return fn
+
+    return register
+
+
+def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
+    """The bound symbol one level down: ATen operators for a call, prims for an ATen operator.
+
+    Empty for a prim, and for an operator that has no rule.
+    """
+    if not bound.subsymbols and bound.sym.level is Level.ATEN:
+        try:
+            bound.subsymbols = _apply_rule(bound)
+        except NoDecomposition:
+            return ()
+    return bound.subsymbols
+
+
+def _apply_rule(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
+    if bound.is_view:
+        return tuple(_as_view(bound.operands[0], result, bound) for result in bound.results)
+    require(bound.sym.fn in _rules and not bound.writes and not bound.effects & ~Effect.RAISES)
+    tensors = leaves((bound.args, bound.kwargs, bound.output), TensorProxy)
+    require(
+        all(t.device == tensors[0].device and not t.dtype.is_complex and not t.layout.neg for t in tensors)
+    )
+    outputs = leaves(bound.output)
+    first = next(output for output in outputs if output is not None)
+    require(first.numel())
+    args, kwargs = map_leaves(Value, (bound.args, bound.kwargs), TensorProxy)
+    substitution = Substitution()
+    with prims.collect() as parts:
+        values = leaves(_rules[bound.sym.fn](first.layout, *args, **kwargs))
+        taken = set(bound.operands)
+        for value, output in zip(values, outputs, strict=True):
+            if output is not None:
+                made = _conform(value, output, {t.storage for t in leaves(list(taken), TensorProxy)}, parts)
+                substitution.replace(made, output)
+                taken.add(made)
+    live = live_bound_symbols([substitution.apply(part) for part in parts], bound.results)
+    return tuple(part.replace(location=bound.location) for part in live)
+
+
+def _conform(
+    value: Value | None, output: TensorProxy, taken: set[Any], parts: list[BoundSymbol]
+) -> TensorProxy:
+    """A fresh tensor with the output's layout that holds the value."""
+    require(output.layout.is_dense and output.layout.offset == 0)
+    if value is None or not output.numel():
+        value = apply(prims.full, output.shape, 0, output.dtype, output.device)
+    value = value.to(output.dtype)
+    if value.proxy.numel() == output.numel() and value.shape != output.shape:
+        value = value.reshape(output.shape)
+    is_view = any(part.output is value.proxy and part.is_view for part in parts)
+    if is_view or value.proxy.storage in taken or value.proxy.layout != output.layout:
+        value = apply(prims.copy, value, output.shape, output.strides)
+    return value.proxy
+
+
+def _as_view(base: Any, view: Any, bound: BoundSymbol) -> BoundSymbol:
+    part = prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset)
+    return part.replace(output=view, location=bound.location)

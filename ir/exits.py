@@ -1,0 +1,29 @@
+"""Guarded exits: a trace that depends on a tensor's value checks it, and leaves if it has changed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+class GuardExit(BaseException):
+    """The guard at `position` among a trace's guards saw `value`, which the trace was not made for."""
+
+    def __init__(self, position: int, value: Any) -> None:
+        super().__init__(f"guard {position} saw {value!r}")
+        self.position, self.value = position, value
+
+
+def outcome_key(value: Any) -> str:
+    """Equal for interchangeable outcomes: NaN matches NaN, and -0.0 does not match 0.0."""
+    return repr(value)
+
+
+def guard(value: Any, expected: Any, position: int) -> None:
+    if value is not expected and outcome_key(value) != outcome_key(expected):
+        raise GuardExit(position, value)
+
+
+def geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(tensor.shape), tensor.stride()

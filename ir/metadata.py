@@ -1,0 +1,185 @@
+"""Find the layouts of an ATen operator's results.
+
+Meta kernels may disagree with the real ones about strides and about what is an error, and generated
+kernels rely on exact strides. So the real kernel runs once for each distinct signature, on zeros.
+Views, which have one implementation, and custom operators, which may have effects, run on meta tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from sferic.ir import torch_private
+from sferic.ir.errors import Abort
+from sferic.ir.layout import Layout
+from sferic.ir.operators import INDEXING_OPERATORS, operator_name, written_operands
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.randomness import preserved_random_state
+from sferic.ir.torch_private import OpOverload
+from sferic.ir.tree import leaves, map_leaves, signature
+
+_META = torch.device("meta")
+_MEMO_SIZE = 50_000
+
+
+class _Result:
+    """A tensor result, in terms that hold for every call with the same signature."""
+
+    def __init__(self, layout: Layout, nbytes: int, same_as: int | None, view_of: int | None) -> None:
+        self.layout, self.nbytes = layout, nbytes
+        self.same_as, self.view_of = same_as, view_of  # positions among the tensor operands
+
+
+class Observation(NamedTuple):
+    """What one run of an operator showed."""
+
+    output: Any  # with a _Result for each tensor
+    reshaped: dict[int, Layout]  # operands whose own layout the operator changed
+
+    def proxies(self, operands: list[TensorProxy]) -> Any:
+        """The output, for a call on these operands."""
+
+        def proxy(result: _Result) -> TensorProxy:
+            if result.same_as is not None:
+                return operands[result.same_as]
+            if result.view_of is not None:
+                return TensorProxy(result.layout, operands[result.view_of].storage)
+            return TensorProxy(result.layout, Storage(result.nbytes))
+
+        return map_leaves(proxy, self.output, _Result)
+
+
+_memo: dict[Any, Observation] = {}
+
+
+def tensor_operands(args: Any, kwargs: Any) -> list[TensorProxy]:
+    return leaves((args, kwargs), TensorProxy)
+
+
+def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
+    """Raises what the operator raises on made-up data, which the real data may not provoke."""
+    key = (op, torch.get_default_dtype(), signature((args, kwargs), _describe))
+    if key not in _memo:
+        if len(_memo) >= _MEMO_SIZE:
+            _memo.clear()
+        on_meta = _only_makes_views(op) or op.namespace != "aten"
+        devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
+        with preserved_random_state(op, args, kwargs, devices):
+            _memo[key] = _observe(op, args, kwargs, _meta_tensor if on_meta else _zeros)
+    return _memo[key]
+
+
+def infer_on_meta(op: OpOverload, args: Any, kwargs: Any) -> Observation:
+    """For operators that reject zeros, when there is no real data to try."""
+    return _observe(op, args, kwargs, _meta_tensor)
+
+
+def infer_from_values(
+    op: OpOverload, args: Any, kwargs: Any, values: dict[TensorProxy, torch.Tensor]
+) -> Observation:
+    """Run the operator on the real data, which stays as it is."""
+    written = written_operands(op, args, kwargs)
+
+    def example(proxy: TensorProxy) -> torch.Tensor:
+        if proxy not in written:
+            return values[proxy]
+        scratch = _zeros(proxy)
+        return scratch.copy_(values[proxy]) if proxy.layout.span >= proxy.numel() else scratch
+
+    with preserved_random_state(op, args, kwargs, [proxy.device for proxy in values]):
+        return _observe(op, args, kwargs, example)
+
+
+def zeros_are_safe(op: OpOverload, operands: list[TensorProxy]) -> bool:
+    """Integer operands may be pivots, offsets or lengths, which kernels trust to be valid."""
+    return (
+        all(p.dtype not in (torch.int32, torch.int64) for p in operands)
+        or torch.Tag.pointwise in op.tags
+        or op.namespace != "aten"
+        or _only_makes_views(op)
+        or operator_name(op).rstrip("_") in _TAKE_ANY_INTEGERS
+    )
+
+
+_TAKE_ANY_INTEGERS = INDEXING_OPERATORS | {
+    *("_to_copy", "copy", "cat", "stack", "sum", "cumsum", "any", "all", "max", "min", "amax", "amin"),
+    *(
+        "lift_fresh_copy",
+        "fill",
+        "zero",
+        "repeat",
+        "constant_pad_nd",
+        "floor_divide",
+        "isin",
+        "sort",
+        "_int_mm",
+    ),
+    *("new_ones", "new_zeros", "new_full", "new_empty", "ones_like", "zeros_like", "full_like", "empty_like"),
+}
+
+
+def _observe(op: OpOverload, args: Any, kwargs: Any, example: Callable[[TensorProxy], Any]) -> Observation:
+    """Run the operator on an example of each operand."""
+    operands = tensor_operands(args, kwargs)
+    examples = {proxy: example(proxy) for proxy in dict.fromkeys(operands)}
+    tensors = [examples[proxy] for proxy in operands]
+    before = [Layout.of(tensor) for tensor in tensors]
+    real_args, real_kwargs = map_leaves(examples.__getitem__, (args, kwargs), TensorProxy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the trace will warn when it runs
+        output = op(*real_args, **real_kwargs)
+
+    def describe(result: torch.Tensor) -> _Result:
+        if result.layout is not torch.strided or result.is_nested or result.is_quantized:
+            raise Abort(f"{op} makes a tensor that is not strided")
+        layout = Layout.of(result)
+        memory = torch_private.storage_identity(result)
+        same_as = next((i for i, t in enumerate(tensors) if t is result), None)
+        view_of = next(
+            (i for i, t in enumerate(tensors) if torch_private.storage_identity(t) == memory), None
+        )
+        if view_of is not None:
+            shift = (operands[view_of].layout.offset - before[view_of].offset) * before[
+                view_of
+            ].dtype.itemsize
+            offset = layout.offset + shift // layout.dtype.itemsize
+            layout = layout._replace(device=operands[view_of].device, offset=offset)
+        elif layout.device == _META and operands and kwargs.get("device") != _META:
+            layout = layout._replace(device=max((p.device for p in operands), key=lambda d: d.type != "cpu"))
+        return _Result(layout, result.untyped_storage().nbytes(), same_as, view_of)
+
+    reshaped = {i: Layout.of(t) for i, t in enumerate(tensors) if Layout.of(t) != before[i]}
+    return Observation(map_leaves(describe, output, torch.Tensor), reshaped)
+
+
+@functools.cache
+def _only_makes_views(op: OpOverload) -> bool:
+    return op.is_view or operator_name(op) == "_unsafe_view"
+
+
+def _describe(leaf: Any) -> Any:
+    if isinstance(leaf, TensorProxy):
+        return leaf.layout, leaf.storage.nbytes
+    if isinstance(leaf, torch.Tensor):
+        return Layout.of(leaf)
+    if isinstance(leaf, torch.Generator):
+        return leaf.device
+    if isinstance(leaf, (Proxy, torch.UntypedStorage, torch.ScriptObject)):
+        raise Abort(f"an operator takes a {type(leaf).__name__}")
+    return leaf
+
+
+def _zeros(proxy: TensorProxy) -> torch.Tensor:
+    layout = proxy.layout._replace(offset=0)
+    memory = torch.zeros(layout.span * layout.dtype.itemsize, dtype=torch.uint8, device=layout.device)
+    return layout.over(memory.view(layout.dtype) if layout.span else memory.new_empty(0, dtype=layout.dtype))
+
+
+def _meta_tensor(proxy: TensorProxy) -> torch.Tensor:
+    length = proxy.storage.nbytes // proxy.dtype.itemsize
+    return proxy.layout.over(torch.empty(length, dtype=proxy.dtype, device=_META))

@@ -1,0 +1,42 @@
+"""The thread-local switches of torch that an operator runs under."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from sferic.ir import torch_private
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+class Mode(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+
+    @classmethod
+    def current(cls) -> Mode:
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast())
+
+    def contexts_from(self, outer: Mode) -> list[str]:
+        """The source of the context managers that lead from `outer` to this mode."""
+        contexts, grad = [], outer.grad
+        if self.inference != outer.inference:
+            contexts.append(f"torch.inference_mode({'' if self.inference else False})")
+            grad = not self.inference
+        if self.grad != grad:
+            contexts.append("torch.enable_grad()" if self.grad else "torch.no_grad()")
+        before, after = dict(outer.autocast), dict(self.autocast)
+        for device in AUTOCAST_DEVICES:
+            if before.get(device) != after.get(device):
+                setting = f"dtype={after[device]}" if device in after else "enabled=False"
+                contexts.append(f'torch.autocast("{device}", {setting})')
+        return contexts
+
+
+def current_autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    if not torch_private.is_any_autocast_enabled():
+        return ()
+    return tuple((d, torch.get_autocast_dtype(d)) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d))

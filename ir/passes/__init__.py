@@ -1,0 +1,1 @@
+"""Passes: functions from a trace to a new trace."""

@@ -1,0 +1,17 @@
+"""Free every value as soon as the trace is done with it."""
+
+from __future__ import annotations
+
+from sferic.ir.trace import DELETE, Trace
+
+
+def delete_after_last_use(trace: Trace) -> Trace:
+    *body, final = trace.bound_symbols
+    # The caller holds the arguments, so deleting them would free nothing.
+    needed = {*trace.args, *final.operands}
+    reversed_body = [final]
+    for bound in reversed(body):
+        dying = [p for p in dict.fromkeys((*bound.operands, *bound.results)) if p not in needed]
+        needed.update(dying)
+        reversed_body += [DELETE.bind(*dying), bound] if dying else [bound]
+    return trace.derive(reversed(reversed_body), "Made by deleting each value after its last use")

@@ -1,0 +1,238 @@
+"""The primitives that ATen operators decompose into, for executors that generate code.
+
+Prims never promote types: the tensor operands of an elementwise prim share one dtype, and Python numbers
+take that dtype. Elementwise prims broadcast. Every result is contiguous, except those of `view` and `copy`.
+
+Called on proxies, a prim checks them, finds its result with its meta rule and adds a bound symbol to
+the decomposition being collected. Called on tensors it computes with torch, which defines its meaning.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sferic.ir.exits import geometry, guard
+from sferic.ir.layout import Layout, Shape, Size
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
+from sferic.ir.tree import leaves
+
+__all__ = ["geometry", "guard"]
+
+_collected: contextvars.ContextVar[list[BoundSymbol] | None] = contextvars.ContextVar("prims", default=None)
+
+
+@contextmanager
+def collect() -> Iterator[list[BoundSymbol]]:
+    """Gather the bound symbols of the prims that are called inside the block."""
+    token = _collected.set(bound_symbols := [])
+    try:
+        yield bound_symbols
+    finally:
+        _collected.reset(token)
+
+
+class Prim:
+    def __init__(
+        self,
+        name: str,
+        meta: Callable[..., TensorProxy],
+        compute: Callable[..., torch.Tensor],
+        effects: Effect = Effect.NONE,
+    ) -> None:
+        self.meta, self.compute, self.effects = meta, compute, effects
+        self.symbol = Symbol(name, self, Level.PRIM, f"prims.{name}")
+
+    def bind(self, *args: Any) -> BoundSymbol:
+        return BoundSymbol(self.symbol, args, {}, self.meta(*args), effects=self.effects)
+
+    def __call__(self, *args: Any) -> Any:
+        collected = _collected.get()
+        if collected is None:
+            return self.compute(*args)
+        collected.append(self.bind(*args))
+        return collected[-1].output
+
+
+class Elementwise(Prim):
+    """A prim whose every result element depends only on the operands' elements at the same place."""
+
+
+def _new(shape: Sequence[Size], dtype: torch.dtype, device: torch.device) -> TensorProxy:
+    return TensorProxy(Layout.contiguous(shape, dtype, device))
+
+
+def broadcast_shape(tensors: Sequence[TensorProxy]) -> Shape:
+    rank = max(tensor.ndim for tensor in tensors)
+    shape = [1] * rank
+    for tensor in tensors:
+        for dim, size in enumerate(tensor.shape, rank - tensor.ndim):
+            if size != 1 and shape[dim] not in (1, size):
+                raise ValueError(f"the shapes {[t.shape for t in tensors]} do not broadcast")
+            shape[dim] = shape[dim] if size == 1 else size
+    return tuple(shape)
+
+
+def _common_dtype(tensors: Sequence[TensorProxy]) -> torch.dtype:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) != 1:
+        raise TypeError(f"a prim needs tensors of one dtype, and got {list(tensors)}")
+    return dtypes.pop()
+
+
+def _elementwise(
+    name: str, fn: Callable[..., torch.Tensor], result: torch.dtype | None = None
+) -> Elementwise:
+    def meta(*operands: Any) -> TensorProxy:
+        tensors = leaves(operands, TensorProxy)
+        dtype = _common_dtype(tensors)
+        return _new(broadcast_shape(tensors), result or dtype, tensors[0].device)
+
+    def compute(*operands: Any) -> torch.Tensor:
+        like = leaves(operands, torch.Tensor)[0]
+        return fn(
+            *(x if isinstance(x, torch.Tensor) else like.new_full((), x) for x in operands)
+        ).contiguous()
+
+    return Elementwise(name, meta, compute)
+
+
+neg = _elementwise("neg", torch.neg)
+abs = _elementwise("abs", torch.abs)
+exp = _elementwise("exp", torch.exp)
+expm1 = _elementwise("expm1", torch.expm1)
+log = _elementwise("log", torch.log)
+log1p = _elementwise("log1p", torch.log1p)
+sqrt = _elementwise("sqrt", torch.sqrt)
+sin = _elementwise("sin", torch.sin)
+cos = _elementwise("cos", torch.cos)
+tanh = _elementwise("tanh", torch.tanh)
+erf = _elementwise("erf", torch.erf)
+floor = _elementwise("floor", torch.floor)
+ceil = _elementwise("ceil", torch.ceil)
+trunc = _elementwise("trunc", torch.trunc)
+round = _elementwise("round", torch.round)  # halves go to the even neighbour
+bitwise_not = _elementwise("bitwise_not", torch.bitwise_not)
+
+add = _elementwise("add", torch.add)
+sub = _elementwise("sub", torch.sub)
+mul = _elementwise("mul", torch.mul)
+div = _elementwise("div", torch.div)  # floats only
+quotient = _elementwise("quotient", functools.partial(torch.div, rounding_mode="trunc"))  # integers only
+fmod = _elementwise("fmod", torch.fmod)  # has the sign of the dividend
+pow = _elementwise("pow", torch.pow)
+atan2 = _elementwise("atan2", torch.atan2)
+maximum = _elementwise("maximum", torch.maximum)  # NaN wins
+minimum = _elementwise("minimum", torch.minimum)
+bitwise_and = _elementwise("bitwise_and", torch.bitwise_and)
+bitwise_or = _elementwise("bitwise_or", torch.bitwise_or)
+bitwise_xor = _elementwise("bitwise_xor", torch.bitwise_xor)
+shift_left = _elementwise("shift_left", torch.bitwise_left_shift)  # by less than the width
+shift_right = _elementwise("shift_right", torch.bitwise_right_shift)
+
+eq = _elementwise("eq", torch.eq, torch.bool)
+ne = _elementwise("ne", torch.ne, torch.bool)
+lt = _elementwise("lt", torch.lt, torch.bool)
+le = _elementwise("le", torch.le, torch.bool)
+
+
+def _where_meta(condition: TensorProxy, *branches: Any) -> TensorProxy:
+    tensors = leaves(branches, TensorProxy)
+    if condition.dtype is not torch.bool:
+        raise TypeError(f"prims.where needs a boolean condition, and got {condition}")
+    return _new(broadcast_shape([condition, *tensors]), _common_dtype(tensors), condition.device)
+
+
+where = Elementwise("where", _where_meta, lambda c, a, b: torch.where(c, a, b).contiguous())
+cast = Elementwise(
+    "cast",
+    lambda x, dtype: _new(x.shape, dtype, x.device),
+    lambda x, dtype: x.to(dtype, copy=True, memory_format=torch.contiguous_format),
+)
+
+full = Prim(
+    "full",
+    lambda shape, value, dtype, device: _new(shape, dtype, device),
+    lambda shape, value, dtype, device: torch.full(shape, value, dtype=dtype, device=device),
+)
+iota = Prim(
+    "iota",
+    lambda length, device: _new((length,), torch.int64, device),
+    lambda length, device: torch.arange(length, device=device),
+)
+
+
+def _copy_meta(x: TensorProxy, shape: Shape, strides: Shape) -> TensorProxy:
+    result = TensorProxy(Layout(tuple(shape), tuple(strides), x.dtype, x.device))
+    if not result.layout.is_dense or broadcast_shape([x, result]) != result.shape:
+        raise ValueError(f"cannot copy {x} to shape {shape} with strides {strides}")
+    return result
+
+
+copy = Prim("copy", _copy_meta, lambda x, shape, strides: x.new_empty_strided(shape, strides).copy_(x))
+"""`x`, broadcast to a shape, in fresh memory with the given dense strides."""
+
+
+def _view_meta(x: TensorProxy, shape: Shape, strides: Shape, offset: Size) -> TensorProxy:
+    layout = x.layout._replace(shape=tuple(shape), strides=tuple(strides), offset=x.layout.offset + offset)
+    return TensorProxy(layout, x.storage)
+
+
+view = Prim(
+    "view",
+    _view_meta,
+    lambda x, shape, strides, offset: x.as_strided(shape, strides, x.storage_offset() + offset),
+)
+"""Any view of `x`. The offset counts from the first element of `x`."""
+
+
+def _cat_meta(tensors: Sequence[TensorProxy], dim: int) -> TensorProxy:
+    shape = list(tensors[0].shape)
+    shape[dim] = builtins.sum(tensor.shape[dim] for tensor in tensors)
+    return _new(shape, _common_dtype(tensors), tensors[0].device)
+
+
+cat = Prim("cat", _cat_meta, lambda tensors, dim: torch.cat(tensors, dim).contiguous())
+flip = Prim(
+    "flip", lambda x, dims: _new(x.shape, x.dtype, x.device), lambda x, dims: x.flip(dims).contiguous()
+)
+
+
+def _gather(x: torch.Tensor, dim: int, index: torch.Tensor, error: type[Exception]) -> torch.Tensor:
+    if bool(((index < 0) | (index >= x.shape[dim])).any()):
+        raise error("index out of range")
+    return torch.gather(x, dim, index).contiguous()
+
+
+gather = Prim(
+    "gather", lambda x, dim, index, error: _new(index.shape, x.dtype, x.device), _gather, Effect.RAISES
+)
+"""`torch.gather`, raising `error` for an index out of range."""
+
+
+class Reduction(Prim):
+    """Combines the elements along `dims` with an elementwise prim. Those dimensions keep size 1."""
+
+    def __init__(self, name: str, combine: Elementwise, compute: Callable[..., torch.Tensor]) -> None:
+        def meta(x: TensorProxy, dims: Sequence[int]) -> TensorProxy:
+            return _new([1 if d in dims else size for d, size in enumerate(x.shape)], x.dtype, x.device)
+
+        super().__init__(name, meta, lambda x, dims: compute(x, dims).contiguous())
+        self.combine = combine
+
+
+def _prod(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    return functools.reduce(lambda t, dim: t.prod(dim, keepdim=True, dtype=x.dtype), dims, x)
+
+
+sum = Reduction("sum", add, lambda x, dims: x.sum(dims, keepdim=True, dtype=x.dtype))
+prod = Reduction("prod", mul, _prod)
+amax = Reduction("amax", maximum, lambda x, dims: x.amax(dims, keepdim=True))
+amin = Reduction("amin", minimum, lambda x, dims: x.amin(dims, keepdim=True))

@@ -1,0 +1,180 @@
+"""Print traces as Python. What has no literal is bound to a name in the function's globals."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.ir.names import Names, identifier
+from sferic.ir.proxies import Proxy
+from sferic.ir.symbols import BoundSymbol
+
+if TYPE_CHECKING:
+    from sferic.ir.trace import Trace
+
+Line = tuple[str, BoundSymbol | None]
+
+_INDENT = "    "
+_WIDTH = 100
+_REPR_IS_SOURCE = (type(None), bool, int, str, bytes, torch.dtype, torch.layout, torch.memory_format)
+_BUILTIN_TYPES = {cls: cls.__name__ for cls in (bool, int, float, str, tuple, list, dict, set, object)}
+
+
+def is_plain_name(text: Any) -> bool:
+    """Whether a user's string can stand in source as an attribute or a keyword argument."""
+    return type(text) is str and text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
+
+
+class Constant:
+    """An argument that stands for this very object, even one that a literal could spell."""
+
+    def __init__(self, value: Any, hint: str) -> None:
+        self.value, self.hint = value, hint
+
+
+class Printer:
+    def __init__(self, names: Names) -> None:
+        from sferic.ir import prims
+
+        self._names = names
+        self._constants: dict[int, str] = {}
+        self.namespace: dict[str, Any] = {
+            "torch": torch,
+            "F": torch.nn.functional,
+            "aten": torch.ops.aten,
+            "prims": prims,
+        }
+
+    def constant(self, value: Any, hint: str) -> str:
+        """The global name by which the printed function refers to `value`."""
+        if id(value) not in self._constants:
+            name = stem = identifier(hint)
+            suffix = 0
+            while name in self._names.taken or name in self.namespace:
+                suffix += 1
+                name = f"{stem}_{suffix}"
+            self._constants[id(value)] = name
+            self.namespace[name] = value
+        return self._constants[id(value)]
+
+    def value(self, value: Any) -> str:
+        kind = type(value)
+        if issubclass(kind, Proxy):
+            return self._names.assign(value)
+        if kind is Constant:
+            return self.constant(value.value, value.hint)
+        if kind in _REPR_IS_SOURCE or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind is float and math.isinf(value):
+            return "torch.inf" if value > 0 else "-torch.inf"
+        if kind is tuple:
+            return f"({self.arguments(value)}{',' if len(value) == 1 else ''})"
+        if kind is list:
+            return f"[{self.arguments(value)}]"
+        if kind is dict:
+            return "{" + ", ".join(f"{self.value(k)}: {self.value(v)}" for k, v in value.items()) + "}"
+        if kind is slice:
+            return f"slice({self.arguments((value.start, value.stop, value.step))})"
+        if kind is torch.Size:
+            return f"torch.Size([{self.arguments(value)}])"
+        if kind is torch.device:
+            return self.constant(_interned(value), str(value))
+        if value is Ellipsis:
+            return "..."
+        if kind is type and value in _BUILTIN_TYPES:
+            return _BUILTIN_TYPES[value]
+        if issubclass(kind, type):
+            return self.constant(value, type.__getattribute__(value, "__name__"))
+        if kind.__module__ == "builtins" and type(name := getattr(value, "__name__", None)) is str:
+            return self.constant(value, name)
+        return self.constant(value, "nan" if kind is float else kind.__name__.lower())
+
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> str:
+        parts = [self.value(arg) for arg in args]
+        for key, arg in (kwargs or {}).items():
+            parts.append(f"{key}={self.value(arg)}" if is_plain_name(key) else f"**{self.value({key: arg})}")
+        return ", ".join(parts)
+
+    def subscript(self, key: Any) -> str:
+        """What stands between the brackets of `x[key]`."""
+        if type(key) is tuple and len(key) > 1 and not any(type(item) is tuple for item in key):
+            return ", ".join(map(self.subscript, key))
+        if type(key) is slice:
+            bounds = (key.start, key.stop) if key.step is None else (key.start, key.stop, key.step)
+            return ":".join("" if bound is None else self.value(bound) for bound in bounds)
+        return self.value(key)
+
+    def expression(self, bound: BoundSymbol) -> str:
+        sym = bound.sym
+        if sym.syntax is not None:
+            return sym.syntax(self, bound)
+        return f"{sym.path or self.constant(sym.fn, sym.name)}({self.arguments(bound.args, bound.kwargs)})"
+
+    def statement(self, bound: BoundSymbol) -> str:
+        if not bound.results:
+            return self.expression(bound)
+        target = self._target(bound.output, bound.results)
+        if isinstance(bound.output, (tuple, list)) and len(bound.output) > 1:
+            target = target[1:-1]
+        notes = ", ".join(repr(proxy) for proxy in bound.results if proxy.describe())
+        return f"{target} = {self.expression(bound)}" + (f"  # {notes}" if notes else "")
+
+    def _target(self, output: Any, results: list[Proxy]) -> str:
+        if isinstance(output, (tuple, list)):
+            items = ", ".join(self._target(item, results) for item in output)
+            return f"({items}{',' if len(output) == 1 else ''})"
+        return self.value(output) if isinstance(output, Proxy) and output in results else "_"
+
+    def function(self, trace: Trace, depth: int = 0) -> list[Line]:
+        """The lines of the function, each with the bound symbol that it prints."""
+        trace.name_proxies()
+        lines: list[Line] = [(line, None) for line in (f"# {trace.origin}", *self._signature(trace))]
+        contexts: list[str] = []
+        for bound in trace.bound_symbols:
+            if bound.mode is not None and trace.mode is not None:
+                wanted = [] if bound.mode == trace.mode else bound.mode.contexts_from(trace.mode)
+                if wanted and wanted != contexts:
+                    lines.append((f"{_INDENT}with {', '.join(wanted)}:", bound))
+                contexts = wanted
+            indent = _INDENT * (2 if contexts and bound is not trace.bound_symbols[-1] else 1)
+            lines.append((indent + self.statement(bound), bound))
+            lines += [(f"{indent}# {line}", None) for line in self._subsymbols(bound, depth)]
+        return lines
+
+    def _signature(self, trace: Trace) -> list[str]:
+        one_line = f"def {trace.name}({self.arguments(trace.args)}):"
+        if len(one_line) <= _WIDTH:
+            return [one_line, *(f"{_INDENT}# {arg!r}" for arg in trace.args if arg.describe())]
+        lines = [f"{_INDENT}{a.name}," + (f"  # {a!r}" if a.describe() else "") for a in trace.args]
+        return [f"def {trace.name}(", *lines, "):"]
+
+    def _subsymbols(self, bound: BoundSymbol, depth: int) -> list[str]:
+        lines = []
+        for subsymbol in bound.subsymbols if depth > 0 else ():
+            lines.append(f"  {self.statement(subsymbol)}")
+            lines += [f"  {line}" for line in self._subsymbols(subsymbol, depth - 1)]
+        return lines
+
+
+_devices: dict[torch.device, torch.device] = {}
+
+
+def _interned(device: torch.device) -> torch.device:
+    return _devices.setdefault(device, device)
+
+
+class _Preview(Printer):
+    """Prints a bound symbol outside any trace, without giving lasting names to its proxies."""
+
+    def value(self, value: Any) -> str:
+        if isinstance(value, Proxy):
+            return value.name or value.hint or value.prefix
+        return super().value(value)
+
+
+def format_bound_symbol(bound: BoundSymbol) -> str:
+    return _Preview(Names()).statement(bound)

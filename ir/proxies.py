@@ -1,0 +1,83 @@
+"""The values of a trace. A proxy describes a value and is assigned once."""
+
+from __future__ import annotations
+
+import torch
+
+from sferic.ir.layout import Layout, Shape, Size
+
+
+class Proxy:
+    """A value that exists when the trace runs. Proxies are compared by identity.
+
+    `hint` is the user's name for the value, if any. The first trace to hold a proxy gives it its `name`.
+    """
+
+    __slots__ = ("hint", "name")
+    prefix = "v"
+
+    def __init__(self, hint: str | None = None) -> None:
+        self.hint = hint
+        self.name = ""
+
+    def describe(self) -> str | None:
+        """What a printed trace says about the value."""
+        return None
+
+    def __repr__(self) -> str:
+        description = self.describe()
+        return (self.name or self.hint or self.prefix) + (f': "{description}"' if description else "")
+
+
+class Storage:
+    """The identity of a block of memory. Tensors with the same Storage are views of each other.
+
+    Inputs each have their own, yet may overlap when the trace runs: see `may_alias`.
+    """
+
+    __slots__ = ("is_input", "nbytes")
+
+    def __init__(self, nbytes: Size, is_input: bool = False) -> None:
+        self.nbytes = nbytes
+        self.is_input = is_input
+
+    def may_alias(self, others: set[Storage]) -> bool:
+        return self in others or (self.is_input and any(other.is_input for other in others))
+
+
+class TensorProxy(Proxy):
+    """A tensor: its layout, and the storage that it lives in."""
+
+    __slots__ = ("layout", "storage")
+    prefix = "t"
+
+    def __init__(self, layout: Layout, storage: Storage | None = None, hint: str | None = None) -> None:
+        super().__init__(hint)
+        self.layout = layout
+        self.storage = storage or Storage((layout.offset + layout.span) * layout.dtype.itemsize)
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.layout.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    def numel(self) -> Size:
+        return self.layout.numel
+
+    def describe(self) -> str:
+        return str(self.layout)

@@ -1,0 +1,1 @@
+"""Record what torch does to stand-in tensors as bound symbols."""

@@ -1,0 +1,74 @@
+"""The tensor that a traced program holds in place of a proxy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sferic.ir import torch_private
+from sferic.ir.proxies import TensorProxy
+
+
+class StandIn(torch.Tensor):
+    """A real tensor object with no data.
+
+    Torch's argument parsing, autograd and autocast treat it like any other, so none of them is
+    modelled here. An operator that changes a tensor's shape in place points it at another proxy.
+    """
+
+    __slots__ = ("sferic_proxy",)
+    sferic_proxy: TensorProxy
+    __torch_function__ = torch_private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError(f"{func} was called on a traced tensor outside its trace")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"StandIn({self.sferic_proxy!r})"
+
+
+def stand_in_for(proxy: TensorProxy, requires_grad: bool = False) -> StandIn:
+    layout = proxy.layout
+    tensor = torch_private.make_wrapper_subclass(
+        StandIn,
+        layout.shape,
+        strides=layout.strides,
+        storage_offset=layout.offset,
+        dtype=layout.dtype,
+        device=layout.device,
+        requires_grad=requires_grad,
+        storage_size=proxy.storage.nbytes,
+    )
+    if layout.conj or layout.neg:
+        torch_private.set_lazy_bits(tensor, layout.conj, layout.neg)
+    tensor.sferic_proxy = proxy
+    return tensor
+
+
+class _FromEarlierOperations(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, proxy: TensorProxy) -> StandIn:
+        return stand_in_for(proxy)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[None, None]:
+        return None, None
+
+
+def stand_in_for_input(proxy: TensorProxy, real: torch.Tensor) -> StandIn:
+    """A stand-in that autograd regards as it does `real`."""
+    with torch.inference_mode(real.is_inference()):
+        if real.is_leaf:
+            return stand_in_for(proxy, real.requires_grad)
+        with torch.enable_grad():
+            return _FromEarlierOperations.apply(torch.empty(0, requires_grad=True), proxy)
+
+
+def retarget(tensor: StandIn, proxy: TensorProxy) -> None:
+    """Give a stand-in another proxy and that proxy's shape. Call this below autograd."""
+    layout = proxy.layout
+    memory = torch.UntypedStorage(proxy.storage.nbytes, device="meta")
+    torch_private.set_metadata(tensor, memory, layout.offset, layout.shape, layout.strides)
+    tensor.sferic_proxy = proxy

@@ -1,0 +1,144 @@
+"""Symbols are operations; bound symbols apply them to values, and are the lines of a trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from sferic.ir.mode import Mode
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.tree import leaves
+
+if TYPE_CHECKING:
+    from sferic.ir.printer import Printer
+
+
+class Level(enum.Enum):
+    CALL = "a call as the user wrote it"
+    ATEN = "an operator of torch's dispatcher"
+    PRIM = "a primitive"
+
+
+class Effect(enum.Flag):
+    """Reasons, other than writing to a tensor, to keep an operation whose result is unused."""
+
+    NONE = 0
+    RANDOM = enum.auto()  # advances a random number generator
+    RAISES = enum.auto()  # may raise, depending on the values in its tensors
+    EXITS = enum.auto()  # may leave the trace
+    OPAQUE = enum.auto()  # may do anything
+
+
+class Location(NamedTuple):
+    filename: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+
+class Named(Protocol):
+    name: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Symbol:
+    """An operation. `fn` performs it on real values.
+
+    It prints as a call of `path` if it has one (`torch.add`), else as a call of `name`, unless
+    `syntax` spells it in another way. `executor` is set once an executor has claimed it.
+    """
+
+    name: str
+    fn: Any = None
+    level: Level = Level.CALL
+    path: str | None = None
+    syntax: Callable[[Printer, BoundSymbol], str] | None = None
+    executor: Named | None = None
+
+    def bind(self, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
+        return BoundSymbol(self, args, kwargs, output)
+
+    def __repr__(self) -> str:
+        return f"Symbol({self.path or self.name})"
+
+
+@dataclasses.dataclass(eq=False)
+class BoundSymbol:
+    """`output = sym(*args, **kwargs)`. Its `subsymbols` compute the same thing at a lower level.
+
+    Passes leave a bound symbol as it is, and make another with `replace`.
+    """
+
+    sym: Symbol
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+    subsymbols: tuple[BoundSymbol, ...] = ()
+    writes: tuple[TensorProxy, ...] = ()  # tensors that existed before, and whose memory this changes
+    effects: Effect = Effect.NONE
+    differentiable: bool = False  # torch's autograd must see this operation run
+    mode: Mode | None = None  # None if any mode will do
+    location: Location | None = None
+
+    def replace(self, **changes: Any) -> BoundSymbol:
+        return dataclasses.replace(self, **changes)
+
+    @cached_property
+    def operands(self) -> list[Proxy]:
+        """The proxies among the arguments."""
+        return leaves((self.args, self.kwargs), Proxy)
+
+    @cached_property
+    def results(self) -> list[Proxy]:
+        """The proxies that this defines. An in-place operation outputs an operand, and defines none."""
+        return [p for p in dict.fromkeys(leaves(self.output, Proxy)) if p not in self.operands]
+
+    @property
+    def is_pure(self) -> bool:
+        return not self.writes and not self.effects
+
+    @cached_property
+    def is_view(self) -> bool:
+        """Whether every result is another look at the elements of the only operand."""
+        if not self.is_pure or not self.results or len(self.operands) != 1:
+            return False
+        (base,) = self.operands
+        return isinstance(base, TensorProxy) and all(_is_view_of(result, base) for result in self.results)
+
+    def operators(self) -> Iterator[BoundSymbol]:
+        """The ATen operators and prims that the calls in this tree come down to."""
+        if self.sym.level is Level.CALL and self.subsymbols:
+            for subsymbol in self.subsymbols:
+                yield from subsymbol.operators()
+        else:
+            yield self
+
+    def __repr__(self) -> str:
+        from sferic.ir.printer import format_bound_symbol
+
+        return format_bound_symbol(self)
+
+
+def _is_view_of(view: Proxy, base: TensorProxy) -> bool:
+    if not isinstance(view, TensorProxy) or view.storage is not base.storage:
+        return False
+    a, b = view.layout, base.layout
+    return (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
+
+
+def composite(sym: Symbol, args: Any, kwargs: Any, output: Any, parts: Any, **fields: Any) -> BoundSymbol:
+    """A bound symbol that has the effects of its `parts`, as far as they show from outside."""
+    effects, writes = Effect.NONE, []
+    for part in parts:
+        effects |= part.effects
+        writes += part.writes
+    bound = BoundSymbol(sym, tuple(args), kwargs, output, tuple(parts), effects=effects, **fields)
+    if writes:
+        written = {tensor.storage for tensor in writes}
+        tensors = (p for p in dict.fromkeys(bound.operands) if isinstance(p, TensorProxy))
+        bound.writes = tuple(p for p in tensors if p.storage in written)
+    return bound

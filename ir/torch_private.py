@@ -1,0 +1,114 @@
+"""Every private torch name that Sferic uses, so that a torch upgrade touches one file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "OpOverloadPacket"]
+
+_C: Any = torch._C
+
+TensorBase = _C.TensorBase
+VariableFunctions = _C._VariableFunctions
+set_grad_enabled = _C._set_grad_enabled
+InferenceMode = _C._InferenceMode
+log_api_usage = _C._log_api_usage_once
+HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+no_torch_function = _C.DisableTorchFunction
+no_torch_dispatch = _C._DisableTorchDispatch
+disabled_torch_function = _C._disabled_torch_function_impl
+torch_function_mode_count = _C._len_torch_function_stack
+torch_function_mode_at = _C._get_function_stack_at
+dispatch_mode_count = _C._len_torch_dispatch_stack
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+make_wrapper_subclass = _C.TensorBase._make_wrapper_subclass
+assert_async = torch._assert_async
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch wraps the handler in a decorator that imports Dynamo, which takes seconds.
+        return False
+
+
+def is_transformed() -> bool:
+    """Whether vmap, forward-mode differentiation or torch.jit.trace is watching."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def custom_op_overload(definition: Any) -> OpOverload:
+    return definition._opoverload
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator is only a C++ function that calls other operators."""
+    name = op.name()
+    if not _C._dispatch_has_kernel(name):
+        return False
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU") and not has_kernel(name, "CUDA"))
+
+
+def call_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+
+
+def cuda_stream(device_index: int) -> int:
+    return _C._cuda_getCurrentRawStream(device_index)
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """This thread's included and excluded dispatch keys."""
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def plain_torch(keys: tuple[Any, Any]) -> Iterator[None]:
+    """Run torch on real tensors with the given `dispatch_keys()`, even from inside a handler."""
+    with no_torch_function(), _C._ForceDispatchKeyGuard(*keys), no_torch_dispatch():
+        yield
+
+
+@contextmanager
+def below_autograd(keys: tuple[Any, Any]) -> Iterator[None]:
+    """`plain_torch` for single ATen operators, which autograd and autocast have already seen."""
+    with plain_torch(keys), _C._DisableAutocast(), _C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+        yield
+
+
+def set_metadata(wrapper: torch.Tensor, memory: Any, offset: int, shape: Any, strides: Any) -> None:
+    """Change the shape of a tensor that has no data. The meta kernel does so on any device."""
+    with _C._PreserveDispatchKeyGuard():
+        _C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, memory, offset, shape, strides)
+
+
+def has_meta_kernel(op: OpOverload) -> bool:
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta"))

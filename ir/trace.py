@@ -1,0 +1,106 @@
+"""A trace: a straight line of bound symbols, which prints as the Python function that runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any
+
+from sferic.ir.mode import Mode
+from sferic.ir.names import Names
+from sferic.ir.printer import Printer
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.tree import leaves
+
+RETURN = Symbol("return", syntax=lambda printer, bound: f"return {printer.value(bound.args[0])}")
+DELETE = Symbol("del", syntax=lambda printer, bound: f"del {printer.arguments(bound.args)}")
+
+_serial_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Trace:
+    """A function of `args`, whose last bound symbol returns. `origin` says which pass made it."""
+
+    name: str
+    args: tuple[Proxy, ...]
+    bound_symbols: list[BoundSymbol]
+    origin: str
+    mode: Mode | None = None  # the mode of the caller
+    names: Names = dataclasses.field(default_factory=Names)
+
+    def __post_init__(self) -> None:
+        self.name_proxies()
+
+    def name_proxies(self) -> None:
+        for proxy in self.args:
+            self.names.assign(proxy)
+        for bound in self.bound_symbols:
+            for proxy in bound.results:
+                self.names.assign(proxy)
+
+    def derive(self, bound_symbols: Iterable[BoundSymbol], origin: str) -> Trace:
+        """The trace that a pass makes from this one."""
+        return dataclasses.replace(self, bound_symbols=list(bound_symbols), origin=origin)
+
+    @property
+    def output(self) -> Any:
+        return self.bound_symbols[-1].args[0]
+
+    def written_storages(self) -> set[Storage]:
+        return {tensor.storage for bound in self.bound_symbols for tensor in bound.writes}
+
+    def returned_storages(self) -> set[Storage]:
+        return {tensor.storage for tensor in leaves(self.output, TensorProxy)}
+
+    def format(self, depth: int = 0) -> str:
+        """The trace as Python, with `depth` levels of subsymbols as comments."""
+        return "\n".join(line for line, _ in Printer(self.names).function(self, depth))
+
+    def __repr__(self) -> str:
+        return self.format()
+
+    def compile(self) -> Program:
+        return Program(self)
+
+    def python_callable(self) -> Callable[..., Any]:
+        """The printed function. It takes real values, or proxies inside `detached_trace()`."""
+        from sferic.ir.recording.detached import call_on_proxies
+
+        function = self.compile().function
+
+        @functools.wraps(function)
+        def run(*args: Any) -> Any:
+            return call_on_proxies(function, args) if leaves(args, Proxy) else function(*args)
+
+        return run
+
+
+class Program:
+    """A trace as a Python function. Tracebacks and debuggers show its source."""
+
+    def __init__(self, trace: Trace) -> None:
+        printer = Printer(trace.names)
+        lines = printer.function(trace)
+        self._bound_symbols = [bound for _, bound in lines]
+        source = "".join(f"{line}\n" for line, _ in lines)
+        filename = f"<sferic {trace.name} {next(_serial_numbers)}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        defined: dict[str, Any] = {}
+        exec(compile(source, filename, "exec"), printer.namespace, defined)
+        self.function: Callable[..., Any] = defined[trace.name]
+        weakref.finalize(self.function, linecache.cache.pop, filename, None)
+
+    def culprit(self, traceback: TracebackType | None) -> BoundSymbol | None:
+        """The bound symbol that was running when an exception passed through the function."""
+        while traceback is not None:
+            if traceback.tb_frame.f_code is self.function.__code__:
+                return self._bound_symbols[traceback.tb_lineno - 1]
+            traceback = traceback.tb_next
+        return None

@@ -1,0 +1,70 @@
+"""Walk the tuples, lists, dicts and slices that an operator takes or returns.
+
+Unlike pytree this sees into slices, ignores users' registrations, and is quick enough to run on
+every operator of every pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def leaves(tree: Any, kind: Any = object) -> list[Any]:
+    """The leaves that are instances of `kind`, from left to right."""
+    found: list[Any] = []
+    _collect(tree, kind, found)
+    return found
+
+
+def _collect(tree: Any, kind: Any, found: list[Any]) -> None:
+    if isinstance(tree, (tuple, list)):
+        for item in tree:
+            _collect(item, kind, found)
+    elif isinstance(tree, dict):
+        for item in tree.values():
+            _collect(item, kind, found)
+    elif type(tree) is slice:
+        _collect((tree.start, tree.stop, tree.step), kind, found)
+    elif isinstance(tree, kind):
+        found.append(tree)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = object) -> Any:
+    """A copy of the tree, with `fn` applied to the leaves that are instances of `kind`."""
+    if isinstance(tree, tuple):
+        if type(tree) is torch.Size:
+            return tree
+        return rebuild_tuple(type(tree), [map_leaves(fn, item, kind) for item in tree])
+    if isinstance(tree, list):
+        return [map_leaves(fn, item, kind) for item in tree]
+    if isinstance(tree, dict):
+        return {key: map_leaves(fn, item, kind) for key, item in tree.items()}
+    if type(tree) is slice:
+        return slice(*map_leaves(fn, (tree.start, tree.stop, tree.step), kind))
+    return fn(tree) if isinstance(tree, kind) else tree
+
+
+def rebuild_tuple(cls: type, items: Any) -> Any:
+    """An instance of any tuple class, without running a `__new__` written in Python."""
+    if cls is torch.Size or hasattr(cls, "n_sequence_fields"):
+        return cls(items)
+    return tuple.__new__(cls, items)
+
+
+def signature(tree: Any, describe: Callable[[Any], Any]) -> Any:
+    """A hashable key for the tree, in which 1, 1.0 and True differ, as do 0.0 and -0.0.
+
+    `describe` gives the key of each leaf that is not a number.
+    """
+    if isinstance(tree, (tuple, list)):
+        return (type(tree), *[signature(item, describe) for item in tree])
+    if isinstance(tree, dict):
+        return (dict, *[(key, signature(item, describe)) for key, item in tree.items()])
+    if type(tree) is slice:
+        return (slice, signature((tree.start, tree.stop, tree.step), describe))
+    if isinstance(tree, (int, float, complex)):
+        return repr(tree)
+    return describe(tree)

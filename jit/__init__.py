@@ -1,0 +1,29 @@
+"""Sferic: a tracing JIT for PyTorch. Eager's behaviour, as one trace you can read."""
+
+from sferic.api import interpret, jit
+from sferic.executors import FusionExecutor, OperatorExecutor, default_executors, register_executor
+from sferic.inspection import explain, last_epilogue_traces, last_prologue_traces, last_traces, stats
+from sferic.ir import BoundSymbol, Symbol, Trace
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.recording.detached import detached_trace
+from sferic.tracing.user_lookasides import register_lookaside
+
+__all__ = [
+    "BoundSymbol",
+    "FusionExecutor",
+    "OperatorExecutor",
+    "Symbol",
+    "Trace",
+    "UnsupportedError",
+    "default_executors",
+    "detached_trace",
+    "explain",
+    "interpret",
+    "jit",
+    "last_epilogue_traces",
+    "last_prologue_traces",
+    "last_traces",
+    "register_executor",
+    "register_lookaside",
+    "stats",
+]

@@ -1,0 +1,71 @@
+"""`jit` and `interpret`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from sferic.executors.api import Executor
+from sferic.function import JittedFunction
+from sferic.interpreter import bytecode
+from sferic.interpreter.machine import Machine, room_to_recurse
+from sferic.ir.errors import Abort, UnsupportedError
+from sferic.module import JittedModule
+from sferic.pipeline import Options, Transform
+
+_NOT_GIVEN: Any = object()
+
+
+def jit(
+    fn_or_module: Any = _NOT_GIVEN,
+    executors: Iterable[Executor | str] | None = None,
+    strict: bool = False,
+    dynamic: bool | None = None,
+    transforms: Iterable[Transform] = (),
+) -> Any:
+    """Compile a function, a method or an nn.Module. Works as `@jit` and as `@jit(strict=True)` too.
+
+    executors: executors or their names, in order of priority. Torch always comes last.
+    strict: raise UnsupportedError for what cannot be traced, instead of running it eagerly.
+    dynamic: None or False. Each new shape is compiled.
+    transforms: functions from a trace to a trace, applied before Sferic's own passes.
+    """
+    options = Options.checked(executors, strict, dynamic, transforms)
+    return (
+        functools.partial(_wrap, options=options)
+        if fn_or_module is _NOT_GIVEN
+        else _wrap(fn_or_module, options)
+    )
+
+
+def _wrap(target: Any, options: Options) -> Any:
+    if isinstance(target, (JittedFunction, JittedModule)):
+        target = target.__wrapped__
+    if isinstance(target, torch.nn.Module):
+        return JittedModule(target, options)
+    if isinstance(target, (staticmethod, classmethod)):
+        return type(target)(_wrap(target.__func__, options))
+    if not callable(target):
+        raise TypeError(f"sferic.jit takes a function, a method or an nn.Module, got {type(target).__name__}")
+    return JittedFunction(target, options)
+
+
+def interpret(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs `fn` in Sferic's bytecode interpreter, and traces nothing."""
+    if not callable(fn):
+        raise TypeError(f"sferic.interpret takes a callable, got {type(fn).__name__}")
+    if not bytecode.IS_SUPPORTED:
+        raise UnsupportedError("Sferic's interpreter does not know this version of Python")
+
+    @functools.wraps(fn, updated=())
+    def interpreted(*args: Any, **kwargs: Any) -> Any:
+        with room_to_recurse() as depth_limit:
+            try:
+                return Machine(depth_limit).call(fn, args, kwargs)
+            except Abort as abort:
+                raise UnsupportedError(str(abort)) from None
+
+    return interpreted

@@ -1,0 +1,209 @@
+"""A jitted function: its cache of compiled versions, and what happens when none of them fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import time
+import types
+import warnings
+from typing import Any
+
+from sferic.entry import Entry, Guarded, RunEagerly
+from sferic.interpreter import bytecode
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.exits import GuardExit, outcome_key
+from sferic.ir.symbols import Location
+from sferic.pipeline import Options, optimize
+from sferic.tracing.session import Raised, Traced, trace_call
+from sferic.tracing.tracer import Transparent
+
+MOST_VERSIONS = 64
+
+# Tracing changes outside objects for a moment, so only one thread traces at a time.
+_tracing_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _tracing_lock
+    _tracing_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@dataclasses.dataclass
+class Stats:
+    """`compiles` counts traces made, and `hits` calls that needed none. `fallbacks` has each reason once."""
+
+    compiles: int = 0
+    hits: int = 0
+    fallbacks: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation:
+    reason: str
+    tracing_seconds: float
+    optimizing_seconds: float
+
+
+class JittedFunction(Transparent):
+    __wrapped__: Any
+
+    def __init__(self, fn: Any, options: Options) -> None:
+        if isinstance(fn, (types.FunctionType, types.MethodType, types.BuiltinFunctionType)):
+            functools.update_wrapper(self, fn, updated=())
+        self.__wrapped__ = fn
+        self.options = options
+        self.stats = Stats()
+        self.compilations: list[Compilation] = []
+        self.last: Entry | None = None
+        # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
+        self._entries: tuple[Entry, ...] = ()
+        self._eager_entries: tuple[Guarded, ...] = ()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        module = sys.modules.get(getattr(self, "__module__", ""))
+        if (
+            name
+            and functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+            is self
+        ):
+            return name  # a decorated function, which pickle finds by name
+        return JittedFunction, (self.__wrapped__, self.options)
+
+    def __repr__(self) -> str:
+        return f"sferic.jit({self.__wrapped__!r})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outcomes: list[Any] = []  # of this call's branches on tensors' values, as far as they are known
+        is_hit = True
+        while True:
+            entry, loaded = self._find(args, kwargs, outcomes)
+            if entry is None:
+                is_hit = False
+                entry, loaded = self._compile(args, kwargs, outcomes)
+                if entry is None:
+                    return loaded()
+            if entry is not self.last:
+                self.last = entry
+                self._entries = (entry, *(other for other in self._entries if other is not entry))
+            try:
+                result = entry.run(loaded)
+            except GuardExit as exit_:
+                outcomes = [*entry.outcomes[: exit_.position], exit_.value]
+                continue
+            except RunEagerly as error:
+                reason = str(error)
+                break
+            self.stats.hits += is_hit
+            return result
+        return self._run_after_operator_error(reason, args, kwargs)
+
+    def _find(self, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
+        keys = [outcome_key(outcome) for outcome in outcomes] if outcomes else None
+        for entry in self._entries:
+            if keys is None or entry.outcome_keys[: len(keys)] == keys:
+                try:
+                    loaded = entry.prologue(self.__wrapped__, args, kwargs)
+                except Exception:  # something that it looks for is gone
+                    continue
+                if type(loaded) is tuple:
+                    return entry, loaded
+        return None, None
+
+    def _compile(self, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
+        """A new entry and what its prologue loads, or no entry and a function that makes the call eagerly."""
+        fn = self.__wrapped__
+        eagerly = functools.partial(fn, *args, **kwargs)
+        if any(entry.failed_guard(fn, args, kwargs) is None for entry in self._eager_entries):
+            return None, eagerly
+        with _tracing_lock:
+            entry, loaded = self._find(args, kwargs, outcomes)  # another thread may have got there first
+            if entry is not None:
+                return entry, loaded
+            if (refusal := self._refusal(args, kwargs, outcomes)) is not None:
+                self._fall_back(refusal, None)
+                return None, eagerly
+            reason, started = self._why_compile(args, kwargs, outcomes), time.perf_counter()
+            result = trace_call(fn, args, kwargs, outcomes, self.options.replaced_functions())
+            if isinstance(result, Raised):
+                return None, functools.partial(self._run_after_tracing_error, result.error, args, kwargs)
+            if not isinstance(result, Traced):
+                self._fall_back(result.cause, result.location)
+                self._eager_entries += (Guarded(result.guards),)
+                return None, eagerly
+            traced = time.perf_counter()
+            entry = Entry(result, optimize(result.computation, self.options))
+            if (failure := entry.failed_guard(fn, args, kwargs)) is not None:
+                self._fall_back(f"something that the call reads changes by itself: {failure}", None)
+                self._eager_entries += (entry,)  # counts toward the limit
+                return None, eagerly
+            self.compilations.append(Compilation(reason, traced - started, time.perf_counter() - traced))
+            self.stats.compiles += 1
+            self._entries = (entry, *self._entries)
+            return entry, entry.prologue(fn, args, kwargs)
+
+    def _refusal(self, args: Any, kwargs: Any, outcomes: list[Any]) -> str | None:
+        if not bytecode.IS_SUPPORTED:
+            known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
+            return f"Sferic's interpreter knows CPython {known}, and this is {sys.version.split()[0]}"
+        if len(self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
+            return None
+        if (
+            outcomes and not self.options.strict
+        ):  # these would run as far as their exit on every call, for nothing
+            self._entries = tuple(entry for entry in self._entries if not entry.outcomes)
+        cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
+        return f"the function was traced {MOST_VERSIONS} times, which is the limit; the last time, {cause}"
+
+    def _why_compile(self, args: Any, kwargs: Any, outcomes: list[Any]) -> str:
+        if self.last is None:
+            return "it was the first call"
+        if outcomes:
+            guards = [bound for bound in self.last.traces[-1].bound_symbols if bound.sym.name == "guard"]
+            return f"a tensor's value read at {guards[len(outcomes) - 1].location} was {outcomes[-1]!r:.60}"
+        return self.last.failed_guard(self.__wrapped__, args, kwargs) or "another thread changed the cache"
+
+    def _fall_back(self, cause: str, location: Location | None, even_if_strict: bool = False) -> None:
+        reason = cause if location is None else f"{location}: {cause}"
+        name = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
+        if self.options.strict and not even_if_strict:
+            raise UnsupportedError(f"Sferic cannot trace {name}: {reason}")
+        if reason not in self.stats.fallbacks:
+            self.stats.fallbacks.append(reason)
+            warnings.warn(f"Sferic runs {name} eagerly: {reason}", stacklevel=_callers_level())
+
+    def _run_after_tracing_error(self, error: BaseException | None, args: Any, kwargs: Any) -> Any:
+        """Eager raises the same error, with the user's own traceback and the effects that come before it."""
+        if error is None:
+            return self._run_after_operator_error("an operator raised", args, kwargs)
+        result = self.__wrapped__(*args, **kwargs)
+        try:
+            self._fall_back(f"tracing raised {type(error).__name__} and eager does not: {error}", None)
+        except UnsupportedError as unsupported:
+            raise unsupported from error
+        return result
+
+    def _run_after_operator_error(self, reason: str, args: Any, kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        self._fall_back(f"{reason}, and the function handled that", None, even_if_strict=True)
+        return result
+
+
+def _callers_level() -> int:
+    """The `stacklevel` at which a warning points at the line that called the jitted function."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    return level

@@ -1,0 +1,1 @@
+"""A bytecode interpreter for CPython, with real objects on its stack and real exceptions."""

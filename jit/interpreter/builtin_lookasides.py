@@ -1,0 +1,345 @@
+"""Stand-ins for built-in functions that call back into Python, or that look at their caller's frame.
+
+A lookaside takes the machine and then the call's arguments.
+"""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import collections
+import functools
+import itertools
+import math
+import operator
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sferic.interpreter import attributes, operations
+from sferic.interpreter.frame import MISSING, Frame
+from sferic.interpreter.native import is_builtin_class, is_native, mro
+from sferic.interpreter.operations import BINARY, binary, each, truth
+
+if TYPE_CHECKING:
+    from sferic.interpreter.machine import Machine
+
+Lookaside = Callable[..., Any]
+
+LOOKASIDES: dict[int, Lookaside] = {}  # by the id of a function that lives as long as the process
+
+
+def lookaside(*functions: Any, arity: range | None = None) -> Callable[[Lookaside], Lookaside]:
+    """With `arity`, a call with keywords or with another number of arguments goes to the function itself."""
+
+    def register(stand_in: Lookaside) -> Lookaside:
+        for fn in functions:
+
+            def checked(m: Machine, /, *args: Any, _fn: Any = fn, **kwargs: Any) -> Any:
+                fits = arity is not None and len(args) in arity and not kwargs
+                return stand_in(m, *args) if fits else m.call_native(_fn, args, kwargs)
+
+            LOOKASIDES[id(fn)] = stand_in if arity is None else checked
+        return stand_in
+
+    return register
+
+
+ONE, TWO, THREE = range(1, 2), range(2, 3), range(3, 4)
+
+# ----- Special methods
+
+lookaside(len, arity=ONE)(operations.length)
+lookaside(bool, operator.truth, arity=ONE)(truth)
+lookaside(operator.not_, arity=ONE)(lambda m, value: not truth(m, value))
+lookaside(iter, arity=ONE)(operations.iterate)
+lookaside(str, arity=ONE)(lambda m, value: operations.to_text(m, str, value))
+lookaside(repr, arity=ONE)(lambda m, value: operations.to_text(m, repr, value))
+lookaside(format, arity=range(1, 3))(operations.format_value)
+lookaside(operator.getitem, arity=TWO)(operations.get_item)
+lookaside(operator.setitem, arity=THREE)(operations.set_item)
+lookaside(operator.delitem, arity=TWO)(operations.delete_item)
+lookaside(operator.contains, arity=TWO)(operations.contains)
+lookaside(operator.is_, arity=TWO)(lambda m, a, b: m.compare_identity(a, b))
+lookaside(operator.is_not, arity=TWO)(lambda m, a, b: not m.compare_identity(a, b))
+lookaside(callable, arity=ONE)(lambda m, value: m.lookup(m.type_of(value), "__call__") is not MISSING)
+
+for _op in BINARY.values():
+    lookaside(_op.native, arity=TWO)(lambda m, a, b, op=_op: binary(m, op, a, b))
+
+
+def _calls_special_method(fn: Any, name: str, arity: range = ONE) -> None:
+    lookaside(fn, arity=arity)(lambda m, *args: operations.unary(m, fn, name, *args))
+
+
+for _fn in (abs, hash, int, float, complex, operator.neg, operator.pos, operator.invert, operator.index):
+    _calls_special_method(_fn, f"__{_fn.__name__}__")
+for _fn in (math.floor, math.ceil, math.trunc):
+    _calls_special_method(_fn, f"__{_fn.__name__}__")
+_calls_special_method(round, "__round__", range(1, 3))
+
+
+@lookaside(next, arity=range(1, 3))
+def _next(m: Machine, iterator: Any, default: Any = MISSING) -> Any:
+    try:
+        return operations.advance(m, iterator)
+    except StopIteration:
+        if default is MISSING:
+            raise
+        return default
+
+
+@lookaside(reversed, arity=ONE)
+def _reversed(m: Machine, value: Any) -> Any:
+    if m.lookup(m.type_of(value), "__reversed__") is MISSING and m.override(value, "__getitem__"):
+        return (operations.get_item(m, value, i) for i in reversed(range(operations.length(m, value))))
+    return operations.unary(m, reversed, "__reversed__", value)
+
+
+@lookaside(object.__ne__, arity=TWO)
+def _not_equal(m: Machine, a: Any, b: Any) -> Any:
+    equal = m.call_special(m.lookup(m.type_of(a), "__eq__"), a, b)
+    return equal if equal is NotImplemented else not truth(m, equal)
+
+
+@lookaside(dict.__getitem__, arity=TWO)
+def _dict_item(m: Machine, mapping: Any, key: Any) -> Any:
+    hook = m.lookup(type(mapping), "__missing__")
+    if hook is not MISSING and not m.call_native(dict.__contains__, (mapping, key), {}):
+        return m.call_special(hook, mapping, key)
+    return m.call_native(dict.__getitem__, (mapping, key), {})
+
+
+@lookaside(collections.defaultdict.__missing__, arity=TWO)
+def _default_item(m: Machine, mapping: Any, key: Any) -> Any:
+    if (factory := attributes.get(m, mapping, "default_factory")) is None:
+        raise KeyError(key)
+    operations.set_item(m, mapping, key, value := m.invoke(factory))
+    return value
+
+
+# ----- Attributes and classes
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"attribute name must be string, not '{type(name).__name__}'")
+    return name
+
+
+@lookaside(getattr, arity=range(2, 4))
+def _getattr(m: Machine, value: Any, name: str, default: Any = MISSING) -> Any:
+    if default is MISSING:
+        return attributes.get(m, value, _name(name))
+    found = attributes.find(m, value, _name(name))
+    return default if found is MISSING else found
+
+
+lookaside(hasattr, arity=TWO)(lambda m, value, name: attributes.find(m, value, _name(name)) is not MISSING)
+lookaside(setattr, arity=THREE)(
+    lambda m, value, name, content: attributes.assign(m, value, _name(name), content)
+)
+lookaside(delattr, arity=TWO)(lambda m, value, name: attributes.assign(m, value, _name(name), MISSING))
+lookaside(type.__call__)(lambda m, cls, /, *args, **kwargs: m.instantiate(cls, args, kwargs))
+lookaside(property.__get__, arity=range(2, 4))(
+    lambda m, entry, value, cls=None: (
+        entry if value is None else attributes.bind(m, entry, value, type(value))
+    )
+)
+
+
+def _getattribute(slot: Any, m: Machine, value: Any, name: str) -> Any:
+    return attributes.found_or_raise(m, attributes.find_with(slot, m, value, name), value, name)
+
+
+for _cls in (object, type, types.ModuleType, dict, list, tuple, threading.local, BaseException):
+    lookaside(_cls.__getattribute__, arity=TWO)(functools.partial(_getattribute, _cls.__getattribute__))
+    lookaside(_cls.__setattr__, arity=THREE)(functools.partial(attributes.assign_with, _cls.__setattr__))
+    lookaside(_cls.__delattr__, arity=TWO)(functools.partial(attributes.assign_with, _cls.__delattr__))
+
+
+@lookaside(type)
+def _type(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs:
+        return m.type_of(args[0])
+    m.class_created(cls := m.call_native(type, args, kwargs))
+    return cls
+
+
+def _checks_class(native: Any, hook_name: str, m: Machine, value: Any, expected: Any) -> bool:
+    if isinstance(expected, (tuple, types.UnionType)):
+        options = expected if isinstance(expected, tuple) else expected.__args__
+        return any(_checks_class(native, hook_name, m, value, option) for option in options)
+    if native is isinstance and m.type_of(value) is expected:
+        return True
+    hook = m.lookup(type(expected), hook_name)
+    if hook is MISSING or is_native(hook) or hook is getattr(abc.ABCMeta, hook_name):
+        return _is_of_class(m, value, expected) if native is isinstance else native(value, expected)
+    return truth(m, m.call_special(hook, expected, value))
+
+
+def _is_of_class(m: Machine, value: Any, expected: Any) -> bool:
+    if not isinstance(expected, type):
+        return isinstance(value, expected)
+    check = type.__subclasscheck__ if not isinstance(expected, abc.ABCMeta) else abc.ABCMeta.__subclasscheck__
+    if check(expected, m.type_of(value)):  # type: ignore[arg-type]
+        return True
+    claimed = (
+        attributes.find(m, value, "__class__") if m.lookup(type(value), "__class__") is not _CLASS else None
+    )
+    return isinstance(claimed, type) and check(expected, claimed)  # type: ignore[arg-type]
+
+
+_CLASS = object.__dict__["__class__"]
+lookaside(isinstance, arity=TWO)(functools.partial(_checks_class, isinstance, "__instancecheck__"))
+lookaside(issubclass, arity=TWO)(functools.partial(_checks_class, issubclass, "__subclasscheck__"))
+lookaside(type.__instancecheck__, arity=TWO)(lambda m, cls, value: cls in mro(m.type_of(value)))
+
+
+@lookaside(builtins.__build_class__)
+def _build_class(m: Machine, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
+    resolved = types.resolve_bases(bases)
+    metaclass, namespace, keywords = types.prepare_class(name, resolved, keywords)
+    frame = m.enter(body)
+    frame.namespace = namespace
+    m.run(frame)
+    if resolved is not bases:
+        namespace["__orig_bases__"] = bases
+    m.class_created(cls := m.call(metaclass, (name, resolved, namespace), keywords))
+    return cls
+
+
+# ----- The caller's frame
+
+
+def _frame(m: Machine) -> Frame:
+    assert m.frame is not None
+    return m.frame
+
+
+@lookaside(super)
+def _super(m: Machine, *args: Any) -> Any:
+    if args:
+        return super(*args)
+    frame = _frame(m)
+    if not frame.code.co_argcount:
+        raise RuntimeError("super(): no arguments")
+    if "__class__" not in frame.code.co_freevars:
+        raise RuntimeError("super(): __class__ cell not found")
+    first = frame.variables[0]
+    first = m.read_cell(first) if frame.names[0] in frame.code.co_cellvars else first
+    cls = m.read_cell(frame.closure[frame.code.co_freevars.index("__class__")])
+    if first is MISSING or cls is MISSING:
+        raise RuntimeError("super(): arg[0] deleted" if first is MISSING else "super(): empty __class__ cell")
+    return super(cls, first)
+
+
+@lookaside(locals)
+def _locals(m: Machine) -> Any:
+    return _frame(m).visible_variables() if _frame(m).namespace is None else _frame(m).namespace
+
+
+@lookaside(vars, arity=range(2))
+def _vars(m: Machine, value: Any = MISSING) -> Any:
+    found = _locals(m) if value is MISSING else attributes.find(m, value, "__dict__")
+    if found is MISSING:
+        raise TypeError("vars() argument must have __dict__ attribute")
+    return found
+
+
+def _evaluates(
+    fn: Any, m: Machine, source: Any, globals_: Any = None, locals_: Any = None, **kwargs: Any
+) -> Any:
+    if globals_ is None:
+        globals_, locals_ = _frame(m).globals, _locals(m) if locals_ is None else locals_
+    return m.call_native(fn, (source, globals_, locals_), kwargs)
+
+
+lookaside(eval)(functools.partial(_evaluates, eval))
+lookaside(exec)(functools.partial(_evaluates, exec))
+lookaside(globals)(lambda m: _frame(m).globals)
+lookaside(dir, arity=range(1))(lambda m: sorted(_locals(m)))
+lookaside(sys.exception)(lambda m: m.handled_exception())
+
+
+@lookaside(sys.exc_info)
+def _exc_info(m: Machine) -> Any:
+    error = m.handled_exception()
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
+
+
+# ----- Functions that take iterables and callbacks
+
+lookaside(any, arity=ONE)(lambda m, items: any(truth(m, item) for item in each(m, items)))
+lookaside(all, arity=ONE)(lambda m, items: all(truth(m, item) for item in each(m, items)))
+
+
+@lookaside(sum)
+def _sum(m: Machine, items: Any, /, start: Any = 0) -> Any:
+    items = list(each(m, items))
+    if all(type(item) in operations.SCALARS for item in (start, *items)):
+        return sum(items, start)  # which compensates for rounding
+    return functools.reduce(functools.partial(binary, m, BINARY["+"]), items, start)
+
+
+def _takes_iterables(fn: Any, iterables: slice, callbacks: tuple[int | str, ...] = ()) -> None:
+    """`fn` runs natively, on iterators and callbacks that lead back into the interpreter."""
+
+    @lookaside(fn)
+    def stand_in(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
+        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        is_single = fn not in (min, max) or len(args) == 1
+        for position in range(len(args))[iterables] if is_single else ():
+            if operations.iterates_in_python(m, args[position]):
+                arguments[position] = each(m, args[position])
+        for place in callbacks:
+            if arguments.get(place) is not None:
+                arguments[place] = functools.partial(m.invoke, arguments[place])
+        return m.call_native(
+            fn, tuple(arguments[i] for i in range(len(args))), {k: arguments[k] for k in kwargs}
+        )
+
+
+FIRST, SECOND, ALL, REST = slice(1), slice(1, 2), slice(None), slice(1, None)
+for _fn in (list, tuple, set, frozenset, enumerate, collections.deque, math.prod, math.fsum):
+    _takes_iterables(_fn, FIRST)
+for _fn in (itertools.islice, itertools.cycle, itertools.pairwise, itertools.tee):
+    _takes_iterables(_fn, FIRST)
+for _fn in (itertools.combinations, itertools.permutations):
+    _takes_iterables(_fn, FIRST)
+for _fn in (zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.compress):
+    _takes_iterables(_fn, ALL)
+for _fn in (list.extend, list.__iadd__, list.__init__, set.update, collections.deque.extend, str.join):
+    _takes_iterables(_fn, REST)
+for _fn in (sorted, min, max, list.sort):
+    _takes_iterables(_fn, FIRST, ("key",))
+for _fn in (filter, functools.reduce, itertools.starmap, itertools.takewhile, itertools.dropwhile):
+    _takes_iterables(_fn, SECOND, (0,))
+_takes_iterables(map, REST, (0,))
+_takes_iterables(itertools.accumulate, FIRST, (1, "func"))
+_takes_iterables(itertools.groupby, FIRST, (1, "key"))
+
+
+def _takes_items(fn: Any, position: int) -> None:
+    @lookaside(fn)
+    def stand_in(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == position + 1:
+            source = args[position]
+            if attributes.find(m, source, "keys") is not MISSING:
+                items: Any = operations.mapping_items(m, source)
+            else:
+                items = [tuple(each(m, item)) for item in each(m, source)]
+            args = (*args[:position], items)
+        if position and fn.__objclass__ is not dict and not is_builtin_class(type(args[0])):
+            for key, value in [*(args[1] if len(args) > 1 else ()), *kwargs.items()]:
+                operations.set_item(m, args[0], key, value)  # OrderedDict calls a subclass's __setitem__
+            return None
+        return m.call_native(fn, args, kwargs)
+
+
+for _cls in (dict, collections.OrderedDict):
+    _takes_items(_cls, 0)
+    _takes_items(_cls.__init__, 1)
+    _takes_items(_cls.update, 1)  # type: ignore[attr-defined]

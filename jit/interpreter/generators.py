@@ -1,0 +1,91 @@
+"""Generators and coroutines: real ones, each of which drives an interpreted frame."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import AsyncGenerator, Generator
+from typing import Any, NamedTuple
+
+from sferic.interpreter.frame import Frame
+
+_SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Thrown(NamedTuple):
+    """Sent to the SEND instruction of a `yield from`, to pass an exception on to the delegate."""
+
+    error: BaseException
+
+
+class AsyncYield(NamedTuple):
+    """Marks a value that an asynchronous generator yields, as opposed to one that an `await` passes up."""
+
+    value: Any
+
+
+def suspends(code: types.CodeType) -> bool:
+    return bool(code.co_flags & _SUSPENDING)
+
+
+def start(frame: Frame, fn: types.FunctionType) -> Any:
+    flags = frame.code.co_flags
+    driver: Any = next(driver for flag, driver in _DRIVERS if flags & flag)(frame)
+    driver.__name__, driver.__qualname__ = fn.__name__, fn.__qualname__
+    return driver
+
+
+def _resume(frame: Frame, sent: Any, error: BaseException | None) -> tuple[bool, Any]:
+    if frame.position:
+        is_delegating = frame.instructions[frame.position - 2].name == "SEND"
+        if error is not None and is_delegating:
+            frame.position -= 2
+            sent, error = Thrown(error), None
+        frame.stack.append(sent)
+    return frame.machine.run(frame, error)
+
+
+def _generator(frame: Frame) -> Generator[Any, Any, Any]:
+    sent = error = None
+    while True:
+        has_returned, value = _resume(frame, sent, error)
+        if has_returned:
+            return value
+        try:
+            sent, error = (yield value), None
+        except BaseException as thrown:
+            sent, error = None, thrown
+
+
+@types.coroutine
+def _awaitable_generator(frame: Frame) -> Generator[Any, Any, Any]:
+    return (yield from _generator(frame))
+
+
+async def _coroutine(frame: Frame) -> Any:
+    return await _awaitable_generator(frame)
+
+
+@types.coroutine
+def _pass_up(value: Any) -> Generator[Any, Any, Any]:
+    return (yield value)
+
+
+async def _async_generator(frame: Frame) -> AsyncGenerator[Any, Any]:
+    sent = error = None
+    while True:
+        has_returned, value = _resume(frame, sent, error)
+        if has_returned:
+            return
+        try:
+            sent, error = (yield value.value) if type(value) is AsyncYield else await _pass_up(value), None
+        except BaseException as thrown:
+            sent, error = None, thrown
+
+
+_DRIVERS: tuple[tuple[int, Any], ...] = (
+    (inspect.CO_ASYNC_GENERATOR, _async_generator),
+    (inspect.CO_COROUTINE, _coroutine),
+    (inspect.CO_ITERABLE_COROUTINE, _awaitable_generator),
+    (inspect.CO_GENERATOR, _generator),
+)

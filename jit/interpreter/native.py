@@ -1,0 +1,42 @@
+"""Facts about classes and functions written in C, found without running any Python of the user's."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+_NATIVE_KINDS = frozenset(
+    {
+        types.WrapperDescriptorType,
+        types.MethodDescriptorType,
+        types.BuiltinFunctionType,
+        types.ClassMethodDescriptorType,
+    }
+)
+_IMMUTABLE_TYPE = 1 << 8
+
+mro = type.__dict__["__mro__"].__get__
+class_dict = type.__dict__["__dict__"].__get__
+class_flags = type.__dict__["__flags__"].__get__
+
+
+def is_native(fn: Any) -> bool:
+    return type(fn) in _NATIVE_KINDS
+
+
+def is_builtin_class(cls: type) -> bool:
+    """Whether the class is written in C and cannot be patched."""
+    return bool(class_flags(cls) & _IMMUTABLE_TYPE)
+
+
+def unbind(method: Any) -> Any:
+    """`list.append` for `[].append`. None for a function that is not bound to an instance."""
+    owner = method.__self__
+    if owner is None or (type(method) is types.BuiltinMethodType and isinstance(owner, types.ModuleType)):
+        return None
+    for cls in mro(type(owner)):
+        descriptor = class_dict(cls).get(method.__name__)
+        is_method = type(descriptor) in (types.WrapperDescriptorType, types.MethodDescriptorType)
+        if is_method and descriptor.__get__(owner) == method:
+            return descriptor
+    return None

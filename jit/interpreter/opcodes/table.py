@@ -1,0 +1,39 @@
+"""The table of opcodes, across the supported versions of CPython."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sferic.interpreter.bytecode import Instruction
+from sferic.interpreter.frame import Frame
+from sferic.ir.errors import Abort
+
+# A handler returns nothing, unless the frame returns (True, value) or yields (False, value).
+Handler = Callable[[Frame, Instruction], Any]
+
+
+class _Handlers(dict[str, Handler]):
+    def __missing__(self, name: str) -> Handler:
+        raise Abort(f"the interpreter has no handler for the opcode {name}")
+
+
+HANDLERS = _Handlers()
+
+
+def opcode(*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+def replaces(count: int, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register `fn(machine, instruction, *operands)` for opcodes that pop their operands and push one result."""
+
+    def register(fn: Callable[..., Any]) -> Callable[..., Any]:
+        opcode(*names)(lambda f, i: f.stack.append(fn(f.machine, i, *f.pop(count))))
+        return fn
+
+    return register

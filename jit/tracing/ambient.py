@@ -1,0 +1,125 @@
+"""Torch's thread-local and global settings: guarding them, and following the program as it changes them."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from sferic.ir import torch_private
+from sferic.ir.errors import Abort
+from sferic.ir.mode import Mode, current_autocast
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+def default_device() -> Any:
+    """None without torch function modes, the device if they only set a default, else their number."""
+    count = torch_private.torch_function_mode_count()
+    if not count:
+        return None
+    modes = [torch_private.torch_function_mode_at(position) for position in range(count)]
+    return modes[-1].device if all(type(mode).__name__ == "DeviceContext" for mode in modes) else count
+
+
+# What every trace depends on.
+QUERIES: tuple[Any, ...] = (
+    default_device,
+    torch_private.dispatch_mode_count,
+    torch_private.is_transformed,
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.get_default_dtype,
+)
+
+
+class Setting(NamedTuple):
+    getter: Any
+    setter: Any  # takes the getter's arguments and then the value
+
+
+SETTINGS = (
+    Setting(torch.is_grad_enabled, torch_private.set_grad_enabled),
+    Setting(torch.is_autocast_enabled, torch.set_autocast_enabled),
+    Setting(torch.get_autocast_dtype, torch.set_autocast_dtype),
+    Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+)
+
+
+class Ambient:
+    def __init__(self, tracer: Tracer) -> None:
+        self._provenance, self._journal = tracer.provenance, tracer.journal
+        self._originals: dict[tuple[Setting, tuple[Any, ...]], Any] = {}
+        self._inference_guards: list[Any] = []
+        self._autocast_nesting = 0
+        self.mode = Mode.current()
+
+    def guard(self) -> None:
+        for query in QUERIES:
+            self._provenance.poll(query, (), {})
+        self._provenance.check("{}() == {}", current_autocast, current_autocast())
+        if type(default_device()) is int or torch_private.dispatch_mode_count():
+            raise Abort("a torch function mode or dispatch mode is active, and must see every operator")
+        if torch_private.is_transformed():
+            raise Abort("the call is inside vmap, forward-mode differentiation or torch.jit.trace")
+        self._journal.on_undo(self._undo)
+
+    def lookasides(self) -> dict[Any, Any]:
+        table: dict[Any, Any] = {
+            torch_private.InferenceMode: lambda m, enabled: torch_private.InferenceMode(enabled),
+            torch_private.InferenceMode.__enter__.__func__: self._enter_inference,
+            torch_private.InferenceMode.__exit__.__func__: self._leave_inference,
+            torch.is_inference_mode_enabled: lambda m: torch.is_inference_mode_enabled(),
+            torch_private.is_any_autocast_enabled: lambda m: torch_private.is_any_autocast_enabled(),
+            torch.autocast_increment_nesting: lambda m: self._nest_autocast(1),
+            torch.autocast_decrement_nesting: lambda m: self._nest_autocast(-1),
+            torch.clear_autocast_cache: lambda m: torch.clear_autocast_cache(),
+        }
+        for setting in SETTINGS:
+            table[setting.getter] = functools.partial(self._get, setting)
+            table[setting.setter] = functools.partial(self._set, setting)
+        return table
+
+    def _get(self, setting: Setting, m: Tracer, *args: Any, **kwargs: Any) -> Any:
+        args = (*args, *kwargs.values())
+        is_covered = setting.getter in (torch.is_grad_enabled, torch.is_autocast_enabled)
+        if is_covered or (setting, args) in self._originals:
+            return setting.getter(*args)
+        return self._provenance.poll(setting.getter, args, {})
+
+    def _set(self, setting: Setting, m: Tracer, *args: Any) -> None:
+        if not self._inference_guards:  # leaving inference mode restores everything
+            self._originals.setdefault((setting, args[:-1]), self._get(setting, m, *args[:-1]))
+        with torch_private.no_torch_function():
+            setting.setter(*args)
+
+    def _nest_autocast(self, step: int) -> int:
+        self._autocast_nesting += step
+        return (torch.autocast_increment_nesting if step > 0 else torch.autocast_decrement_nesting)()
+
+    def _enter_inference(self, m: Tracer, guard: Any) -> None:
+        guard.__enter__()
+        self._inference_guards.append(guard)
+
+    def _leave_inference(self, m: Tracer, guard: Any, *error: Any) -> None:
+        self._inference_guards.remove(guard)
+        guard.__exit__(None, None, None)
+
+    def finish(self) -> None:
+        """A setting that the program leaves changed is an effect like any other."""
+        if self._inference_guards or self._autocast_nesting:
+            raise Abort("inference mode or autocast is entered and not left")
+        for (setting, args), original in self._originals.items():
+            if (value := setting.getter(*args)) != original:
+                self._journal.record(setting.setter, *args, value)
+
+    def _undo(self) -> None:
+        while self._inference_guards:
+            self._inference_guards.pop().__exit__(None, None, None)
+        while self._autocast_nesting > 0:
+            self._nest_autocast(-1)
+        torch.clear_autocast_cache()  # it may hold casts of stand-ins
+        for (setting, args), original in self._originals.items():
+            setting.setter(*args, original)

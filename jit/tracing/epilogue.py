@@ -1,0 +1,163 @@
+"""Build the trace that repeats a call's Python effects, and rebuilds its result around the new tensors."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sferic.interpreter.attributes import CELL_CONTENTS, filled_slots, is_empty, real_dict, set_field
+from sferic.interpreter.native import is_builtin_class, mro
+from sferic.ir.errors import Abort
+from sferic.ir.names import Names
+from sferic.ir.printer import Constant
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.trace import RETURN, Trace
+from sferic.ir.tree import rebuild_tuple
+from sferic.tracing import kinds
+from sferic.tracing.journal import Call, refill
+from sferic.tracing.provenance import Provenance, contents
+from sferic.tracing.sources import Source, template_symbol
+
+_REBUILDABLE_BASES = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS[:-2])
+
+
+def is_plain_result(value: Any, provenance: Provenance, seen: set[int]) -> bool:
+    """Whether a return statement can spell it: tensors and constants, in fresh lists, tuples and dicts."""
+    if kinds.is_tensor(value):
+        return type(value) is not StandIn or not value.__dict__
+    if kinds.is_value(value):
+        return True
+    if type(value) not in (tuple, list, dict) or id(value) in seen:
+        return False
+    if type(value) is not tuple:
+        seen.add(id(value))
+        if provenance.find(value) is not None or (
+            type(value) is dict and not all(map(kinds.is_value, value))
+        ):
+            return False
+    return all(
+        is_plain_result(item, provenance, seen) for item in (value.values() if type(value) is dict else value)
+    )
+
+
+class EpilogueBuilder:
+    """The epilogue takes `tensors` from the computation, and then `sources` from the prologue."""
+
+    def __init__(self, provenance: Provenance) -> None:
+        self.tensors: dict[TensorProxy, None] = {}
+        self.sources: dict[Source, Proxy] = {}
+        self._provenance = provenance
+        self._bound_symbols: list[BoundSymbol] = []
+        self._rebuilt: dict[int, tuple[Any, Any]] = {}
+
+    def add_effect(self, call: Call) -> None:
+        self._call(call.fn, *call.args, _has_result=False, **call.kwargs)
+
+    def build(self, output: Any, names: Names) -> Trace:
+        """`output` comes from `value`."""
+        final = RETURN.bind(output)
+        origin = "Made by the interpreter: repeats the call's Python effects, and builds its result"
+        args = (*self.tensors, *self.sources.values())
+        return Trace("epilogue", args, [*self._bound_symbols, final], origin, None, names)
+
+    def _call(self, fn: Any, /, *args: Any, _has_result: bool = True, **kwargs: Any) -> Any:
+        args, kwargs = tuple(map(self.value, args)), {key: self.value(arg) for key, arg in kwargs.items()}
+        output = Proxy() if _has_result else None
+        self._bound_symbols.append(BoundSymbol(Symbol(fn.__qualname__, fn), args, kwargs, output))
+        return output
+
+    def _remember(self, value: Any, rebuilt: Any) -> Any:
+        self._rebuilt[id(value)] = value, rebuilt
+        return rebuilt
+
+    def value(self, value: Any) -> Any:
+        """What stands for a value in the epilogue."""
+        if kinds.is_value(value) or isinstance(value, Proxy):
+            return value
+        if id(value) in self._rebuilt:
+            return self._rebuilt[id(value)][1]
+        if type(value) is tuple:
+            return tuple(map(self.value, value))
+        if (outside := self._provenance.find(value)) is not None:
+            if type(outside.source) is Source:
+                return self.sources.setdefault(
+                    outside.source, Proxy("_".join(outside.source.path[-2:]) or None)
+                )
+            return outside.source
+        if type(value) is StandIn:
+            self.tensors[value.sferic_proxy] = None
+            self._remember(value, value.sferic_proxy)
+            self._restore_attributes(value, slots=[])
+            return value.sferic_proxy
+        if kinds.is_pinned(value) and not isinstance(value, (type, types.FunctionType)):
+            return Constant(value, type(value).__name__)
+        return self._rebuild(value)
+
+    def _rebuild(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in _IMMUTABLE:
+            return self._remember(value, self._call(cls, *_IMMUTABLE[cls](value)))
+        if cls is functools.partial:
+            return self._remember(value, self._call(cls, value.func, *value.args, **value.keywords))
+        if cls is types.CellType:
+            self._remember(value, self._call(cls))
+            if not is_empty(value, CELL_CONTENTS):
+                self._call(set_field, value, CELL_CONTENTS, value.cell_contents, _has_result=False)
+            return self.value(value)
+        base = next(base for base in mro(cls) if is_builtin_class(base))
+        if cls is types.FunctionType:
+            parts = value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__
+            self._remember(value, self._call(cls, *parts))
+            self._call(setattr, value, "__kwdefaults__", value.__kwdefaults__, _has_result=False)
+        elif isinstance(value, tuple):
+            self._remember(value, self._call(rebuild_tuple, cls, tuple(tuple.__iter__(value))))
+        elif isinstance(value, BaseException):
+            self._remember(value, self._call(base.__new__, cls, *value.args))
+        elif cls is collections.deque:
+            self._remember(value, self._call(cls, list(value), value.maxlen))
+        elif base in _REBUILDABLE_BASES and not isinstance(value, (type, torch.Tensor)):
+            self._rebuild_mutable(value, base)
+        else:
+            what = f"the class {value.__name__}" if isinstance(value, type) else f"a {cls.__name__}"
+            raise Abort(f"{what} is made during the call and outlives it")
+        self._restore_attributes(value, filled_slots(value))
+        return self.value(value)
+
+    def _rebuild_mutable(self, value: Any, base: Any) -> None:
+        """Made empty first and filled afterwards, since it may contain itself."""
+        cls = type(value)
+        if cls in (list, dict):
+            empty = template_symbol("new", "[]" if cls is list else "{{}}").bind(output=Proxy())
+            self._bound_symbols.append(empty)
+            self._remember(value, empty.output)
+        else:
+            self._remember(value, self._call(base.__new__, cls))
+        if isinstance(value, collections.defaultdict):
+            self._call(setattr, value, "default_factory", value.default_factory, _has_result=False)
+        if kinds.container_base(value) and (items := contents(value)):
+            fill = {list: list.extend, dict: dict.update}.get(base, refill)
+            self._call(fill, value, tuple(items), _has_result=False)
+
+    def _restore_attributes(self, value: Any, slots: list[Any]) -> None:
+        if own := real_dict(value):
+            self._call(set_attributes, value, tuple(own.items()), _has_result=False)
+        for slot in slots:
+            self._call(set_field, value, slot, slot.__get__(value), _has_result=False)
+
+
+def set_attributes(value: Any, items: Any) -> None:
+    object.__getattribute__(value, "__dict__").update(items)
+
+
+_IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    slice: lambda value: (value.start, value.stop, value.step),
+    frozenset: lambda value: (tuple(value),),
+    types.MethodType: lambda value: (value.__func__, value.__self__),
+}

@@ -1,0 +1,90 @@
+"""Sort Python objects by how a trace may depend on them."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import re
+import types
+from typing import Any
+
+import torch
+
+from sferic.interpreter.native import mro
+from sferic.ir.torch_private import OpOverload, OpOverloadPacket
+
+# Immutable, and guarded by equality.
+VALUES = frozenset(
+    {int, float, complex, str, bytes, range, torch.Size, torch.device, torch.finfo, torch.iinfo, re.Pattern}
+)
+# Immutable, and guarded by identity.
+SINGLETONS = frozenset(
+    {
+        *(bool, type(None), type(...), type(NotImplemented), types.CodeType),
+        *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
+        *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
+        *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
+    }
+)
+# Mutable containers. An instance of a subclass counts as the first of these among its bases.
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, types.MappingProxyType)
+
+# Immutable wrappers, whose parts the interpreter reads without asking.
+PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__", "__name__"),
+    types.MethodWrapperType: ("__self__", "__name__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+
+_TORCH_FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank"}
+# These hold a program of the user's, or are the default of a hook that a subclass overrides.
+_INTERPRETED_ANYWAY = {"__torch_function__", "triplet_margin_with_distance_loss"}
+
+
+def is_value(value: Any) -> bool:
+    kind = type(value)
+    return kind in VALUES or kind in SINGLETONS or is_numpy_scalar(value)
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    kind = type(value)
+    return kind.__module__ == "numpy" and any(cls.__name__ in ("number", "bool") for cls in mro(kind))
+
+
+def container_base(value: Any) -> Any:
+    return next((cls for cls in mro(type(value)) if cls in CONTAINERS), None)
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def is_torch_python_function(fn: Any) -> bool:
+    """Such a function hands itself to `__torch_function__`, and is recorded as one call."""
+    if type(fn) is not types.FunctionType or fn.__name__ in _INTERPRETED_ANYWAY:
+        return False
+    module = fn.__globals__.get("__name__")
+    # Functions such as F.max_pool2d are made in torch._jit_internal, and only claim to be from elsewhere.
+    return (fn.__module__ if module == "torch._jit_internal" else module) in _TORCH_FUNCTION_MODULES
+
+
+def is_pinned(value: Any) -> bool:
+    """Whether the object is part of the program rather than of its data, and so is guarded by identity."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return "<" not in value.__code__.co_qualname or is_torch_python_function(value)
+    if kind is types.BuiltinFunctionType:
+        return (
+            value.__self__ is None
+            or isinstance(value.__self__, (type, types.ModuleType))
+            or (type(value.__self__).__name__.startswith(("PyCapsule", "pybind11")))
+        )
+    return issubclass(
+        kind, (type, types.ModuleType, enum.Enum, OpOverload, OpOverloadPacket, torch.Generator)
+    )

@@ -1,0 +1,330 @@
+"""Know which objects came from outside the call, and guard what the program reads from them.
+
+Every outside object that the program holds was adopted when it was read, so any other object is fresh.
+Values are guarded as they are adopted. Mutable objects are guarded by class, and then read by read.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import threading
+import types
+from typing import Any
+
+import torch
+
+from sferic.interpreter.attributes import is_empty
+from sferic.interpreter.frame import MISSING
+from sferic.interpreter.native import class_dict, mro
+from sferic.ir.errors import Abort
+from sferic.ir.names import identifier
+from sferic.ir.printer import Constant, is_plain_name
+from sferic.ir.tree import signature
+from sferic.tracing import kinds
+from sferic.tracing.sources import Source
+
+_TRANSPARENT_KEYS = {"_modules", "_parameters", "_buffers"}
+_SUBSCRIPTABLE = (dict, collections.OrderedDict, types.MappingProxyType)
+
+
+@dataclasses.dataclass(eq=False)
+class Outside:
+    """`original` holds a container's contents from before the program first changed it."""
+
+    value: Any
+    source: Any  # a Source, or a Constant
+    known: set[Any] = dataclasses.field(default_factory=set)  # keys and fields that need no guard any more
+    is_fully_known: bool = False
+    original: Any = None
+    is_namespace: bool = False
+
+
+def contents(container: Any) -> list[Any]:
+    """The elements of a container or the items of a mapping, without running a subclass's methods."""
+    base = kinds.container_base(container)
+    if base is collections.OrderedDict:
+        return [(key, dict.__getitem__(container, key)) for key in base.__iter__(container)]
+    return list(base.items(container) if hasattr(base, "items") else base.__iter__(container))
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self.guards: list[Source] = []
+        self._outside: dict[int, Outside] = {}
+        self._fresh_classes: dict[int, Any] = {}
+        self._class_dicts: dict[type, Any] = {}
+        self._presence: dict[tuple[int, Any], Source] = {}
+        self._polled: set[Any] = set()
+        self._implied: set[Source] = set()
+        self._distinguished: set[type] = set()
+
+    def check(self, template: str, *operands: Any, label: str | None = None) -> Source:
+        self.guards.append(Source(template, *operands, label=label))
+        return self.guards[-1]
+
+    def find(self, value: Any) -> Outside | None:
+        outside = self._outside.get(id(value))
+        if (
+            outside is None
+            and isinstance(value, (type, types.ModuleType))
+            and id(value) not in self._fresh_classes
+        ):
+            return self.pin(value)
+        return outside
+
+    def pin(self, value: Any, name: str | None = None) -> Outside:
+        if id(value) not in self._outside:
+            name = name or getattr(value, "__name__", None) or type(value).__name__
+            self._outside[id(value)] = Outside(value, Constant(value, str(name)))
+        return self._outside[id(value)]
+
+    def add_fresh_class(self, cls: Any) -> None:
+        self._fresh_classes[id(cls)] = cls
+        self._outside.pop(id(cls), None)
+
+    def position(self) -> dict[int, int]:
+        """The order in which objects were adopted, by their ids."""
+        return {key: position for position, key in enumerate(self._outside)}
+
+    # ----- Adopting
+
+    def adopt(self, value: Any, source: Source) -> Any:
+        kind = type(value)
+        if kind in kinds.SINGLETONS:
+            self.check("{} is {}", source, value)
+        elif kinds.is_value(value):
+            self._check_equal(value, source)
+        elif kinds.is_pinned(value):
+            self.check("{} is {}", source, self.pin(value).source)
+        elif id(value) in self._outside and kind not in (tuple, frozenset):
+            self.check("{} is {}", source, self._outside[id(value)].source)
+        else:
+            self.check("type({}) is {}", source, kind)
+            self._outside.setdefault(id(value), Outside(value, source))
+            self._adopt_parts(value, source)
+        return value
+
+    def adopt_unchecked(self, value: Any, source: Source) -> Outside:
+        """For a mutable object whose class goes without saying."""
+        if id(value) in self._outside:
+            self.adopt(value, source)
+        return self._outside.setdefault(id(value), Outside(value, source))
+
+    def _check_equal(self, value: Any, source: Source) -> None:
+        kind = type(value)
+        is_inexact = isinstance(value, (float, complex)) or kinds.is_numpy_scalar(value)
+        if is_inexact and not (kind is float and value and not math.isnan(value)):
+            text = repr(value)  # tells -0.0 from 0.0, and finds NaN equal to itself
+            self.check("type({}) is {} and repr({}) == {}", source, kind, source, text, label="{0} is {3}")
+        else:
+            self.check("type({}) is {} and {} == {}", source, kind, source, value, label="{0} == {3}")
+
+    def _adopt_parts(self, value: Any, source: Source) -> None:
+        for cls in mro(type(value)):
+            for name in kinds.PARTS.get(cls, ()):
+                self.read_field(value, name)
+        if isinstance(value, (tuple, frozenset)):
+            base: Any = tuple if isinstance(value, tuple) else frozenset
+            items = (
+                source
+                if type(value) is tuple
+                else Source("tuple({}({}))", base.__iter__, source, label="{1}")
+            )
+            self._adopt_items(list(base.__iter__(value)), items)
+
+    def _adopt_items(self, items: list[Any], sequence: Source) -> None:
+        self.check("len({}) == {}", sequence, len(items))
+        for index, item in enumerate(items):
+            self.adopt(item, Source("{}[{}]", sequence, index, key=index))
+
+    def operand(self, value: Any) -> Any:
+        """How a guard can refer to a value, or MISSING if it was made during the call."""
+        if kinds.is_value(value):
+            return value
+        if type(value) is tuple:
+            parts = [self.operand(part) for part in value]
+            return (
+                MISSING
+                if any(part is MISSING for part in parts)
+                else Source(f"({'{}, ' * len(parts)})", *parts)
+            )
+        outside = self.find(value)
+        return MISSING if outside is None else outside.source
+
+    def poll(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a function that has no effect, and have the prologue call it again."""
+        operands = [self.operand(argument) for argument in (fn, *args, *kwargs.values())]
+        operands[0] = (
+            Constant(fn, getattr(fn, "__name__", "query")) if operands[0] is MISSING else operands[0]
+        )
+        if any(operand is MISSING for operand in operands) or not all(map(is_plain_name, kwargs)):
+            raise Abort(f"{getattr(fn, '__qualname__', fn)} is called with an object made during the call")
+        holes = ["{}"] * len(args) + [f"{name}={{}}" for name in kwargs]
+        value, key = (
+            fn(*args, **kwargs),
+            (id(fn), signature(args, lambda a: a if kinds.is_value(a) else id(a))),
+        )
+        if kwargs or key not in self._polled:
+            self._polled.add(key)
+            self.adopt(value, Source(f"{{}}({', '.join(holes)})", *operands))
+        return value
+
+    # ----- Reading
+
+    def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
+        outside = self.find(value)
+        if outside is None or (Source, name) in outside.known:
+            return getattr(value, name) if descriptor is None else descriptor.__get__(value)
+        outside.known.add((Source, name))
+        is_direct = descriptor is None or (
+            is_plain_name(name) and _finds_directly(type(value), name, descriptor)
+        )
+        if is_direct:
+            label = "{0}" if name == "cell_contents" else None
+            source = Source(f"{{}}.{name}", outside.source, label=label)
+        else:
+            source = Source("{}.__get__({})", descriptor, outside.source, label=f"{{1}}.{name}", key=name)
+        try:
+            content = getattr(value, name) if descriptor is None else descriptor.__get__(value)
+        except (AttributeError, ValueError):  # an empty slot or cell
+            self.check("{}({}, {})", is_empty, outside.source, descriptor)
+            raise
+        return self.adopt(content, source)
+
+    def class_dict(self, cls: type) -> Any:
+        if cls not in self._class_dicts:
+            self._class_dicts[cls] = entries = class_dict(cls)
+            if id(cls) not in self._fresh_classes:
+                self.pin(entries, f"{cls.__name__}_attributes").is_namespace = True
+        return self._class_dicts[cls]
+
+    def instance_dict(self, value: Any, own: dict[str, Any]) -> None:
+        outside = self.find(value)
+        if outside is None or (Source, "__dict__") in outside.known:
+            return
+        outside.known.add((Source, "__dict__"))
+        if isinstance(value, types.ModuleType):
+            self.pin(own, own.get("__name__")).is_namespace = True
+            return
+        hook = next(
+            class_dict(c)["__getattribute__"] for c in mro(type(value)) if "__getattribute__" in class_dict(c)
+        )
+        if type(hook) is types.WrapperDescriptorType or isinstance(value, threading.local):
+            source = Source("{}.__dict__", outside.source, label="{0}")
+        else:
+            source = Source("object.__getattribute__({}, '__dict__')", outside.source, label="{0}")
+        self.adopt_unchecked(own, source).is_namespace = True
+
+    def read_key(self, mapping: Any, key: Any, only_presence: bool = False) -> Any:
+        value = (
+            mapping.get(key, MISSING)
+            if type(mapping) is types.MappingProxyType
+            else dict.get(mapping, key, MISSING)
+        )
+        outside = self._outside.get(id(mapping))
+        if outside is None or outside.is_fully_known or key in outside.known:
+            return value
+        operand = self.operand(key)
+        if operand is MISSING:
+            self.read_all(outside)
+        elif value is not MISSING and not only_presence:
+            outside.known.add(key)
+            self.adopt(value, self._item(outside, key, operand))
+            if type(mapping) in _SUBSCRIPTABLE and (id(mapping), key) in self._presence:
+                self._implied.add(self._presence[id(mapping), key])  # the lookup fails without the key
+        elif (id(mapping), key) not in self._presence:
+            negation = "not " if value is MISSING else ""
+            test = "{} %sin {}" if type(mapping) in _SUBSCRIPTABLE else "{} %sin dict.keys({})"
+            self._presence[id(mapping), key] = self.check(test % negation, operand, outside.source)
+        return value
+
+    def _item(self, mapping: Outside, key: Any, operand: Any) -> Source:
+        is_name = type(key) is str
+        label = "{0}" if is_name and key in _TRANSPARENT_KEYS else "{0}[{1}]"
+        if mapping.is_namespace and is_plain_name(key) and key not in _TRANSPARENT_KEYS:
+            label = f"{{0}}.{key}"
+        step = key if type(key) in (str, int) and not (is_name and key in _TRANSPARENT_KEYS) else None
+        if type(mapping.value) in _SUBSCRIPTABLE:
+            return Source("{}[{}]", mapping.source, operand, label=label, key=step)
+        return Source("dict.get({}, {}, {})", mapping.source, operand, MISSING, label=label, key=step)
+
+    def read_length(self, outside: Outside) -> None:
+        if outside.original is not None:
+            self.read_all(outside)
+        elif not outside.is_fully_known and (Source, len) not in outside.known:
+            outside.known.add((Source, len))
+            base = kinds.container_base(outside.value)
+            size = base.__len__(outside.value)
+            if type(outside.value) is not base:
+                self.check("{}({}) == {}", base.__len__, outside.source, size, label="len({1}) == {2}")
+            elif size:
+                self.check("len({}) == {}", outside.source, size)
+            else:
+                self.check("not {}", outside.source, label="{0} is empty")
+
+    def read_all(self, outside: Outside) -> None:
+        """Guard all that a container held when the call began."""
+        if outside.is_fully_known:
+            return
+        outside.is_fully_known = True
+        container, source = outside.value, outside.source
+        items = contents(container) if outside.original is None else outside.original
+        is_mapping = hasattr(kinds.container_base(container), "items")
+        if type(container) is list:
+            self._adopt_items(items, source)
+        elif type(container) in _SUBSCRIPTABLE and all(type(key) is str for key, _ in items):
+            self.check(
+                "tuple({}) == {}", source, tuple(key for key, _ in items), label="the keys of {0} are {1}"
+            )
+            for key, value in items:
+                self.adopt(value, self._item(outside, key, key))
+        else:
+            listed = Source(
+                "{}({})", contents, source, label="list({1}.items())" if is_mapping else "list({1})"
+            )
+            self._adopt_items(items, listed)
+
+    # ----- Identity
+
+    def distinguish(self, value: Any) -> None:
+        """The trace relies on which outside objects of this one's class are the same object."""
+        outside = self._outside.get(id(value))
+        if outside is not None:
+            self._distinguished.add(type(value))
+
+    def finish(self) -> list[Source]:
+        """All guards, in an order in which each is safe to evaluate."""
+        groups = collections.defaultdict(list)
+        for outside in self._outside.values():
+            if type(outside.value) in self._distinguished and type(outside.value) not in (tuple, frozenset):
+                groups[type(outside.value)].append(outside.source)
+        for cls, sources in groups.items():
+            if len(sources) > 1 and any(type(source) is Source for source in sources):
+                template = f"len(set(map(id, ({'{}, ' * len(sources)})))) == {len(sources)}"
+                self.check(template, *sources, label=f"no {identifier(cls.__name__)} is reached in two ways")
+        return [guard for guard in self.guards if guard not in self._implied]
+
+
+def _finds_directly(cls: type, name: str, descriptor: Any) -> bool:
+    """Whether `value.name` reaches the descriptor without running any Python."""
+    entries = [class_dict(base) for base in mro(cls)]
+    first, hook = (next((e[key] for e in entries if key in e), None) for key in (name, "__getattribute__"))
+    return first is descriptor and type(hook) is types.WrapperDescriptorType
+
+
+def check_tensor(provenance: Provenance, tensor: torch.Tensor, source: Source) -> None:
+    layout = [
+        ("{}.shape == {}", tuple(tensor.shape)),
+        ("{}.stride() == {}", tensor.stride()),
+        ("{}.dtype is {}", tensor.dtype),
+        ("{}.is_cpu is {}", True) if tensor.is_cpu else ("{}.device == {}", tensor.device),
+        ("{}.requires_grad is {}", tensor.requires_grad),
+        ("{}.is_neg() is {}", tensor.is_neg()),
+        *[("{}.is_conj() is {}", tensor.is_conj())] * tensor.is_complex(),
+        *[("{}.layout is {}", tensor.layout)]
+        * (not any(tensor.stride())),  # sparse tensors have zero strides
+    ]
+    for template, expected in layout:
+        provenance.check(template, source, expected)

@@ -1,0 +1,306 @@
+"""The interpreter, with every look at the outside world guarded and every write to it journaled."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from sferic.interpreter import attributes
+from sferic.interpreter.attributes import filled_slots, is_empty, set_field
+from sferic.interpreter.bytecode import has_except_clause
+from sferic.interpreter.frame import MISSING, Frame
+from sferic.interpreter.machine import Kwargs, Machine
+from sferic.interpreter.native import class_dict, is_builtin_class
+from sferic.ir import operators, torch_private
+from sferic.ir.errors import Abort
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.recording.recorder import DeferredError, Recorder
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.symbols import Location, Symbol
+from sferic.ir.torch_private import OpOverload, OpOverloadPacket
+from sferic.ir.tree import leaves
+from sferic.tracing import kinds, library_lookasides, user_lookasides
+from sferic.tracing.ambient import Ambient
+from sferic.tracing.journal import Journal
+from sferic.tracing.natives import Natives, is_torch_operator
+from sferic.tracing.provenance import Provenance, check_tensor
+from sferic.tracing.sources import Source
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_MOST_OPERATIONS = 200_000
+_MOST_VALUE_GUARDS = 2_000
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
+    return not is_standard and not filename.startswith(_LIBRARY_FOLDERS)
+
+
+class Transparent:
+    """A callable that the tracer sees through, to the one in its attribute `__wrapped__`."""
+
+    __slots__ = ()
+
+
+class Tracer(Machine):
+    uncatchable = (Abort, DeferredError, KeyboardInterrupt, MemoryError)
+
+    def __init__(self, depth_limit: int, outcomes: Sequence[Any], replaced: Iterable[Any]) -> None:
+        """Calls to the Python functions in `replaced` are recorded whole, for an executor to claim."""
+        super().__init__(depth_limit)
+        self.provenance = Provenance()
+        self.provenance.pin(MISSING, "MISSING")
+        self.journal = Journal(self.provenance)
+        self.recorder = Recorder(self, outcomes)
+        self.natives = Natives(self)
+        self.ambient = Ambient(self)
+        self.inputs: dict[TensorProxy, torch.Tensor] = {}
+        self.printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
+        self.context_tokens: dict[Any, list[Any]] = {}
+        self.catches_operator_errors = False
+        self.stopped_at: Location | None = None
+        self._replaced = {id(fn) for fn in replaced if not kinds.is_torch_python_function(fn)}
+        self._parameter_names: dict[int, str] = {}
+        self._entered: set[int] = set()
+        self._lookups: dict[tuple[type, str], Any] = {}
+        tables = (library_lookasides.LOOKASIDES, self.ambient.lookasides())
+        self.lookasides |= {id(fn): lookaside for table in tables for fn, lookaside in table.items()}
+        for fn, replacement in user_lookasides.REPLACEMENTS.values():
+            self.lookasides[id(fn)] = functools.partial(_call_replacement, fn, replacement)
+
+    # ----- For the recorder
+
+    def _frames(self) -> Iterable[Frame]:
+        frame = self.frame
+        while frame is not None:
+            yield frame
+            frame = frame.caller
+
+    def location(self) -> Location | None:
+        """The innermost line of the user's, or else of a library."""
+        frame = next((f for f in self._frames() if _is_users(f.code.co_filename)), self.frame)
+        return None if frame is None else Location(frame.code.co_filename, frame.instruction.line)
+
+    def stopped_in(self, frame: Frame) -> None:
+        self.stopped_at = self.stopped_at or self.location()
+
+    def source_of(self, tensor: torch.Tensor) -> Source:
+        outside = self.provenance.find(tensor)
+        if outside is None:
+            self.recorder.abort("a tensor comes from code that the tracer cannot see into")
+        return outside.source
+
+    def declare_input(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+        source = self.source_of(tensor)
+        check_tensor(self.provenance, tensor, source)
+        proxy.hint = "_".join(source.path) or self._parameter_names.get(id(tensor))
+        self.inputs[proxy] = tensor
+
+    def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
+        answer = getattr(tensor, attribute)
+        template = f"{{}}.{attribute}{'()' * callable(answer)} == {{}}"
+        self.provenance.check(template, self.source_of(tensor), answer() if callable(answer) else answer)
+
+    def operator_may_raise(self) -> None:
+        if any(has_except_clause(frame.instructions, max(0, frame.position - 1)) for frame in self._frames()):
+            self.catches_operator_errors = True
+
+    # ----- Reads
+
+    def type_of(self, value: Any) -> type:
+        return torch.Tensor if type(value) is StandIn else type(value)
+
+    def class_entry(self, cls: type, name: str) -> Any:
+        if is_builtin_class(cls):
+            return class_dict(cls).get(name, MISSING)
+        return self.provenance.read_key(self.provenance.class_dict(cls), name)
+
+    def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
+        if after is not None:
+            return super().lookup(cls, name, after)
+        if (cls, name) not in self._lookups:
+            self._lookups[cls, name] = super().lookup(cls, name)
+        return self._lookups[cls, name]
+
+    def instance_dict(self, value: Any) -> dict[str, Any] | None:
+        own = attributes.real_dict(value)
+        if own is not None:
+            self.provenance.instance_dict(value, own)
+        return own
+
+    def slot_values(self, value: Any) -> list[Any]:
+        return [self.read_field(value, slot.__name__, slot) for slot in filled_slots(value)]
+
+    def read_key(self, mapping: dict[Any, Any], key: Any) -> Any:
+        return self.provenance.read_key(mapping, key)
+
+    def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
+        if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
+            if name != "grad" or type(value) is StandIn:
+                return descriptor.__get__(value)
+            with self.recorder.paused():
+                return self.provenance.read_field(value, name, descriptor)
+        if isinstance(value, type) and name == "__dict__":
+            return self.provenance.class_dict(value)
+        return self.provenance.read_field(value, name, descriptor)
+
+    def enter(self, fn: types.FunctionType) -> Frame:
+        outside = self.provenance.find(fn)
+        if outside is not None and id(fn) not in self._entered:
+            self._entered.add(id(fn))
+            self.provenance.read_field(fn, "__code__")
+            namespace = self.provenance.pin(fn.__globals__, fn.__globals__.get("__name__", "globals"))
+            namespace.is_namespace = True
+            if type(outside.source) is Source:
+                self.provenance.check("{}.__globals__ is {}", outside.source, namespace.source)
+            for index, (name, cell) in enumerate(zip(fn.__code__.co_freevars, fn.__closure__ or ())):
+                label = name if name.isidentifier() else None
+                source = Source("{}.__closure__[{}]", outside.source, index, label=label)
+                source.path = () if name == "self" else (name,)
+                self.provenance.adopt_unchecked(cell, source)
+        return super().enter(fn)
+
+    def import_module(self, name: str, globals_: Any, names: Any, level: int) -> Any:
+        with self.recorder.paused():  # a module is loaded once, whoever asks first
+            return super().import_module(name, globals_, names, level)
+
+    def compare_identity(self, a: Any, b: Any) -> bool:
+        if a is not b and type(a) is type(b):
+            first, second = self.provenance.find(a), self.provenance.find(b)
+            if first and second and Source in (type(first.source), type(second.source)):
+                self.provenance.check("{} is not {}", first.source, second.source)
+        return a is b
+
+    # ----- Writes
+
+    def write_field(self, value: Any, descriptor: Any, content: Any) -> None:
+        name = descriptor.__name__
+        is_tensor_field = descriptor.__objclass__ is torch_private.TensorBase
+        outside = self.provenance.find(value)
+        if outside is None or (is_tensor_field and not (name == "grad" and content is None)):
+            super().write_field(value, descriptor, content)
+            return
+        if name in ("__class__", "__dict__", "__code__", "__bases__"):
+            raise Abort(f"`{name}` of an object from outside the call is replaced")
+        with self.recorder.paused():
+            before = MISSING if is_empty(value, descriptor) else descriptor.__get__(value)
+            set_field(value, descriptor, content)
+        outside.known.add((Source, name))
+        self.provenance.distinguish(value)
+        self.journal.on_undo(set_field, value, descriptor, before)
+        self.journal.record(set_field, value, descriptor, content)
+
+    def write_class_attribute(self, cls: type, name: str, *content: Any) -> None:
+        entries = self.provenance.class_dict(cls)
+        write, before = type.__setattr__ if content else type.__delattr__, entries.get(name, MISSING)
+        write(cls, name, *content)  # type: ignore[operator]
+        self.provenance.pin(entries).known.add(name)
+        self.journal.record(write, cls, name, *content)
+        restore = (
+            (type.__delattr__, cls, name) if before is MISSING else (type.__setattr__, cls, name, before)
+        )
+        self.journal.on_undo(*restore)
+
+    def class_created(self, cls: Any) -> None:
+        self.provenance.add_fresh_class(cls)
+
+    # ----- Names
+
+    def arguments_bound(self, frame: Frame) -> None:
+        if _is_users(frame.code.co_filename):
+            for name, value in zip(frame.names, frame.variables):
+                if kinds.is_tensor(value) and type(value) is not StandIn:
+                    self._parameter_names.setdefault(id(value), name)
+
+    def assigned(self, name: str, value: Any) -> None:
+        if type(value) is StandIn and self.frame is not None and _is_users(self.frame.code.co_filename):
+            value.sferic_proxy.hint = value.sferic_proxy.hint or (name if name != "_" else None)
+
+    # ----- Calls
+
+    def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if kinds.is_torch_python_function(fn):
+            return self.call_torch(fn, args, kwargs)
+        if id(fn) in self._replaced:
+            return self._call_replaced(fn, args, kwargs)
+        return super().call_function(fn, args, kwargs)
+
+    def _call_replaced(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        self.natives.expose((args, kwargs))
+        interpret = functools.partial(Machine.call_function, self, fn, args, kwargs)
+        if not all(kinds.is_tensor(leaf) or kinds.is_value(leaf) for leaf in leaves((args, kwargs))):
+            return interpret()
+        return self.recorder.record_function(Symbol(fn.__name__, fn), interpret, args, kwargs)
+
+    def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if isinstance(fn, Transparent):
+            return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
+        if isinstance(fn, (OpOverload, OpOverloadPacket)) or is_torch_operator(fn) or fn is torch.Tensor:
+            return self.call_torch(fn, args, kwargs)
+        if isinstance(fn, torch.library.CustomOpDef):
+            return self.call_torch(
+                self.provenance.poll(torch_private.custom_op_overload, (fn,), {}), args, kwargs
+            )
+        if (lookaside := library_lookasides.BY_CLASS.get(type(fn))) is not None:
+            return lookaside(fn, self, *args, **kwargs)
+        return super().call_object(fn, args, kwargs)
+
+    def instantiate(self, cls: type, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if cls in (torch.finfo, torch.iinfo, torch.device, torch.Size):
+            return self.call_native(cls, args, kwargs)
+        if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
+            raise Abort(f"{cls.__name__} has a finalizer, which would run while tracing")
+        return super().instantiate(cls, args, kwargs)
+
+    def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if fn is type.__setattr__ or fn is type.__delattr__:
+            self._lookups.clear()
+        try:
+            return self.natives.call(fn, args, kwargs)
+        finally:
+            self._raise_swallowed_abort()
+
+    def call_torch(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        self.natives.expose((args, kwargs))
+        for leaf in leaves((args, kwargs)):
+            if not (kinds.is_tensor(leaf) or kinds.is_value(leaf) or kinds.is_pinned(leaf)) or callable(leaf):
+                self._check_foreign_argument(fn, leaf)
+        if len(self.recorder.bound_symbols) > _MOST_OPERATIONS:
+            raise Abort(f"the trace has more than {_MOST_OPERATIONS} operations")
+        if len(self.recorder.outcomes) > _MOST_VALUE_GUARDS:
+            raise Abort(f"the trace depends on more than {_MOST_VALUE_GUARDS} values of tensors")
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self._raise_swallowed_abort()
+
+    def _check_foreign_argument(self, fn: Any, value: Any) -> None:
+        name = operators.function_name(fn)
+        is_operand_of_operator = name.startswith("__") and not self.override(value, "__torch_function__")
+        if not isinstance(value, type) and not (
+            is_operand_of_operator and not self.override(value, "__index__")
+        ):
+            raise Abort(f"`{name}` is given a {type(value).__name__}")
+
+    def _raise_swallowed_abort(self) -> None:
+        if self.recorder.failure is not None:
+            raise self.recorder.failure
+
+
+def _call_replacement(fn: Any, replacement: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    lookaside = m.lookasides.pop(id(fn))
+    try:
+        return m.call(m.provenance.pin(replacement).value, args, kwargs)
+    finally:
+        m.lookasides[id(fn)] = lookaside
