@@ -1,0 +1,20 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_kernel_cache(tmp_path_factory):
+    """Every run of the tests really compiles its kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SFERIC_CACHE_DIR", str(tmp_path_factory.mktemp("sferic")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            torch.set_num_threads(1)  # the workers already fill the cores
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,133 @@
+"""What the benchmark runs. Each workload builds a function and its arguments on a device."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+ROWS, WIDTH = 1536, 1280
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    build: Callable  # (device, dtype) -> (fn, args)
+    tolerance: float = 1e-4
+    needs_grad: bool = False
+
+
+def bias_gelu(x, bias):
+    return F.gelu(x + bias, approximate="tanh")
+
+
+def residual_rms_norm(x, residual, weight):
+    hidden = x + residual
+    return hidden * torch.rsqrt(hidden.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def rotary(q, cos, sin):
+    first, second = q.chunk(2, dim=-1)
+    return q * cos + torch.cat((-second, first), dim=-1) * sin
+
+
+def masked_softmax(scores, keep):
+    return (scores / math.sqrt(64)).masked_fill(~keep, -math.inf).softmax(-1)
+
+
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits, targets)
+
+
+def kernel_arguments(device, dtype, scale=1.0):
+    """The arguments of each fused kernel: 2 to 3 million elements, times `scale`."""
+    rows, batch = max(1, int(ROWS * scale)), max(1, int(4 * scale))
+
+    def randn(*shape):
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    causal = torch.ones(256, 256, dtype=torch.bool, device=device).tril()
+    return {
+        bias_gelu: lambda: (randn(rows, WIDTH), randn(WIDTH)),
+        residual_rms_norm: lambda: (randn(rows, WIDTH), randn(rows, WIDTH), randn(WIDTH)),
+        layer_norm: lambda: (randn(rows, WIDTH), randn(WIDTH), randn(WIDTH)),
+        swiglu: lambda: (randn(rows, WIDTH), randn(rows, WIDTH)),
+        rotary: lambda: (randn(batch, 16, 512, 64), randn(512, 64), randn(512, 64)),
+        masked_softmax: lambda: (randn(batch, 12, 256, 256), causal),
+        cross_entropy: lambda: (randn(rows // 4, 8000), torch.randint(8000, (rows // 4,), device=device)),
+    }
+
+
+KERNELS = tuple(kernel_arguments("cpu", torch.float32))
+
+
+def _kernel(fn):
+    return lambda device, dtype: (fn, kernel_arguments(device, dtype)[fn]())
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model, **options):
+        super().__init__()
+        self.model, self.options = model, options
+
+    def forward(self, ids, mask=None):
+        return self.model(ids, attention_mask=mask, **self.options).logits
+
+
+def _tokens(batch, length, device):
+    return torch.randint(1000, 5000, (batch, length), device=device)
+
+
+def gpt2(device, dtype):
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config()).to(device, dtype).eval()
+    return Logits(model, use_cache=False), (_tokens(1, 128, device),)
+
+
+def bert(device, dtype):
+    import transformers
+
+    model = transformers.BertForMaskedLM(transformers.BertConfig()).to(device, dtype).eval()
+    mask = torch.arange(64, device=device) < torch.tensor([[64], [41]], device=device)
+    return Logits(model), (_tokens(2, 64, device), mask.long())
+
+
+def llama(width, layers, vocabulary=8000):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=max(2, width // 64),
+        vocab_size=vocabulary,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def narrow_llama(device, dtype):
+    return Logits(llama(32, 12).to(device, dtype).eval(), use_cache=False), (_tokens(1, 1, device),)
+
+
+def two_operations(device, dtype):
+    return (lambda a, b: a * 2 + b), tuple(torch.randn(2, 8, 8, device=device, dtype=dtype))
+
+
+WORKLOADS = [
+    *(Workload(fn.__name__, "fused kernels, forward", _kernel(fn)) for fn in KERNELS),
+    Workload("gpt2", "models", gpt2, tolerance=1e-3),
+    Workload("bert", "models", bert, tolerance=1e-3),
+    Workload("two_operations", "cost of a call", two_operations),
+    Workload("narrow_llama", "cost of a call", narrow_llama),
+]
