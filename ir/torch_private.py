@@ -26,6 +26,7 @@ no_torch_dispatch = _C._DisableTorchDispatch
 disabled_torch_function = _C._disabled_torch_function_impl
 torch_function_mode_count = _C._len_torch_function_stack
 torch_function_mode_at = _C._get_function_stack_at
+is_torch_function_mode_enabled = _C._is_torch_function_mode_enabled
 dispatch_mode_count = _C._len_torch_dispatch_stack
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 make_wrapper_subclass = _C.TensorBase._make_wrapper_subclass

@@ -10,14 +10,17 @@ import threading
 import time
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from sferic.entry import Entry, Guarded, RunEagerly
+from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.exits import GuardExit, outcome_key
 from sferic.ir.symbols import Location
 from sferic.pipeline import Options, optimize
+from sferic.tracing import library_lookasides
 from sferic.tracing.session import Raised, Traced, trace_call
 from sferic.tracing.tracer import Transparent
 
@@ -80,19 +83,23 @@ class JittedFunction(Transparent):
             is self
         ):
             return name  # a decorated function, which pickle finds by name
-        return JittedFunction, (self.__wrapped__, self.options)
+        return _load_function, (self.__wrapped__, saved_options(self.options))
 
     def __repr__(self) -> str:
         return f"sferic.jit({self.__wrapped__!r})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.__wrapped__, args, kwargs)
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Guards check `fn` like any argument, so a module and its `forward` can share a cache."""
         outcomes: list[Any] = []  # of this call's branches on tensors' values, as far as they are known
         is_hit = True
         while True:
-            entry, loaded = self._find(args, kwargs, outcomes)
+            entry, loaded = self._find(fn, args, kwargs, outcomes)
             if entry is None:
                 is_hit = False
-                entry, loaded = self._compile(args, kwargs, outcomes)
+                entry, loaded = self._compile(fn, args, kwargs, outcomes)
                 if entry is None:
                     return loaded()
             if entry is not self.last:
@@ -108,37 +115,36 @@ class JittedFunction(Transparent):
                 break
             self.stats.hits += is_hit
             return result
-        return self._run_after_operator_error(reason, args, kwargs)
+        return self._run_after_operator_error(reason, functools.partial(fn, *args, **kwargs))
 
-    def _find(self, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
+    def _find(self, fn: Any, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
         keys = [outcome_key(outcome) for outcome in outcomes] if outcomes else None
         for entry in self._entries:
             if keys is None or entry.outcome_keys[: len(keys)] == keys:
                 try:
-                    loaded = entry.prologue(self.__wrapped__, args, kwargs)
+                    loaded = entry.prologue(fn, args, kwargs)
                 except Exception:  # something that it looks for is gone
                     continue
                 if type(loaded) is tuple:
                     return entry, loaded
         return None, None
 
-    def _compile(self, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
+    def _compile(self, fn: Any, args: Any, kwargs: Any, outcomes: list[Any]) -> tuple[Entry | None, Any]:
         """A new entry and what its prologue loads, or no entry and a function that makes the call eagerly."""
-        fn = self.__wrapped__
         eagerly = functools.partial(fn, *args, **kwargs)
         if any(entry.failed_guard(fn, args, kwargs) is None for entry in self._eager_entries):
             return None, eagerly
         with _tracing_lock:
-            entry, loaded = self._find(args, kwargs, outcomes)  # another thread may have got there first
+            entry, loaded = self._find(fn, args, kwargs, outcomes)  # another thread may have got there first
             if entry is not None:
                 return entry, loaded
-            if (refusal := self._refusal(args, kwargs, outcomes)) is not None:
+            if (refusal := self._refusal(outcomes)) is not None:
                 self._fall_back(refusal, None)
                 return None, eagerly
-            reason, started = self._why_compile(args, kwargs, outcomes), time.perf_counter()
+            reason, started = self._why_compile(fn, args, kwargs, outcomes), time.perf_counter()
             result = trace_call(fn, args, kwargs, outcomes, self.options.replaced_functions())
             if isinstance(result, Raised):
-                return None, functools.partial(self._run_after_tracing_error, result.error, args, kwargs)
+                return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
             if not isinstance(result, Traced):
                 self._fall_back(result.cause, result.location)
                 self._eager_entries += (Guarded(result.guards),)
@@ -152,28 +158,28 @@ class JittedFunction(Transparent):
             self.compilations.append(Compilation(reason, traced - started, time.perf_counter() - traced))
             self.stats.compiles += 1
             self._entries = (entry, *self._entries)
-            return entry, entry.prologue(fn, args, kwargs)
+            loaded = entry.prologue(fn, args, kwargs)
+            return (entry, loaded) if type(loaded) is tuple else (None, eagerly)  # another thread changed it
 
-    def _refusal(self, args: Any, kwargs: Any, outcomes: list[Any]) -> str | None:
+    def _refusal(self, outcomes: list[Any]) -> str | None:
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
             return f"Sferic's interpreter knows CPython {known}, and this is {sys.version.split()[0]}"
         if len(self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
             return None
-        if (
-            outcomes and not self.options.strict
-        ):  # these would run as far as their exit on every call, for nothing
+        if outcomes and not self.options.strict:
+            # These would run as far as their exit on every call, for nothing.
             self._entries = tuple(entry for entry in self._entries if not entry.outcomes)
         cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
         return f"the function was traced {MOST_VERSIONS} times, which is the limit; the last time, {cause}"
 
-    def _why_compile(self, args: Any, kwargs: Any, outcomes: list[Any]) -> str:
+    def _why_compile(self, fn: Any, args: Any, kwargs: Any, outcomes: list[Any]) -> str:
         if self.last is None:
             return "it was the first call"
         if outcomes:
             guards = [bound for bound in self.last.traces[-1].bound_symbols if bound.sym.name == "guard"]
             return f"a tensor's value read at {guards[len(outcomes) - 1].location} was {outcomes[-1]!r:.60}"
-        return self.last.failed_guard(self.__wrapped__, args, kwargs) or "another thread changed the cache"
+        return self.last.failed_guard(fn, args, kwargs) or "another thread changed the cache"
 
     def _fall_back(self, cause: str, location: Location | None, even_if_strict: bool = False) -> None:
         reason = cause if location is None else f"{location}: {cause}"
@@ -184,21 +190,48 @@ class JittedFunction(Transparent):
             self.stats.fallbacks.append(reason)
             warnings.warn(f"Sferic runs {name} eagerly: {reason}", stacklevel=_callers_level())
 
-    def _run_after_tracing_error(self, error: BaseException | None, args: Any, kwargs: Any) -> Any:
+    def _run_after_tracing_error(self, error: BaseException | None, eagerly: Callable[[], Any]) -> Any:
         """Eager raises the same error, with the user's own traceback and the effects that come before it."""
         if error is None:
-            return self._run_after_operator_error("an operator raised", args, kwargs)
-        result = self.__wrapped__(*args, **kwargs)
+            return self._run_after_operator_error("an operator raised", eagerly)
+        result = eagerly()
         try:
             self._fall_back(f"tracing raised {type(error).__name__} and eager does not: {error}", None)
         except UnsupportedError as unsupported:
             raise unsupported from error
         return result
 
-    def _run_after_operator_error(self, reason: str, args: Any, kwargs: Any) -> Any:
-        result = self.__wrapped__(*args, **kwargs)
+    def _run_after_operator_error(self, reason: str, eagerly: Callable[[], Any]) -> Any:
+        result = eagerly()
         self._fall_back(f"{reason}, and the function handled that", None, even_if_strict=True)
         return result
+
+
+# Traced code that reaches a jitted module's `forward` carries on into the original.
+library_lookasides.LOOKASIDES[JittedFunction.call] = lambda m, jitted, fn, args, kwargs: m.call(
+    fn, args, kwargs
+)
+
+
+def saved_options(options: Options) -> Options:
+    """For pickle and deepcopy. Built-in executors go by their place among the defaults, or by their name."""
+    defaults = default_executors()
+    built_in = tuple(map(type, defaults))
+    executors: Any = [
+        defaults.index(e) if e in defaults else e.name if type(e) in built_in else e
+        for e in options.executors
+    ]
+    return dataclasses.replace(options, executors=executors)
+
+
+def loaded_options(saved: Options) -> Options:
+    keys: Any = saved.executors
+    executors = resolve_executors([default_executors()[key] if type(key) is int else key for key in keys])
+    return dataclasses.replace(saved, executors=executors)
+
+
+def _load_function(fn: Any, saved: Options) -> JittedFunction:
+    return JittedFunction(fn, loaded_options(saved))
 
 
 def _callers_level() -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.function import JittedFunction
+from sferic.function import JittedFunction, loaded_options, saved_options
 from sferic.pipeline import Options
 from sferic.tracing.tracer import Transparent
 
@@ -31,21 +31,25 @@ class JittedModule(torch.nn.Module, Transparent):
     sferic_function: JittedFunction
 
     def __init__(self, module: torch.nn.Module, options: Options) -> None:
-        self.__setstate__((module, options))
-
-    def __setstate__(self, state: tuple[torch.nn.Module, Options]) -> None:
-        module, options = state
         object.__setattr__(self, "__dict__", module.__dict__)
         object.__setattr__(self, "__wrapped__", module)
         object.__setattr__(self, "sferic_function", JittedFunction(module, options))
 
+    def __setstate__(self, state: tuple[torch.nn.Module, Options]) -> None:
+        JittedModule.__init__(self, state[0], loaded_options(state[1]))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (JittedModule,), (self.__wrapped__, self.sferic_function.options)
+        return (
+            object.__new__,
+            (JittedModule,),
+            (self.__wrapped__, saved_options(self.sferic_function.options)),
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.sferic_function(*args, **kwargs)
+        return self.sferic_function.call(self.__wrapped__, args, kwargs)
 
-    forward = __call__
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.sferic_function.call(self.__wrapped__.forward, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in JittedModule.__slots__ or name == "__deepcopy__":

@@ -44,11 +44,15 @@ def is_empty(value: Any, descriptor: Any) -> bool:
     return False
 
 
+def slots(cls: type) -> list[Any]:
+    """The descriptors of the `__slots__` of a class and its bases."""
+    classes = (base for base in mro(cls) if "__slots__" in class_dict(base))
+    entries = (entry for base in classes for entry in class_dict(base).values())
+    return [entry for entry in entries if type(entry) is types.MemberDescriptorType]
+
+
 def filled_slots(value: Any) -> list[Any]:
-    """The descriptors of those of an object's `__slots__` that hold something."""
-    classes = (cls for cls in mro(type(value)) if "__slots__" in class_dict(cls))
-    slots = (entry for cls in classes for entry in class_dict(cls).values())
-    return [slot for slot in slots if type(slot) is types.MemberDescriptorType and not is_empty(value, slot)]
+    return [slot for slot in slots(type(value)) if not is_empty(value, slot)]
 
 
 def bind(m: Machine, entry: Any, value: Any, cls: type) -> Any:
@@ -137,7 +141,7 @@ def find_with(getattribute: Any, m: Machine, value: Any, name: str) -> Any:
     owner = getattribute.__objclass__
     if owner in _FORWARDING or owner.__name__ == "instancemethod":
         return m.call_native(getattribute, (value, name), {})
-    return _FINDERS.get(owner, _find_on_object)(m, value, name)
+    return _FINDERS.get(type if issubclass(owner, type) else owner, _find_on_object)(m, value, name)
 
 
 def _find(m: Machine, value: Any, name: str) -> Any:

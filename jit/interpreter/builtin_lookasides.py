@@ -9,7 +9,6 @@ import abc
 import builtins
 import collections
 import functools
-import itertools
 import math
 import operator
 import sys
@@ -20,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter import attributes, operations
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.native import is_builtin_class, is_native, mro
-from sferic.interpreter.operations import BINARY, binary, each, truth
+from sferic.interpreter.native import is_native, mro
+from sferic.interpreter.operations import BINARY, binary, truth
 
 if TYPE_CHECKING:
     from sferic.interpreter.machine import Machine
@@ -47,6 +46,7 @@ def lookaside(*functions: Any, arity: range | None = None) -> Callable[[Lookasid
     return register
 
 
+_fn: Any
 ONE, TWO, THREE = range(1, 2), range(2, 3), range(3, 4)
 
 # ----- Special methods
@@ -54,7 +54,6 @@ ONE, TWO, THREE = range(1, 2), range(2, 3), range(3, 4)
 lookaside(len, arity=ONE)(operations.length)
 lookaside(bool, operator.truth, arity=ONE)(truth)
 lookaside(operator.not_, arity=ONE)(lambda m, value: not truth(m, value))
-lookaside(iter, arity=ONE)(operations.iterate)
 lookaside(str, arity=ONE)(lambda m, value: operations.to_text(m, str, value))
 lookaside(repr, arity=ONE)(lambda m, value: operations.to_text(m, repr, value))
 lookaside(format, arity=range(1, 3))(operations.format_value)
@@ -64,7 +63,12 @@ lookaside(operator.delitem, arity=TWO)(operations.delete_item)
 lookaside(operator.contains, arity=TWO)(operations.contains)
 lookaside(operator.is_, arity=TWO)(lambda m, a, b: m.compare_identity(a, b))
 lookaside(operator.is_not, arity=TWO)(lambda m, a, b: not m.compare_identity(a, b))
+lookaside(operator.iconcat, arity=TWO)(lambda m, a, b: binary(m, BINARY["+="], a, b))
 lookaside(callable, arity=ONE)(lambda m, value: m.lookup(m.type_of(value), "__call__") is not MISSING)
+
+for _fn in (operator.call, types.FunctionType.__call__, types.MethodType.__call__, type(len).__call__):
+    lookaside(_fn)(lambda m, fn, /, *args, **kwargs: m.call(fn, args, kwargs))
+lookaside(functools.partial.__call__)(lambda m, fn, /, *args, **kwargs: m.call_partial(fn, args, kwargs))
 
 for _op in BINARY.values():
     lookaside(_op.native, arity=TWO)(lambda m, a, b, op=_op: binary(m, op, a, b))
@@ -150,6 +154,23 @@ lookaside(property.__get__, arity=range(2, 4))(
 )
 
 
+def _set_property(m: Machine, entry: Any, value: Any, content: Any) -> None:
+    (entry.__set__ if entry.fset is None else functools.partial(m.invoke, entry.fset))(value, content)
+
+
+lookaside(property.__set__, arity=THREE)(_set_property)
+for _field in (types.GetSetDescriptorType, types.MemberDescriptorType):
+    lookaside(_field.__get__, arity=range(2, 4))(
+        lambda m, entry, value, cls=None: (
+            entry if value is None else m.read_field(value, entry.__name__, entry)
+        )
+    )
+    lookaside(_field.__set__, arity=THREE)(
+        lambda m, entry, value, content: m.write_field(value, entry, content)
+    )
+    lookaside(_field.__delete__, arity=TWO)(lambda m, entry, value: m.write_field(value, entry, MISSING))
+
+
 def _getattribute(slot: Any, m: Machine, value: Any, name: str) -> Any:
     return attributes.found_or_raise(m, attributes.find_with(slot, m, value, name), value, name)
 
@@ -176,20 +197,24 @@ def _checks_class(native: Any, hook_name: str, m: Machine, value: Any, expected:
         return True
     hook = m.lookup(type(expected), hook_name)
     if hook is MISSING or is_native(hook) or hook is getattr(abc.ABCMeta, hook_name):
-        return _is_of_class(m, value, expected) if native is isinstance else native(value, expected)
+        if not isinstance(expected, type):
+            return native(value, expected)
+        return (_is_of_class if native is isinstance else _derives)(m, value, expected)
     return truth(m, m.call_special(hook, expected, value))
 
 
-def _is_of_class(m: Machine, value: Any, expected: Any) -> bool:
-    if not isinstance(expected, type):
-        return isinstance(value, expected)
-    check = type.__subclasscheck__ if not isinstance(expected, abc.ABCMeta) else abc.ABCMeta.__subclasscheck__
-    if check(expected, m.type_of(value)):  # type: ignore[arg-type]
+def _derives(m: Machine, cls: Any, base: type) -> bool:
+    if isinstance(base, abc.ABCMeta):
+        return m.call_native(abc.ABCMeta.__subclasscheck__, (base, cls), {})
+    return type.__subclasscheck__(base, cls)
+
+
+def _is_of_class(m: Machine, value: Any, expected: type) -> bool:
+    if _derives(m, m.type_of(value), expected):
         return True
-    claimed = (
-        attributes.find(m, value, "__class__") if m.lookup(type(value), "__class__") is not _CLASS else None
-    )
-    return isinstance(claimed, type) and check(expected, claimed)  # type: ignore[arg-type]
+    is_disguised = m.lookup(type(value), "__class__") is not _CLASS
+    claimed = attributes.find(m, value, "__class__") if is_disguised else None
+    return isinstance(claimed, type) and _derives(m, claimed, expected)
 
 
 _CLASS = object.__dict__["__class__"]
@@ -268,78 +293,3 @@ lookaside(sys.exception)(lambda m: m.handled_exception())
 def _exc_info(m: Machine) -> Any:
     error = m.handled_exception()
     return (None, None, None) if error is None else (type(error), error, error.__traceback__)
-
-
-# ----- Functions that take iterables and callbacks
-
-lookaside(any, arity=ONE)(lambda m, items: any(truth(m, item) for item in each(m, items)))
-lookaside(all, arity=ONE)(lambda m, items: all(truth(m, item) for item in each(m, items)))
-
-
-@lookaside(sum)
-def _sum(m: Machine, items: Any, /, start: Any = 0) -> Any:
-    items = list(each(m, items))
-    if all(type(item) in operations.SCALARS for item in (start, *items)):
-        return sum(items, start)  # which compensates for rounding
-    return functools.reduce(functools.partial(binary, m, BINARY["+"]), items, start)
-
-
-def _takes_iterables(fn: Any, iterables: slice, callbacks: tuple[int | str, ...] = ()) -> None:
-    """`fn` runs natively, on iterators and callbacks that lead back into the interpreter."""
-
-    @lookaside(fn)
-    def stand_in(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        is_single = fn not in (min, max) or len(args) == 1
-        for position in range(len(args))[iterables] if is_single else ():
-            if operations.iterates_in_python(m, args[position]):
-                arguments[position] = each(m, args[position])
-        for place in callbacks:
-            if arguments.get(place) is not None:
-                arguments[place] = functools.partial(m.invoke, arguments[place])
-        return m.call_native(
-            fn, tuple(arguments[i] for i in range(len(args))), {k: arguments[k] for k in kwargs}
-        )
-
-
-FIRST, SECOND, ALL, REST = slice(1), slice(1, 2), slice(None), slice(1, None)
-for _fn in (list, tuple, set, frozenset, enumerate, collections.deque, math.prod, math.fsum):
-    _takes_iterables(_fn, FIRST)
-for _fn in (itertools.islice, itertools.cycle, itertools.pairwise, itertools.tee):
-    _takes_iterables(_fn, FIRST)
-for _fn in (itertools.combinations, itertools.permutations):
-    _takes_iterables(_fn, FIRST)
-for _fn in (zip, itertools.chain, itertools.product, itertools.zip_longest, itertools.compress):
-    _takes_iterables(_fn, ALL)
-for _fn in (list.extend, list.__iadd__, list.__init__, set.update, collections.deque.extend, str.join):
-    _takes_iterables(_fn, REST)
-for _fn in (sorted, min, max, list.sort):
-    _takes_iterables(_fn, FIRST, ("key",))
-for _fn in (filter, functools.reduce, itertools.starmap, itertools.takewhile, itertools.dropwhile):
-    _takes_iterables(_fn, SECOND, (0,))
-_takes_iterables(map, REST, (0,))
-_takes_iterables(itertools.accumulate, FIRST, (1, "func"))
-_takes_iterables(itertools.groupby, FIRST, (1, "key"))
-
-
-def _takes_items(fn: Any, position: int) -> None:
-    @lookaside(fn)
-    def stand_in(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == position + 1:
-            source = args[position]
-            if attributes.find(m, source, "keys") is not MISSING:
-                items: Any = operations.mapping_items(m, source)
-            else:
-                items = [tuple(each(m, item)) for item in each(m, source)]
-            args = (*args[:position], items)
-        if position and fn.__objclass__ is not dict and not is_builtin_class(type(args[0])):
-            for key, value in [*(args[1] if len(args) > 1 else ()), *kwargs.items()]:
-                operations.set_item(m, args[0], key, value)  # OrderedDict calls a subclass's __setitem__
-            return None
-        return m.call_native(fn, args, kwargs)
-
-
-for _cls in (dict, collections.OrderedDict):
-    _takes_items(_cls, 0)
-    _takes_items(_cls.__init__, 1)
-    _takes_items(_cls.update, 1)  # type: ignore[attr-defined]

@@ -36,13 +36,22 @@ def start(frame: Frame, fn: types.FunctionType) -> Any:
 
 
 def _resume(frame: Frame, sent: Any, error: BaseException | None) -> tuple[bool, Any]:
+    machine, is_closing = frame.machine, isinstance(error, GeneratorExit)
+    if machine.is_halted:
+        return True, None
     if frame.position:
         is_delegating = frame.instructions[frame.position - 2].name == "SEND"
         if error is not None and is_delegating:
             frame.position -= 2
             sent, error = Thrown(error), None
         frame.stack.append(sent)
-    return frame.machine.run(frame, error)
+    try:
+        return machine.run(frame, error)
+    except machine.uncatchable as stop:
+        if not is_closing:
+            raise
+        machine.swallowed = stop  # the generator may be closing because it was dropped
+        return True, None
 
 
 def _generator(frame: Frame) -> Generator[Any, Any, Any]:

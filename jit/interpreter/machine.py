@@ -9,15 +9,14 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from sferic.interpreter import attributes, builtin_lookasides, generators, opcodes
+from sferic.interpreter import attributes, builtin_lookasides, generators, iteration_lookasides, opcodes  # noqa: F401
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.native import class_dict, is_builtin_class, is_native, mro, unbind
+from sferic.interpreter.native import BOUND_NATIVE_KINDS, class_dict, is_builtin_class, is_native, mro, unbind
 from sferic.ir.errors import Abort
 
 Kwargs = dict[str, Any]
@@ -51,6 +50,12 @@ class Machine:
         self.frame: Frame | None = None
         self.lookasides: dict[int, Callable[..., Any]] = dict(builtin_lookasides.LOOKASIDES)
         self._depth, self._depth_limit = 0, depth_limit
+        self.is_halted = False
+        self.swallowed: BaseException | None = None  # uncatchable, and raised where CPython ignores errors
+
+    def halt(self) -> None:
+        """Generators that are still suspended never run again, not even their `finally` blocks."""
+        self.is_halted = True
 
     # ----- The world outside
 
@@ -139,8 +144,10 @@ class Machine:
         if (lookaside := self.lookasides.get(id(fn))) is not None:
             return lookaside(self, *args, **kwargs)
         if kind is FunctionType:
+            if (lookaside := self.lookasides.get(id(fn.__code__))) is not None:  # for all of its closures
+                return lookaside(self, fn, *args, **kwargs)
             return self.call_function(fn, args, kwargs)
-        if kind in (types.BuiltinMethodType, types.MethodWrapperType) and (method := unbind(fn)) is not None:
+        if kind in BOUND_NATIVE_KINDS and (method := unbind(fn)) is not None:
             return self.call(method, (fn.__self__, *args), kwargs)
         return self.call_object(fn, args, kwargs)
 
@@ -150,10 +157,13 @@ class Machine:
         if isinstance(fn, type):
             return self.instantiate(fn, args, kwargs)
         if isinstance(fn, functools.partial):
-            return self.call(fn.func, (*fn.args, *args), {**self.invoke(dict, fn.keywords), **kwargs})
+            return self.call_partial(fn, args, kwargs)
         if type(fn) is staticmethod:
             return self.call(fn.__func__, args, kwargs)
         return self.call_native(fn, args, kwargs)
+
+    def call_partial(self, fn: functools.partial[Any], args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        return self.call(fn.func, (*fn.args, *args), {**self.invoke(dict, fn.keywords), **kwargs})
 
     def instantiate(self, cls: type, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if is_builtin_class(cls):
@@ -186,7 +196,10 @@ class Machine:
                     frame.variables.clear()
                     raise error
                 try:
-                    return self._run_instructions(frame)
+                    outcome = self._run_instructions(frame)
+                    if self.swallowed is not None:
+                        raise self.swallowed
+                    return outcome
                 except self.uncatchable:
                     self.stopped_in(frame)
                     raise

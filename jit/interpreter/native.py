@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import types
 from typing import Any
 
@@ -13,6 +14,8 @@ _NATIVE_KINDS = frozenset(
         types.ClassMethodDescriptorType,
     }
 )
+# The last is a subclass of the first, for methods that are told which class defines them.
+BOUND_NATIVE_KINDS = frozenset({types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").sub)})
 _IMMUTABLE_TYPE = 1 << 8
 
 mro = type.__dict__["__mro__"].__get__
@@ -37,6 +40,6 @@ def unbind(method: Any) -> Any:
     for cls in mro(type(owner)):
         descriptor = class_dict(cls).get(method.__name__)
         is_method = type(descriptor) in (types.WrapperDescriptorType, types.MethodDescriptorType)
-        if is_method and descriptor.__get__(owner) == method:
+        if is_method and descriptor.__get__(owner, type(owner)) == method:
             return descriptor
     return None

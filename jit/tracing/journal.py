@@ -1,4 +1,4 @@
-"""Writes to outside objects. They happen at once, so later reads see them, and are undone when tracing ends."""
+"""Writes to outside objects. They happen at once, so later reads see them, and are undone after tracing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sferic.interpreter.frame import MISSING
 from sferic.tracing import kinds
 from sferic.tracing.provenance import Outside, Provenance, contents
 
@@ -42,11 +43,29 @@ def _restore(container: Any, items: list[Any]) -> None:
     dict.update(container, items)
 
 
+def _restore_key(mapping: Any, key: Any, before: Any) -> None:
+    base = kinds.container_base(mapping)
+    if before is not MISSING:
+        base.__setitem__(mapping, key, before)
+    elif dict.__contains__(mapping, key):
+        base.__delitem__(mapping, key)
+
+
+def _remove_appended(items: list[Any], start: int, appended: list[Any]) -> None:
+    for item in appended:
+        places = (i for i in range(start, list.__len__(items)) if list.__getitem__(items, i) is item)
+        if (place := next(places, None)) is not None:
+            list.__delitem__(items, place)
+
+
 class Journal:
+    """Setting a key and appending are undone one by one, which spares what other threads write meanwhile."""
+
     def __init__(self, provenance: Provenance) -> None:
         self.calls: list[Call] = []  # what the epilogue does, in order
         self._provenance = provenance
         self._undo: list[Callable[[], Any]] = []
+        self._saved_whole: set[Outside] = set()
 
     def record(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self.calls.append(Call(fn, args, kwargs))
@@ -54,11 +73,25 @@ class Journal:
     def on_undo(self, fn: Any, *args: Any) -> None:
         self._undo.append(functools.partial(fn, *args))
 
-    def before_change(self, container: Outside) -> None:
+    def _touch(self, container: Outside) -> None:
         if container.original is None:
             container.original = contents(container.value)
             self._provenance.distinguish(container.value)
-            self.on_undo(_restore, container.value, container.original)
+
+    def before_change(self, container: Outside) -> None:
+        self._touch(container)
+        if container not in self._saved_whole:
+            self._saved_whole.add(container)
+            self.on_undo(_restore, container.value, contents(container.value))
+
+    def before_setting(self, mapping: Outside, key: Any) -> None:
+        self._touch(mapping)
+        self.on_undo(_restore_key, mapping.value, key, dict.get(mapping.value, key, MISSING))
+
+    def before_appending(self, items: Outside, appended: list[Any]) -> None:
+        self._touch(items)
+        if items not in self._saved_whole:
+            self.on_undo(_remove_appended, items.value, list.__len__(items.value), appended)
 
     def undo(self) -> None:
         while self._undo:

@@ -27,6 +27,10 @@ SINGLETONS = frozenset(
         *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
     }
 )
+# An instance of a subclass of one of these is a value that has attributes too.
+SCALAR_BASES = (int, float, complex, str, bytes)
+# Written in C, yet compared and printed by what their `__dict__` holds.
+COMPARED_BY_ATTRIBUTES = frozenset({types.SimpleNamespace})
 # Mutable containers. An instance of a subclass counts as the first of these among its bases.
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, types.MappingProxyType)
 
@@ -40,6 +44,7 @@ PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
     slice: ("start", "stop", "step"),
+    collections.deque: ("maxlen",),
 }
 
 _TORCH_FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank"}
@@ -53,8 +58,12 @@ def is_value(value: Any) -> bool:
 
 
 def is_numpy_scalar(value: Any) -> bool:
-    kind = type(value)
-    return kind.__module__ == "numpy" and any(cls.__name__ in ("number", "bool") for cls in mro(kind))
+    return is_numpy_scalar_class(type(value))
+
+
+def is_numpy_scalar_class(kind: Any) -> bool:
+    is_numpys = isinstance(kind, type) and kind.__module__ == "numpy"
+    return is_numpys and any(cls.__name__ in ("number", "bool") for cls in mro(kind))
 
 
 def container_base(value: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextvars
+import copy
+import copyreg
 import functools
 import importlib
 import importlib.util
@@ -10,9 +12,10 @@ import inspect
 import logging
 import operator
 import re
+import string
 import sys
+import threading
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,15 +25,16 @@ import torch
 from sferic.interpreter import attributes, operations
 from sferic.interpreter.builtin_lookasides import Lookaside
 from sferic.interpreter.frame import MISSING
+from sferic.interpreter.iteration_lookasides import callback
+from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir import torch_private
 from sferic.ir.errors import Abort
-from sferic.ir.tree import leaves
-from sferic.tracing import kinds
+from sferic.tracing import output_lookasides
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
-LOOKASIDES: dict[Any, Lookaside] = {}
+LOOKASIDES: dict[Any, Lookaside] = dict(output_lookasides.LOOKASIDES)
 
 
 def lookaside(*functions: Any) -> Callable[[Lookaside], Lookaside]:
@@ -43,83 +47,27 @@ def lookaside(*functions: Any) -> Callable[[Lookaside], Lookaside]:
     return register
 
 
-# ----- Effects, which wait for the epilogue
-
-
-def _printable(m: Tracer, value: Any) -> Any:
-    """Tensors stay, to be formatted once they have values. Anything else may change, and is formatted now."""
-    if kinds.container_base(value):
-        m.natives.expose(value, formats=True)
-    tensors = leaves(value, torch.Tensor)
-    m.printed += [(m.recorder.proxy(tensor), len(m.recorder.bound_symbols)) for tensor in tensors]
-    if tensors or kinds.is_value(value):
-        return value if kinds.container_base(value) is None else m.invoke(type(value), value)
-    return operations.to_text(m, str, value)
-
-
-@lookaside(print)
-def _print(fn: Any, m: Tracer, *values: Any, **options: Any) -> None:
-    if options.get("file") is not None and m.provenance.find(options["file"]) is None:
-        raise Abort("`print` writes to an object made during the call")
-    m.journal.record(fn, *(_printable(m, value) for value in values), **options)
-
-
-_Logger = logging.Logger
-
-
-@lookaside(_Logger.debug, _Logger.info, _Logger.warning, _Logger.error, _Logger.critical, _Logger.log)
-@lookaside(logging.debug, logging.info, logging.warning, logging.error, logging.critical, logging.log)
-def _log(fn: Any, m: Tracer, *args: Any, **options: Any) -> None:
-    if options.get("exc_info"):
-        raise Abort("an exception is logged")
-    for value in args:
-        if not isinstance(value, _Logger):
-            _printable(m, value)
-    m.journal.record(fn, *args, **options)
-
-
-@lookaside(warnings.warn)
-def _warn(
-    fn: Any, m: Tracer, message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any
-) -> None:
-    frame = m.frame
-    assert frame is not None
-    for _ in range(stacklevel - 1):
-        frame = frame.caller or frame
-    if isinstance(message, Warning):
-        message, category = operations.to_text(m, str, message), type(message)
-    where = frame.code.co_filename, frame.instruction.line
-    m.journal.record(_warn_from, message, category or UserWarning, *where, frame.globals)
-
-
-def _warn_from(
-    message: str, category: type[Warning], filename: str, line: int, globals_: dict[str, Any]
-) -> None:
-    registry = globals_.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, filename, line, globals_.get("__name__"), registry)
-
-
 # ----- Functions without effects, which the prologue calls again
 
 
-@lookaside(
-    _Logger.isEnabledFor,
-    _Logger.getEffectiveLevel,
-    logging.getLogger,
-    weakref.ref.__call__,
-    sys.getrecursionlimit,
-)
+@lookaside(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, logging.getLogger)
+@lookaside(weakref.ref.__call__, sys.getrecursionlimit, threading.get_ident)
 @lookaside(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.current_device, torch.get_num_threads)
 @lookaside(
     torch.cuda.get_device_capability, torch.cuda.is_bf16_supported, torch.cuda.is_current_stream_capturing
 )
-def poll(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
+def poll(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     with m.recorder.paused():
         return m.provenance.poll(fn, args, kwargs)
 
 
 @lookaside(id)
 def _id(fn: Any, m: Tracer, value: Any) -> int:
+    if m.frame is not None and m.frame.globals is vars(
+        copy
+    ):  # which only asks whether it has seen the object
+        m.provenance.distinguish(value)
+        return id(value)
     return id(value) if m.provenance.find(value) is None else m.provenance.poll(id, (value,), {})
 
 
@@ -130,11 +78,39 @@ def _import(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
     return found if found is None else m.provenance.pin(found).value
 
 
-@lookaside(re.compile, re.match, re.fullmatch, re.search, re.findall, re.split, re.escape, re.sub)
+@lookaside(re.compile, re.match, re.fullmatch, re.search, re.findall, re.finditer, re.split, re.escape)
+@lookaside(re.sub, re.subn)
 def _on_values(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
-    if any(map(callable, (*args, *kwargs.values()))):
-        raise Abort(f"re.{fn.__name__} is given a function")
-    return fn(*args, **kwargs)
+    m.natives.expose((args, kwargs))
+    return fn(*(callback(m, arg) for arg in args), **{key: callback(m, arg) for key, arg in kwargs.items()})
+
+
+@lookaside(str.format, str.format_map)
+def _format(fn: Any, m: Tracer, template: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """C would follow a field such as `{0.name}` without the interpreter."""
+    if fn is str.format_map and len(args) == 1 and not kwargs:
+        return m.invoke(string.Formatter().vformat, template, (), args[0])
+    if isinstance(template, str) and re.search(r"\{\w*[.\[]", template):
+        return m.invoke(string.Formatter().vformat, template, args, kwargs)
+    return m.call_native(fn, (template, *args), kwargs)
+
+
+@lookaside(functools.singledispatch(len).dispatch.__code__)
+def _dispatch(code: Any, m: Tracer, dispatch: Any, cls: type) -> Any:
+    if m.provenance.find(dispatch) is None:
+        raise Abort("a generic function is made during the call")
+    return poll(dispatch, m, cls)
+
+
+@lookaside(functools.cached_property.__get__)
+def _cached_property(fn: Any, m: Tracer, entry: Any, value: Any, cls: Any = None) -> Any:
+    """Python 3.11's takes a lock."""
+    name = attributes.get(m, entry, "attrname")
+    if value is None or name is None or (own := m.instance_dict(value)) is None:
+        return m.call_function(fn, (entry, value, cls), {})
+    if (found := m.read_key(own, name)) is MISSING:
+        operations.set_item(m, own, name, found := m.invoke(attributes.get(m, entry, "func"), value))
+    return found
 
 
 @lookaside(inspect.signature)
@@ -149,7 +125,66 @@ def _signature(fn: Any, m: Tracer, target: Any, **options: Any) -> Any:
     return m.call_function(fn, (target,), options)
 
 
+# ----- What `copy` takes an object apart with
+
+
+@lookaside(object.__getstate__)
+def _get_state(fn: Any, m: Tracer, value: Any) -> Any:
+    own = m.instance_dict(value)
+    own = None if own is None else m.invoke(dict, own) or None
+    slots = {}
+    for slot in attributes.slots(type(value)):
+        if (content := attributes.find(m, value, slot.__name__)) is not MISSING:
+            slots[slot.__name__] = content
+    return (own, slots) if slots else own
+
+
+@lookaside(object.__reduce_ex__)
+def _reduce(fn: Any, m: Tracer, value: Any, protocol: int) -> Any:
+    cls = m.type_of(value)
+    if (method := m.lookup(cls, "__reduce__")) is not object.__reduce__:
+        return m.call_special(method, value)
+    base = next(filter(is_builtin_class, mro(cls)))
+    has_arguments = m.lookup(cls, "__getnewargs__") is not MISSING
+    is_plain = base in (object, list, dict) or (base is tuple and has_arguments)
+    if protocol < 2 or not is_plain or m.lookup(cls, "__getnewargs_ex__") is not MISSING:
+        raise Abort(f"a {cls.__name__} is copied or pickled")
+
+    def ask(name: str) -> Any:
+        return m.invoke(attributes.get(m, value, name))
+
+    return (
+        m.provenance.pin(copyreg.__newobj__).value,  # type: ignore[attr-defined]
+        (cls, *(ask("__getnewargs__") if has_arguments else ())),
+        ask("__getstate__"),
+        operations.each(m, value) if base is list else None,
+        operations.each(m, ask("items")) if base is dict else None,
+    )
+
+
+# ----- Torch
+
 lookaside(torch_private.log_api_usage)(lambda fn, m, *args: None)
+lookaside(torch_private.is_torch_function_mode_enabled)(lambda fn, m: False)  # the tracer's must not show
+
+# Operations are fused and moved across the ends of a labelled range, so a trace has no place for it.
+lookaside(torch.profiler.record_function.__enter__)(lambda fn, m, label: label)
+lookaside(torch.profiler.record_function.__exit__)(lambda fn, m, label, *error: None)
+
+
+@lookaside(torch.get_default_device)
+def _default_device(fn: Any, m: Tracer) -> Any:
+    return fn()  # every trace is guarded by the caller's default device
+
+
+@lookaside(torch.device.__enter__, torch.device.__exit__)
+def _switch_device(fn: Any, m: Tracer, device: torch.device, *error: Any) -> Any:
+    """Tracing may stop inside the block, where nothing else would take the device off torch's stack."""
+    no_error = (None,) * len(error)
+    result = fn(device, *no_error)
+    m.journal.record(fn, device, *no_error)
+    m.journal.on_undo(*((device.__enter__,) if error else (device.__exit__, None, None, None)))
+    return result
 
 
 @lookaside(*torch_private.HAS_TORCH_FUNCTION)
@@ -188,16 +223,38 @@ def _reset_context(fn: Any, m: Tracer, variable: Any, token: Any) -> None:
 # ----- Callable objects written in C, by their class
 
 
+def _parts(m: Tracer, caller: Any) -> tuple[Any, ...]:
+    """What an object of the `operator` module was made from."""
+    is_outside = m.provenance.find(caller) is not None
+    return m.provenance.poll(type(caller).__reduce__, (caller,), {}) if is_outside else caller.__reduce__()
+
+
 def _getter(fetch: Any) -> Lookaside:
     def call(getter: Any, m: Tracer, value: Any) -> Any:
-        is_outside = m.provenance.find(getter) is not None
-        keys = (
-            m.provenance.poll(type(getter).__reduce__, (getter,), {}) if is_outside else getter.__reduce__()
-        )[1]
-        results = tuple(fetch(m, value, key) for key in keys)
+        results = tuple(fetch(m, value, key) for key in _parts(m, getter)[1])
         return results[0] if len(results) == 1 else results
 
     return call
+
+
+def _call_method(caller: Any, m: Tracer, value: Any) -> Any:
+    maker, args = _parts(m, caller)
+    if isinstance(maker, functools.partial):  # it has keywords
+        return m.invoke(attributes.get(m, value, maker.args[0]), *args, **m.invoke(dict, maker.keywords))
+    return m.invoke(attributes.get(m, value, args[0]), *args[1:])
+
+
+def _dereference(reference: Any, m: Tracer) -> Any:
+    return poll(weakref.ref.__call__, m, reference)
+
+
+def _call_cached(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """The cache answers the prologue's call, so the body and its effects run as often as in eager."""
+    if m.provenance.find(fn) is None:
+        raise Abort("a cached function is made during the call")
+    if fn.cache_info().maxsize == 0:
+        return m.call(attributes.get(m, fn, "__wrapped__"), args, kwargs)
+    return poll(fn, m, *args, **kwargs)
 
 
 def _dotted(m: Tracer, value: Any, path: str) -> Any:
@@ -205,9 +262,9 @@ def _dotted(m: Tracer, value: Any, path: str) -> Any:
 
 
 BY_CLASS: dict[type, Lookaside] = {
-    # The cache answers the prologue's call, so the function's body and its effects run as often as in eager.
-    type(functools.lru_cache(len)): poll,
-    weakref.ref: lambda reference, m: poll(weakref.ref.__call__, m, reference),
+    type(functools.lru_cache(len)): _call_cached,
+    operator.methodcaller: _call_method,
+    weakref.ref: _dereference,
     operator.itemgetter: _getter(operations.get_item),
     operator.attrgetter: _getter(_dotted),
 }

@@ -1,109 +1,88 @@
 """Decide what a call to a function written in C may do while tracing.
 
-C reads containers without asking the interpreter, so whatever it could see is guarded first: the
-arguments are exposed. A function that is not known to be pure is never called.
+Whatever it could see is guarded first: the arguments are exposed. A function that is not known to be
+pure is never called.
 """
 
 from __future__ import annotations
 
+import abc
 import builtins
 import collections
 import functools
+import itertools
 import re
 import types
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sferic.interpreter.frame import MISSING
-from sferic.interpreter.native import is_builtin_class
+from sferic.interpreter.operations import each
 from sferic.ir import torch_private
 from sferic.ir.errors import Abort
+from sferic.ir.tree import leaves
 from sferic.tracing import kinds
+from sferic.tracing.exposure import Exposure
 from sferic.tracing.journal import refill
 from sferic.tracing.provenance import Outside, contents
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
-_PURE_MODULES = {
-    "math",
-    "cmath",
-    "_operator",
-    "operator",
-    "itertools",
-    "_functools",
-    "unicodedata",
-    "_struct",
-    "_abc",
-}
-_PURE_BUILTINS = (
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _ids(*objects: Any) -> frozenset[int]:
+    return frozenset(map(id, objects))
+
+
+_PURE_MODULES = _words(
+    "math cmath _operator operator _functools unicodedata _struct _string _abc _heapq _bisect"
+)
+_PURE_BUILTINS = _words(
     "abs all any ascii bin chr divmod format hash hex len max min oct ord pow repr round sorted sum"
 )
-_PURE = {
-    *(getattr(builtins, name) for name in _PURE_BUILTINS.split()),
-    *(bool, int, float, complex, str, bytes, range, set, frozenset, type, torch.Size, torch.device),
-    *(torch.finfo, torch.iinfo),
-}
+_PURE_NUMPY = _words(
+    "all any arange argmax argmin argsort around array asarray clip cumprod cumsum diff linspace max mean "
+    "min prod round sort sum zeros"
+)
+_PURE = _ids(
+    *(getattr(builtins, name) for name in _PURE_BUILTINS),
+    *(bool, int, float, complex, str, bytes, range, set, frozenset, type, itertools.groupby),
+    *(torch.Size, torch.device, torch.finfo, torch.iinfo),
+)
+# Pure but for their first argument, which must have been made during the call.
+_CHANGING_FIRST_ARGUMENT = re.compile(r"_?heap|insort|_count_elements|_abc_register")
 # These look at the elements of their arguments, and not into them.
-_SHALLOW = {
+_SHALLOW = _ids(
     *(iter, next, list, tuple, dict, zip, enumerate, reversed, map, filter),
     *(collections.OrderedDict, collections.defaultdict, collections.deque, types.MappingProxyType),
-}
+)
 # These only keep their arguments.
-_KEEPING = {
+_KEEPING = _ids(
     *(object, slice, property, classmethod, staticmethod, functools.partial, types.MethodType),
     *(types.SimpleNamespace, types.CellType, types.GenericAlias),
-}
-_FORMATTING = {
-    "repr",
-    "str",
-    "ascii",
-    "format",
-    "format_map",
-    "mod",
-    "__mod__",
-    "__repr__",
-    "__str__",
-    "__format__",
-}
-_FORMAT_HOOKS = ("__repr__", "__str__", "__format__")
-_VALUE_HOOKS = ("__eq__", "__hash__", "__lt__", "__gt__", "__index__", "__float__", "__int__")
+)
+_COMPARISON_KEY = type(functools.cmp_to_key(lambda a, b: 0))
+_RESUMABLE = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+
+_FORMATTING = _words("repr str ascii format format_map mod __mod__ __repr__ __str__ __format__")
+_COMPARISONS = _words("__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __hash__")
+# Methods of objects, classes and functions that depend on nothing that can change.
+_STATELESS = _FORMATTING | _COMPARISONS | _words("__init__ __get__ __subclasscheck__ __or__ __ror__ mro")
 
 # Methods of containers, by how far they look into the container and their other arguments.
-_COMPARING = {
-    "__eq__",
-    "__ne__",
-    "__lt__",
-    "__le__",
-    "__gt__",
-    "__ge__",
-    "__hash__",
-    "index",
-    "count",
-    "remove",
-    "sort",
-}
-_KEYED = {"__getitem__", "get", "__contains__", "__setitem__", "__delitem__", "pop", "setdefault"}
-_APPENDING = {"append", "appendleft", "add", "extend", "extendleft", "__iadd__"}
-_CHANGING = {
-    *("__setitem__", "__delitem__", "__init__", "__imul__", "__ior__", "__iand__", "__isub__", "__ixor__"),
-    *(
-        "pop",
-        "popleft",
-        "popitem",
-        "insert",
-        "remove",
-        "discard",
-        "clear",
-        "sort",
-        "reverse",
-        "rotate",
-        "update",
-    ),
-    *("move_to_end", "difference_update", "intersection_update", "symmetric_difference_update"),
-}
+_COMPARING = _COMPARISONS | _words("index count remove sort __contains__")
+_KEYED = _words("__getitem__ get __contains__ __setitem__ __delitem__ pop setdefault")
+_APPENDING = _words("append appendleft add extend extendleft __iadd__")
+_CHANGING = _words(
+    "__setitem__ __delitem__ __init__ __imul__ __ior__ __iand__ __isub__ __ixor__ pop popleft popitem insert "
+    "remove discard clear sort reverse rotate update move_to_end difference_update intersection_update "
+    "symmetric_difference_update"
+)
 
 _TORCH_QUERY = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[a-zA-Z]")
 _TORCH_OPERATOR_MODULES = {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
@@ -125,97 +104,84 @@ def is_torch_operator(fn: Any) -> bool:
 _TENSOR_TYPE = type(torch.FloatTensor)
 
 
+def _is_pure(maker: Any, module: str, name: str) -> bool:
+    if id(maker) in _PURE or type(maker).__name__ == "ufunc" or kinds.is_numpy_scalar_class(maker):
+        return True
+    is_function = isinstance(maker, (type, types.BuiltinFunctionType))  # an instance has its class's module
+    return name in _PURE_NUMPY if module == "numpy" else is_function and module in _PURE_MODULES
+
+
+def _is_exception_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
 class Natives:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._provenance, self._journal = tracer, tracer.provenance, tracer.journal
+        self._exposure = Exposure(tracer)
+        self._journal.on_undo(tracer.halt)
+
+    def expose(self, value: Any, formats: bool = False) -> None:
+        """Guard all that C could learn from the value by comparing, converting or formatting it."""
+        self._exposure.deeply(value, formats)
+
+    def expose_key(self, key: Any) -> None:
+        self.expose(key)
+        for part in key if type(key) is tuple else (key,):
+            self._provenance.distinguish(part)
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner, name = getattr(fn, "__objclass__", None), getattr(fn, "__name__", "")
         if is_torch_operator(fn):
+            if name.endswith("etitem__") and any(type(leaf).__name__ == "ndarray" for leaf in leaves(args)):
+                raise Abort("a tensor is indexed with a NumPy array")
             return self._tracer.call_torch(fn, args, kwargs)
         if owner is not None and args and type(fn) is not types.ClassMethodDescriptorType:
             return self._call_method(fn, name, args, kwargs)
         bound_to = getattr(fn, "__self__", None) if type(fn) is types.BuiltinFunctionType else None
         maker = bound_to if isinstance(bound_to, type) else fn  # `tuple` for `tuple.__new__`
         module = getattr(maker, "__module__", None) or ""
-        if maker in _KEEPING or name == "__class_getitem__" or _is_exception_class(maker):
+        is_hook = name in ("__class_getitem__", "__init_subclass__", "__subclasshook__", "__prepare__")
+        if id(maker) in _KEEPING or is_hook or _is_exception_class(maker):
             return fn(*args, **kwargs)
-        if maker in _SHALLOW or module == "itertools":
-            self._expose_shallowly(args)
+        if type(fn) is _COMPARISON_KEY and self._provenance.find(fn) is None:
             return fn(*args, **kwargs)
-        if maker in _PURE or module in _PURE_MODULES or type(fn).__name__ == "ufunc":
-            self.expose((args, kwargs), formats=name in _FORMATTING)
-            return fn(*map(self._exposing, args), **kwargs)
+        if fn is abc.ABCMeta.__subclasscheck__:  # `register` can change the answer
+            is_outside = all(map(self._provenance.find, args))
+            return fn(*args) or (is_outside and self._provenance.poll(fn, args, {}))
+        if maker is itertools.chain and name == "from_iterable" and len(args) == 1:
+            return fn(each(self._tracer, row) for row in each(self._tracer, args[0]))
+        if _is_pure(maker, module, name) or (module, name) == ("_collections", "_count_elements"):
+            return self._call_pure(fn, maker, name, args, kwargs)
+        if id(maker) in _SHALLOW or (module == "itertools" and callable(fn)):
+            self._exposure.shallowly((*args, *(v for k, v in kwargs.items() if k == "iterable")))
+            return fn(*args, **kwargs)
         if module.startswith("torch") and _TORCH_QUERY.match(name) and all(map(kinds.is_value, args)):
             return self._provenance.poll(fn, args, kwargs)
         if not callable(fn):
             return fn()  # raises
         raise Abort(f"{describe(fn)} is written in C, and may have effects or differ from call to call")
 
-    # ----- Exposing
+    def _call_pure(self, fn: Any, maker: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if _CHANGING_FIRST_ARGUMENT.match(name) and (not args or self._provenance.find(args[0])):
+            raise Abort(f"{describe(fn)} changes an object from outside the call")
+        if maker is type and len(args) >= 3:
+            self._refuse_class_hooks(*args[-2:])
+            self._exposure.shallowly(args)
+            return fn(*args, **kwargs)
+        if fn is hash and args:
+            self._exposure.address(args[0])
+        self.expose((args, kwargs), formats=name in _FORMATTING)
+        lazily = self._exposure.lazily
+        return fn(*map(lazily, args), **{key: lazily(value) for key, value in kwargs.items()})
 
-    def _expose_shallowly(self, values: Any) -> None:
-        for value in values:
-            outside = self._provenance.find(value)
-            if outside is not None and kinds.container_base(value):
-                self._provenance.read_all(outside)
-            elif outside is not None and not isinstance(value, (tuple, frozenset, torch.Tensor)):
-                self._refuse_hidden_state(value)
-
-    def _refuse_hidden_state(self, value: Any) -> None:
-        cls = type(value)
-        hooks = (
-            self._tracer.lookup(cls, name) for name in ("__iter__", "__getitem__", "__float__", "__index__")
-        )
-        if not isinstance(value, (type, str, int, float)) and any(
-            hasattr(hook, "__objclass__") for hook in hooks
-        ):
-            raise Abort(f"a {cls.__name__} from outside the call has state that cannot be guarded")
-
-    def expose(self, value: Any, formats: bool = False, seen: dict[int, Any] | None = None) -> None:
-        """Guard all that C could learn from the value by comparing, converting or formatting it."""
-        if kinds.is_value(value):
-            return
-        seen = {} if seen is None else seen
-        if id(value) in seen:
-            return
-        seen[id(value)] = value
-        self._expose_shallowly([value])
-        if isinstance(value, (tuple, frozenset)):
-            parts: Any = list((tuple if isinstance(value, tuple) else frozenset).__iter__(value))
-        elif kinds.container_base(value):
-            parts = [
-                part for item in contents(value) for part in (item if isinstance(value, dict) else [item])
-            ]
-        elif type(value) in _VIEWS:
-            parts = list(value)
-        else:
-            parts = self._state_of(value, formats)
-        for part in parts:
-            self.expose(part, formats, seen)
-
-    def _state_of(self, value: Any, formats: bool) -> list[Any]:
-        if kinds.is_tensor(value):
-            return []
-        self._provenance.distinguish(value)
-        if type(value) is slice:
-            return [value.start, value.stop, value.step]
-        if is_builtin_class(type(value)) or kinds.is_pinned(value):
-            return []
-        # C will run these methods natively, and they can be expected to read the object's own attributes.
-        if any(self._tracer.override(value, name) for name in (_FORMAT_HOOKS if formats else _VALUE_HOOKS)):
-            return [self._tracer.instance_dict(value), *self._tracer.slot_values(value)]
-        return []
-
-    def _exposing(self, value: Any) -> Any:
-        """An iterator's items cannot be exposed before they exist."""
-        is_iterator = is_builtin_class(type(value)) and isinstance(value, Iterator)
-        return (self.expose(item) or item for item in value) if is_iterator else value  # type: ignore[func-returns-value]
-
-    def expose_key(self, key: Any) -> None:
-        self.expose(key)
-        for part in key if type(key) is tuple else (key,):
-            self._provenance.distinguish(part)
+    def _refuse_class_hooks(self, bases: Any, namespace: Any) -> None:
+        """Making a class runs these natively. The standard library's change only the new class."""
+        hooks = [self._tracer.lookup(base, "__init_subclass__") for base in bases]
+        hooks += [self._tracer.override(entry, "__set_name__") for entry in dict.values(namespace)]
+        for hook in (getattr(hook, "__func__", hook) for hook in hooks):
+            if type(hook) is types.FunctionType and hook.__module__ not in ("typing", "enum", "functools"):
+                raise Abort(f"making a class calls {describe(hook)}")
 
     # ----- Methods
 
@@ -226,27 +192,27 @@ class Natives:
         is_keyed = issubclass(owner, (dict, types.MappingProxyType)) and name in _KEYED and len(args) > 1
         if is_keyed or (issubclass(owner, (set, frozenset)) and name in ("add", "discard", "__contains__")):
             self.expose_key(args[1])
-        elif name in _FORMATTING or name in _COMPARING or name == "__contains__" or not is_container:
+        elif name in _FORMATTING or name in _COMPARING or not is_container:
             if name != "__init__" and owner not in _RESUMABLE:
                 self.expose((args, kwargs), formats=name in _FORMATTING)
+                kwargs = {key: self._exposure.lazily(value) for key, value in kwargs.items()}
+            if fn is object.__hash__:
+                self._exposure.address(receiver)
         elif issubclass(owner, (set, frozenset)):
             self.expose(args[1:])
         elif name not in ("append", "appendleft", "insert"):
-            self._expose_shallowly(args[1:] if name != "__setitem__" or type(args[1]) is slice else args[1:2])
+            is_one_item = name == "__setitem__" and type(args[1]) is not slice
+            self._exposure.shallowly(args[1:2] if is_one_item else args[1:])
 
-        if outside is None or issubclass(owner, (tuple, frozenset, str, int, float)):
+        if outside is None or issubclass(owner, (tuple, frozenset, *kinds.SCALAR_BASES)):
             return fn(*args, **kwargs)
+        if is_keyed:
+            return self._call_keyed(outside, fn, name, args, kwargs)
         if is_container:
-            return (self._call_keyed if is_keyed else self._call_on_container)(
-                outside, fn, name, args, kwargs
-            )
+            return self._call_on_container(outside, fn, name, args, kwargs)
         if owner is type and name in ("__setattr__", "__delattr__"):
             return self._tracer.write_class_attribute(*args)
-        if owner in (object, type, types.FunctionType) and name not in (
-            "__setattr__",
-            "__delattr__",
-            "__reduce_ex__",
-        ):
+        if owner in (object, type, types.FunctionType) and name in _STATELESS:
             return fn(*args, **kwargs)
         raise Abort(f"{describe(fn)} is called on an object from outside the call")
 
@@ -257,7 +223,10 @@ class Natives:
             changes = found is MISSING if name == "setdefault" else found is not MISSING and name in _CHANGING
             if not changes:
                 return fn(*args, **kwargs)
-        self._journal.before_change(mapping)
+        if name in ("__setitem__", "setdefault"):
+            self._journal.before_setting(mapping, key)
+        else:
+            self._journal.before_change(mapping)
         result = fn(*args, **kwargs)
         mapping.known.add(key)
         self._journal.record(fn, *args, **kwargs)
@@ -270,8 +239,12 @@ class Natives:
             self._provenance.read_length(container)
         elif name in _APPENDING and len(args) == 2:
             # Needs no guard on the contents, so a growing log causes no recompilation.
-            args = (args[0], args[1] if name in ("append", "appendleft", "add") else list(args[1]))
-            self._journal.before_change(container)
+            is_one_item = name in ("append", "appendleft", "add")
+            args = (args[0], args[1] if is_one_item else list(args[1]))
+            if fn.__objclass__ is list:
+                self._journal.before_appending(container, [args[1]] if is_one_item else args[1])
+            else:
+                self._journal.before_change(container)
             self._journal.record(fn, *args)
         else:
             self._provenance.read_all(container)
@@ -282,11 +255,3 @@ class Natives:
             return fn(*args, **kwargs)
         finally:
             self._journal.record(refill, container.value, contents(container.value))
-
-
-_VIEWS = {type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items())}  # type: ignore[var-annotated]
-_RESUMABLE = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
-
-
-def _is_exception_class(value: Any) -> bool:
-    return isinstance(value, type) and issubclass(value, BaseException)

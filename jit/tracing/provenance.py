@@ -125,6 +125,8 @@ class Provenance:
         for cls in mro(type(value)):
             for name in kinds.PARTS.get(cls, ()):
                 self.read_field(value, name)
+            if cls in kinds.SCALAR_BASES:
+                self.check("{}({}) == {}", cls.__repr__, source, cls.__repr__(value), label="{1} is {2}")
         if isinstance(value, (tuple, frozenset)):
             base: Any = tuple if isinstance(value, tuple) else frozenset
             items = (

@@ -91,7 +91,7 @@ _INTRINSICS: dict[str, Any] = {
     "TYPEVAR_WITH_CONSTRAINTS": lambda m, name, options: typing.TypeVar(name, *m.invoke(options)),
     "PARAMSPEC": lambda m, name: typing.ParamSpec(name),
     "TYPEVARTUPLE": lambda m, name: typing.TypeVarTuple(name),
-    "SUBSCRIPT_GENERIC": lambda m, parameters: typing.Generic.__class_getitem__(parameters),  # type: ignore[attr-defined]
+    "SUBSCRIPT_GENERIC": lambda m, parameters: typing.Generic.__class_getitem__(parameters),
     "SET_FUNCTION_TYPE_PARAMS": _with_type_parameters,
 }
 

@@ -28,8 +28,13 @@ replaces(2, "BINARY_SUBSCR")(lambda m, i, container, key: operations.get_item(m,
 replaces(3, "BINARY_SLICE")(
     lambda m, i, container, *bounds: operations.get_item(m, container, slice(*bounds))
 )
-opcode("STORE_SUBSCR")(lambda f, i: operations.set_item(f.machine, *f.pop(2), f.stack.pop()))
 opcode("DELETE_SUBSCR")(lambda f, i: operations.delete_item(f.machine, *f.pop(2)))
+
+
+@opcode("STORE_SUBSCR")
+def store_subscript(f: Frame, i: Instruction) -> None:
+    value, container, key = f.pop(3)
+    operations.set_item(f.machine, container, key, value)
 
 
 @opcode("STORE_SLICE")

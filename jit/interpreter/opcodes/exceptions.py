@@ -9,6 +9,7 @@ from sferic.interpreter.bytecode import Instruction
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.native import mro
 from sferic.interpreter.opcodes.table import opcode, replaces
+from sferic.ir.errors import Abort
 
 if TYPE_CHECKING:
     from sferic.interpreter.machine import Machine
@@ -37,6 +38,8 @@ def raise_varargs(f: Frame, i: Instruction) -> None:
         _reraise(f, RuntimeError("No active exception to reraise") if handled is None else handled)
     value, *causes = f.pop(i.arg)
     error = _instance(m, value, "exceptions")
+    if isinstance(error, m.uncatchable):
+        raise Abort(f"the program raises {type(error).__name__}")
     for cause in causes:
         error.__cause__ = None if cause is None else _instance(m, cause, "exception causes")
     if m.handled_exception() not in (None, error):

@@ -30,7 +30,7 @@ def opcode(*names: str) -> Callable[[Handler], Handler]:
 
 
 def replaces(count: int, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register `fn(machine, instruction, *operands)` for opcodes that pop their operands and push one result."""
+    """Register `fn(machine, instruction, *operands)` for opcodes that pop operands and push one result."""
 
     def register(fn: Callable[..., Any]) -> Callable[..., Any]:
         opcode(*names)(lambda f, i: f.stack.append(fn(f.machine, i, *f.pop(count))))

@@ -1,0 +1,134 @@
+"""Printing, logging and warning: effects that wait for the epilogue, where tensors have values."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import types
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.interpreter import operations
+from sferic.interpreter.attributes import real_dict
+from sferic.interpreter.frame import Frame
+from sferic.ir.errors import Abort
+from sferic.ir.tree import leaves, rebuild_tuple
+from sferic.tracing import kinds
+from sferic.tracing.provenance import contents
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+class Formatted:
+    """What an object looked like when it was printed."""
+
+    def __init__(self, as_str: str, as_repr: str) -> None:
+        self._str, self._repr = as_str, as_repr
+
+    def __str__(self) -> str:
+        return self._str
+
+    def __repr__(self) -> str:
+        return self._repr
+
+
+def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
+    """Something that the epilogue formats as the value looks now."""
+    if kinds.is_tensor(value):
+        m.printed.append((m.recorder.proxy(value), len(m.recorder.bound_symbols)))
+        return value
+    if kinds.is_value(value):
+        return value
+    if id(value) in enclosing:
+        raise Abort("a container that holds itself is printed or logged")
+    inner = functools.partial(_snapshot, m, enclosing=(*enclosing, id(value)))
+    if isinstance(value, tuple) and not real_dict(value):
+        return rebuild_tuple(type(value), list(map(inner, tuple.__iter__(value))))
+    if m.provenance.find(value) is not None:  # the epilogue repeats the changes to it in order
+        m.natives.expose(value)
+        for tensor in leaves(value, torch.Tensor):
+            inner(tensor)
+        return value
+    if type(value) is list:
+        return list(map(inner, value))
+    if type(value) is dict:
+        return {key: inner(item) for key, item in contents(value)}
+    return Formatted(operations.to_text(m, str, value), operations.to_text(m, repr, value))
+
+
+def _print(m: Tracer, /, *values: Any, **options: Any) -> None:
+    if options.get("file") is not None and m.provenance.find(options["file"]) is None:
+        raise Abort("`print` writes to an object made during the call")
+    m.journal.record(print, *(_snapshot(m, value) for value in values), **options)
+
+
+def _caller(m: Tracer, stacklevel: int) -> Frame:
+    frame = m.frame
+    assert frame is not None
+    while frame.code.co_filename == logging.__file__ and frame.caller is not None:
+        frame = frame.caller
+    for _ in range(stacklevel - 1):
+        frame = frame.caller or frame
+    return frame
+
+
+def _calling_from(frame: Frame) -> Callable[..., Any]:
+    """A function that calls its first argument, and that `logging` takes for the frame's current line."""
+    code, line = frame.code, frame.instruction.line
+    template = (lambda fn, *args, **kwargs: fn(*args, **kwargs)).__code__
+    place = template.replace(co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=line)
+    function = types.FunctionType(place, {})
+    function.__qualname__ = "log"
+    return function
+
+
+def _log(m: Tracer, logger: Any, level: int, message: Any, args: Any, /, **options: Any) -> None:
+    if options.get("exc_info") or options.get("stack_info"):
+        raise Abort("an exception or the stack is logged")
+    call = _calling_from(_caller(m, options.pop("stacklevel", 1)))
+    m.journal.record(call, _emit, logger, level, _snapshot(m, message), _snapshot(m, args), **options)
+
+
+def _warn(m: Tracer, /, message: Any, category: Any = None, stacklevel: int = 1, *_: Any, **__: Any) -> None:
+    frame, category = _caller(m, stacklevel), type(message) if isinstance(message, Warning) else category
+    text, category = operations.to_text(m, str, message), category or UserWarning
+    where = frame.code.co_filename, frame.instruction.line
+    if m.provenance.poll(_is_error, (text, category, frame.globals.get("__name__", ""), where[1]), {}):
+        raise message if isinstance(message, Warning) else m.invoke(category, message)
+    m.journal.record(_warn_from, text, category, *where, frame.globals)
+
+
+def _is_error(text: str, category: type[Warning], module: str, line: int) -> bool:
+    """Whether the filters turn this warning into an exception."""
+
+    def matches(pattern: Any, subject: str) -> bool:
+        return pattern is None or bool(pattern == subject if type(pattern) is str else pattern.match(subject))
+
+    for action, texts, base, modules, number in warnings.filters:
+        if (
+            issubclass(category, base)
+            and number in (0, line)
+            and matches(texts, text)
+            and matches(modules, module)
+        ):
+            return action == "error"
+    return False
+
+
+def _warn_from(text: str, category: type[Warning], filename: str, line: int, globals_: Any) -> None:
+    registry = globals_.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(text, category, filename, line, globals_.get("__name__"), registry)
+
+
+_emit = logging.Logger._log  # what `info` and its kin call once they know that the level is enabled
+
+LOOKASIDES: dict[Any, Callable[..., Any]] = {
+    print: _print,
+    _emit: _log,
+    logging.basicConfig: lambda m, **options: m.journal.record(logging.basicConfig, **options),
+    warnings.warn: _warn,
+}
