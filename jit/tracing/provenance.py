@@ -26,6 +26,7 @@ from sferic.tracing import kinds
 from sferic.tracing.sources import Source
 
 _TRANSPARENT_KEYS = {"_modules", "_parameters", "_buffers"}
+_HAS_TYPE = "type({}) is {}"
 _SUBSCRIPTABLE = (dict, collections.OrderedDict, types.MappingProxyType)
 
 
@@ -58,6 +59,7 @@ class Provenance:
         self._presence: dict[tuple[int, Any], Source] = {}
         self._polled: set[Any] = set()
         self._implied: set[Source] = set()
+        self._absences: dict[Outside, list[Source]] = collections.defaultdict(list)  # guards of missing names
         self._distinguished: set[type] = set()
 
     def check(self, template: str, *operands: Any, label: str | None = None) -> Source:
@@ -101,7 +103,7 @@ class Provenance:
         elif id(value) in self._outside and kind not in (tuple, frozenset):
             self.check("{} is {}", source, self._outside[id(value)].source)
         else:
-            self.check("type({}) is {}", source, kind)
+            self.check(_HAS_TYPE, source, kind)
             self._outside.setdefault(id(value), Outside(value, source))
             self._adopt_parts(value, source)
         return value
@@ -240,6 +242,8 @@ class Provenance:
             negation = "not " if value is MISSING else ""
             test = "{} %sin {}" if type(mapping) in _SUBSCRIPTABLE else "{} %sin dict.keys({})"
             self._presence[id(mapping), key] = self.check(test % negation, operand, outside.source)
+            if value is MISSING and type(key) is str and type(mapping) in _SUBSCRIPTABLE:
+                self._absences[outside].append(self.guards[-1])
         return value
 
     def _item(self, mapping: Outside, key: Any, operand: Any) -> Source:
@@ -263,6 +267,9 @@ class Provenance:
                 self.check("{}({}) == {}", base.__len__, outside.source, size, label="len({1}) == {2}")
             elif size:
                 self.check("len({}) == {}", outside.source, size)
+            elif (last := self.guards[-1]).template == _HAS_TYPE and last.operands[0] is outside.source:
+                operands = *self.guards.pop().operands, outside.source  # as for a module's hooks
+                self.check(f"{_HAS_TYPE} and not {{}}", *operands, label="{0} is an empty {1}")
             else:
                 self.check("not {}", outside.source, label="{0} is empty")
 
@@ -306,7 +313,23 @@ class Provenance:
             if len(sources) > 1 and any(type(source) is Source for source in sources):
                 template = f"len(set(map(id, ({'{}, ' * len(sources)})))) == {len(sources)}"
                 self.check(template, *sources, label=f"no {identifier(cls.__name__)} is reached in two ways")
-        return [guard for guard in self.guards if guard not in self._implied]
+        merged = {}
+        for outside, guards in self._absences.items():
+            if len(guards) > 1 and (replacement := _all_absent(outside, guards)) is not None:
+                merged[guards[0]] = replacement
+                self._implied.update(guards[1:])
+        return [merged.get(guard, guard) for guard in self.guards if guard not in self._implied]
+
+
+def _all_absent(mapping: Outside, guards: list[Source]) -> Source | None:
+    """One guard that implies all of these, each of which says that the mapping lacks a name."""
+    names = tuple(guard.operands[0] for guard in guards)
+    if type(mapping.source) is Constant:  # a class's attributes, or a module's
+        lacks = Constant(mapping.value.keys().isdisjoint, f"{mapping.source.hint} lack")
+        return Source("{}({})", lacks, names, label="{0} {1}")
+    if not mapping.is_namespace and not mapping.value and mapping.original is None:
+        return Source("not {}", mapping.source, label="{0} is empty")
+    return None
 
 
 def _finds_directly(cls: type, name: str, descriptor: Any) -> bool:
@@ -317,16 +340,17 @@ def _finds_directly(cls: type, name: str, descriptor: Any) -> bool:
 
 
 def check_tensor(provenance: Provenance, tensor: torch.Tensor, source: Source) -> None:
-    layout = [
-        ("{}.shape == {}", tuple(tensor.shape)),
-        ("{}.stride() == {}", tensor.stride()),
-        ("{}.dtype is {}", tensor.dtype),
-        ("{}.is_cpu is {}", True) if tensor.is_cpu else ("{}.device == {}", tensor.device),
-        ("{}.requires_grad is {}", tensor.requires_grad),
-        ("{}.is_neg() is {}", tensor.is_neg()),
-        *[("{}.is_conj() is {}", tensor.is_conj())] * tensor.is_complex(),
-        *[("{}.layout is {}", tensor.layout)]
-        * (not any(tensor.stride())),  # sparse tensors have zero strides
-    ]
-    for template, expected in layout:
-        provenance.check(template, source, expected)
+    provenance.check("{}.shape == {}", source, tuple(tensor.shape))
+    provenance.check("{}.stride() == {}", source, tensor.stride())
+    provenance.check("{}.dtype is {}", source, tensor.dtype)
+    flags = {"requires_grad": tensor.requires_grad, "is_neg()": tensor.is_neg()}
+    if tensor.is_cpu:
+        flags["is_cpu"] = True
+    else:
+        provenance.check("{}.device == {}", source, tensor.device)
+    if tensor.is_complex():
+        flags["is_conj()"] = tensor.is_conj()
+    for flag, value in flags.items():
+        provenance.check(f"{'' if value else 'not '}{{}}.{flag}", source, label=f"{{0}}.{flag} is {value}")
+    if not any(tensor.stride()):  # sparse tensors have zero strides
+        provenance.check("{}.layout is {}", source, tensor.layout)

@@ -75,10 +75,9 @@ class PrologueBuilder:
 
     def build(self) -> Trace:
         for number, guard in enumerate(self._guards):
-            template, operands = self._flatten(guard)
-            self._add(
-                template_symbol("guard", f"if not ({template}): return {{}}").bind(*operands, number), guard
-            )
+            template, operands = self._flatten(guard, self._private_operand(guard))
+            symbol = template_symbol("guard", f"if not ({template}): return {{}}")
+            self._add(symbol.bind(*operands, number), guard)
         results = tuple(self._proxy(source) for source in self._results)
         origin = "Made by the interpreter: checks all that the computation assumed, and finds its inputs"
         return Trace(
@@ -96,15 +95,31 @@ class PrologueBuilder:
             self._add(template_symbol("load", template).bind(*operands, output=self._proxies[source]), source)
         return self._proxies[source]
 
-    def _flatten(self, source: Source) -> tuple[str, list[Any]]:
-        """An operand that is used once is written in place; one that is shared gets a variable."""
-        holes, operands = [], []
+    def _private_operand(self, guard: Source) -> Source | None:
+        """The first operand, if this guard uses it more than once and nothing else uses it."""
+        first = guard.operands[0] if guard.operands else None
+        if type(first) is not Source or first in self._proxies:
+            return None
+        return first if 1 < sum(operand is first for operand in guard.operands) == self._uses[first] else None
+
+    def _flatten(self, source: Source, private: Source | None = None) -> tuple[str, list[Any]]:
+        """An operand that is used once is written in place; one that is shared gets a variable.
+
+        All private operands share one variable, since every variable past the 256th is slower to reach.
+        """
+        holes: list[str] = []
+        operands = []
         for operand in source.operands:
-            if type(operand) is Source and self._uses[operand] == 1 and operand not in self._proxies:
+            if type(operand) is not Source:
+                holes.append("{}")
+                operands.append(operand)
+            elif operand is private and holes:
+                holes.append("_")
+            elif operand is private or (self._uses[operand] == 1 and operand not in self._proxies):
                 template, inner = self._flatten(operand)
-                holes.append(template)
+                holes.append(f"(_ := {template})" if operand is private else template)
                 operands += inner
             else:
                 holes.append("{}")
-                operands.append(self._proxy(operand) if type(operand) is Source else operand)
+                operands.append(self._proxy(operand))
         return source.template.format(*holes), operands
