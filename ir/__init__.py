@@ -4,7 +4,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.verifier import verify
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy
 from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.trace import Trace
 
@@ -12,6 +12,7 @@ __all__ = [
     "BoundSymbol",
     "InvalidTraceError",
     "Proxy",
+    "SubclassTensorProxy",
     "Symbol",
     "TensorProxy",
     "Trace",

@@ -11,5 +11,17 @@ class Abort(BaseException):
     """Ends a tracing attempt. It is no Exception, so that the traced program cannot catch it."""
 
 
+class BrokenSubclassError(RuntimeError):
+    """A tensor subclass does not keep the protocol of `__tensor_flatten__` and `__tensor_unflatten__`."""
+
+
+class Refusal(Abort):
+    """Ends a tracing attempt with an error for the user, where running eagerly would hide a mistake."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
 class InvalidTraceError(RuntimeError):
     """A pass or an executor made a trace that breaks the IR's rules."""

@@ -15,6 +15,7 @@ class Mode(NamedTuple):
     grad: bool
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    checkpoint: int = 0  # the number of the activation checkpoint that the operator is in, if any
 
     @classmethod
     def current(cls) -> Mode:

@@ -21,10 +21,11 @@ import torch
 from sferic.ir.exits import geometry, guard
 from sferic.ir.layout import Layout, Shape, Size
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.subclasses import tensor_subclass_ctor
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.tree import leaves
 
-__all__ = ["geometry", "guard"]
+__all__ = ["geometry", "guard", "tensor_subclass_ctor"]
 
 _collected: contextvars.ContextVar[list[BoundSymbol] | None] = contextvars.ContextVar("prims", default=None)
 

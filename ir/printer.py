@@ -132,25 +132,33 @@ class Printer:
     def function(self, trace: Trace, depth: int = 0) -> list[Line]:
         """The lines of the function, each with the bound symbol that it prints."""
         trace.name_proxies()
-        lines: list[Line] = [(line, None) for line in (f"# {trace.origin}", *self._signature(trace))]
+        lines: list[Line] = [(line, None) for line in (f"# {_comment(trace.origin)}", *self._signature(trace))]
         contexts: list[str] = []
-        for bound in trace.bound_symbols:
+        for bound in trace.bound_symbols[:-1]:
             if bound.mode is not None and trace.mode is not None:
                 wanted = [] if bound.mode == trace.mode else bound.mode.contexts_from(trace.mode)
                 if wanted and wanted != contexts:
                     lines.append((f"{_INDENT}with {', '.join(wanted)}:", bound))
                 contexts = wanted
-            indent = _INDENT * (2 if contexts and bound is not trace.bound_symbols[-1] else 1)
+            indent = _INDENT * (2 if contexts else 1)
             lines.append((indent + self.statement(bound), bound))
             lines += [(f"{indent}# {line}", None) for line in self._subsymbols(bound, depth)]
-        return lines
+        return lines + [(_INDENT + line, trace.bound_symbols[-1]) for line in self._return(trace)]
 
     def _signature(self, trace: Trace) -> list[str]:
+        notes = [", ".join(filter(None, (a.describe() and repr(a), trace.roles.get(a)))) for a in trace.args]
         one_line = f"def {trace.name}({self.arguments(trace.args)}):"
         if len(one_line) <= _WIDTH:
-            return [one_line, *(f"{_INDENT}# {arg!r}" for arg in trace.args if arg.describe())]
-        lines = [f"{_INDENT}{a.name}," + (f"  # {a!r}" if a.describe() else "") for a in trace.args]
+            return [one_line, *(f"{_INDENT}# {_comment(note)}" for note in notes if note)]
+        lines = [f"{_INDENT}{a.name}," + (note and f"  # {_comment(note)}") for a, note in zip(trace.args, notes)]
         return [f"def {trace.name}(", *lines, "):"]
+
+    def _return(self, trace: Trace) -> list[str]:
+        one_line, values = self.statement(trace.bound_symbols[-1]), trace.output
+        if type(values) is not tuple or (len(one_line) <= _WIDTH and not trace.result_roles):
+            return [one_line]
+        notes = [f"  # {_comment(role)}" for role in trace.result_roles] or [""] * len(values)
+        return ["return (", *(f"{_INDENT}{self.value(value)},{note}" for value, note in zip(values, notes)), ")"]
 
     def _subsymbols(self, bound: BoundSymbol, depth: int) -> list[str]:
         lines = []
@@ -158,6 +166,11 @@ class Printer:
             lines.append(f"  {self.statement(subsymbol)}")
             lines += [f"  {line}" for line in self._subsymbols(subsymbol, depth - 1)]
         return lines
+
+
+def _comment(text: str) -> str:
+    """Users' names may hold line breaks, which would end a comment."""
+    return text if text.isprintable() else ascii(text)
 
 
 _devices: dict[torch.device, torch.device] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from sferic.ir.layout import Layout, Shape, Size
@@ -81,3 +83,39 @@ class TensorProxy(Proxy):
 
     def describe(self) -> str:
         return str(self.layout)
+
+
+class SubclassTensorProxy(Proxy):
+    """An instance of a tensor wrapper subclass, whose data lives in its `inner` tensors.
+
+    `attributes` are its other attributes. `construction` is the call that makes it when the trace runs,
+    if the class has one that is known to give the same instance.
+    """
+
+    __slots__ = ("attributes", "cls", "construction", "inner", "layout")
+    prefix = "t"
+
+    def __init__(self, cls: type, layout: Layout, inner: dict[str, Any], attributes: dict[str, Any]) -> None:
+        super().__init__()
+        self.cls, self.layout, self.inner, self.attributes = cls, layout, inner, attributes
+        self.construction: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("shape", "dtype", "device"):
+            return getattr(self.layout, name)
+        if name not in self.__slots__ and name in (members := self.attributes | self.inner):
+            return members[name]
+        raise AttributeError(name)
+
+    def describe(self) -> str:
+        return str(self.layout)
+
+
+def with_inner(proxies: Any) -> list[Proxy]:
+    """The proxies, each followed by those of its inner tensors, at any depth."""
+    found = []
+    for proxy in proxies:
+        found.append(proxy)
+        if isinstance(proxy, SubclassTensorProxy):
+            found += with_inner(proxy.inner.values())
+    return found

@@ -50,6 +50,7 @@ class Symbol:
 
     It prints as a call of `path` if it has one (`torch.add`), else as a call of `name`, unless
     `syntax` spells it in another way. `executor` is set once an executor has claimed it.
+    A symbol that `runs_users_code` stands only in the first trace; later ones have its subsymbols.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Symbol:
     path: str | None = None
     syntax: Callable[[Printer, BoundSymbol], str] | None = None
     executor: Named | None = None
+    runs_users_code: bool = False
 
     def bind(self, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
         return BoundSymbol(self, args, kwargs, output)

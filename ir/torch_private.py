@@ -113,3 +113,77 @@ def set_metadata(wrapper: torch.Tensor, memory: Any, offset: int, shape: Any, st
 
 def has_meta_kernel(op: OpOverload) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta"))
+
+
+# ----- Tensor subclasses
+
+no_subclass_function = _C.DisableTorchFunctionSubclass
+is_subclass_function_enabled = _C._is_torch_function_enabled
+
+
+def has_dispatch_handler(cls: type) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def correct_aliasing() -> Any:
+    from torch.utils._python_dispatch import return_and_correct_aliasing
+
+    return return_and_correct_aliasing
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+# ----- Autograd
+
+no_autocast = _C._DisableAutocast
+
+
+def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+    """The shape, dtype and device of the gradient that a node expects for one of its forward results."""
+    expected = node._input_metadata[slot]
+    return tuple(expected.shape), expected.dtype, getattr(expected, "device", None)
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def keeps_graph() -> bool:
+    """Inside a backward pass: whether it was started with `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def slot_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def increment_version(tensor: torch.Tensor) -> None:
+    torch.autograd.graph.increment_version(tensor)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def optimizer_step_value() -> Any:
+    """The function through which optimizers read their count of steps."""
+    from torch.optim.optimizer import _get_value
+
+    return _get_value
+
+
+def hidden_from_dynamo(fn: Any) -> bool:
+    """Whether a Python function only wraps another, to hide it from torch.compile."""
+    module, name = fn.__globals__.get("__name__"), fn.__code__.co_name
+    return (module, name) in {("torch._compile", "inner"), ("torch._dynamo.eval_frame", "_fn")}
+
+
+def context_class(function: Any) -> type:
+    """The class of the `ctx` of an autograd.Function."""
+    return function._backward_cls

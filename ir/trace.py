@@ -34,6 +34,9 @@ class Trace:
     origin: str
     mode: Mode | None = None  # the mode of the caller
     names: Names = dataclasses.field(default_factory=Names)
+    # What arguments are, and what the returned values are in order, for the comments of a printed trace.
+    roles: dict[Proxy, str] = dataclasses.field(default_factory=dict)
+    result_roles: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.name_proxies()
@@ -66,8 +69,8 @@ class Trace:
     def __repr__(self) -> str:
         return self.format()
 
-    def compile(self) -> Program:
-        return Program(self)
+    def compile(self, consumes_arguments: bool = False) -> Program:
+        return Program(self, consumes_arguments)
 
     def python_callable(self) -> Callable[..., Any]:
         """The printed function. It takes real values, or proxies inside `detached_trace()`."""
@@ -83,19 +86,33 @@ class Trace:
 
 
 class Program:
-    """A trace as a Python function. Tracebacks and debuggers show its source."""
+    """A trace as a Python function. Tracebacks and debuggers show its source.
 
-    def __init__(self, trace: Trace) -> None:
+    One that `consumes_arguments` is run with `consume`, and can free each argument at its last use.
+    """
+
+    def __init__(self, trace: Trace, consumes_arguments: bool = False) -> None:
         printer = Printer(trace.names)
         lines = printer.function(trace)
         self._bound_symbols = [bound for _, bound in lines]
         source = "".join(f"{line}\n" for line, _ in lines)
+        if consumes_arguments:
+            source += "    yield  # never reached: a generator, unlike a call, holds the only reference to its arguments\n"
         filename = f"<sferic {trace.name} {next(_serial_numbers)}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         defined: dict[str, Any] = {}
         exec(compile(source, filename, "exec"), printer.namespace, defined)
         self.function: Callable[..., Any] = defined[trace.name]
         weakref.finalize(self.function, linecache.cache.pop, filename, None)
+
+    def consume(self, arguments: list[Any]) -> Any:
+        """Run the function, and empty the list first."""
+        running = self.function(*arguments)
+        arguments.clear()
+        try:
+            next(running)
+        except StopIteration as finished:
+            return finished.value
 
     def culprit(self, traceback: TracebackType | None) -> BoundSymbol | None:
         """The bound symbol that was running when an exception passed through the function."""

@@ -2,28 +2,20 @@
 
 from sferic.api import interpret, jit
 from sferic.executors import FusionExecutor, OperatorExecutor, default_executors, register_executor
-from sferic.inspection import explain, last_epilogue_traces, last_prologue_traces, last_traces, stats
+from sferic.inspection import (
+    explain,
+    last_backward_traces,
+    last_epilogue_traces,
+    last_prologue_traces,
+    last_traces,
+    stats,
+)
 from sferic.ir import BoundSymbol, Symbol, Trace
-from sferic.ir.errors import UnsupportedError
+from sferic.ir.autograd.quantization import ActivationQuantization
+from sferic.ir.errors import BrokenSubclassError, UnsupportedError
+from sferic.ir.passes.memory import peak_memory
 from sferic.ir.recording.detached import detached_trace
 from sferic.tracing.user_lookasides import register_lookaside
+from sferic.unwrapping import unwrap_subclasses
 
-__all__ = [
-    "BoundSymbol",
-    "FusionExecutor",
-    "OperatorExecutor",
-    "Symbol",
-    "Trace",
-    "UnsupportedError",
-    "default_executors",
-    "detached_trace",
-    "explain",
-    "interpret",
-    "jit",
-    "last_epilogue_traces",
-    "last_prologue_traces",
-    "last_traces",
-    "register_executor",
-    "register_lookaside",
-    "stats",
-]
+__all__ = ["ActivationQuantization", "BoundSymbol", "BrokenSubclassError", "FusionExecutor", "OperatorExecutor", "Symbol", "Trace", "UnsupportedError", "default_executors", "detached_trace", "explain", "interpret", "jit", "last_backward_traces", "last_epilogue_traces", "last_prologue_traces", "last_traces", "peak_memory", "register_executor", "register_lookaside", "stats", "unwrap_subclasses"]

@@ -12,9 +12,10 @@ from sferic.executors.api import Executor
 from sferic.function import JittedFunction
 from sferic.interpreter import bytecode
 from sferic.interpreter.machine import Machine, room_to_recurse
+from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.errors import Abort, UnsupportedError
 from sferic.module import JittedModule
-from sferic.pipeline import Options, Transform
+from sferic.options import Options, Transform, checked_options
 
 _NOT_GIVEN: Any = object()
 
@@ -25,6 +26,10 @@ def jit(
     strict: bool = False,
     dynamic: bool | None = None,
     transforms: Iterable[Transform] = (),
+    *,
+    functionalize: bool = True,
+    activation_memory_budget: float = 1.0,
+    quantize_activations: bool | ActivationQuantization = False,
 ) -> Any:
     """Compile a function, a method or an nn.Module. Works as `@jit` and as `@jit(strict=True)` too.
 
@@ -32,8 +37,11 @@ def jit(
     strict: raise UnsupportedError for what cannot be traced, instead of running it eagerly.
     dynamic: None or False. Each new shape is compiled.
     transforms: functions from a trace to a trace, applied before Sferic's own passes.
+    functionalize: turn in-place arithmetic on intermediate tensors into plain arithmetic, which can fuse.
+    activation_memory_budget: from 0, which saves only inputs for backward, to 1, which is fastest.
+    quantize_activations: save large activations for backward in fewer bits.
     """
-    options = Options.checked(executors, strict, dynamic, transforms)
+    options = checked_options(executors, strict, dynamic, transforms, functionalize, activation_memory_budget, quantize_activations)
     return (
         functools.partial(_wrap, options=options)
         if fn_or_module is _NOT_GIVEN

@@ -8,11 +8,13 @@ import torch
 
 from sferic.executors.kernels.executor import KernelIndexError
 from sferic.executors.torch_executor import torch_executor
-from sferic.ir import randomness
+from sferic.ir import randomness, torch_private
 from sferic.ir.exits import GuardExit, outcome_key
 from sferic.ir.symbols import Effect
 from sferic.ir.trace import Trace
+from sferic.pipeline import Compiled
 from sferic.tracing.session import Guards, Traced
+from sferic.training import Training
 
 
 class RunEagerly(Exception):
@@ -24,6 +26,8 @@ class Guarded:
         self.guards = guards
         self._program = guards.prologue.compile()
         self.prologue = self._program.function
+        if guards.reads_subclasses:
+            self.prologue = _without_handlers(self.prologue)
 
     def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         try:
@@ -35,48 +39,59 @@ class Guarded:
 
 
 class Entry(Guarded):
-    def __init__(self, traced: Traced, traces: list[Trace]) -> None:
+    def __init__(self, traced: Traced, compiled: Compiled) -> None:
         super().__init__(traced.guards)
-        self.traces = traces
+        self.traces, final = compiled.traces, compiled.traces[-1]
         self.outcomes = traced.outcomes
         self.outcome_keys = [outcome_key(outcome) for outcome in traced.outcomes]
         self.epilogue_trace = traced.epilogue
-        self._computation = traces[-1].compile()
+        self._computation = final.compile()
         self._compute = self._computation.function
         self._epilogue = None if traced.epilogue is None else traced.epilogue.compile().function
-        self._input_count = len(traces[-1].args)
-        self._generators = randomness.generators_used(traces[-1].bound_symbols)
-        self._saved_inputs, self._can_take_back = _inputs_to_save(traces[-1], traced.catches_operator_errors)
+        self._input_count, self._tensor_count = len(final.args), len(traced.loaded)
+        self._generators = randomness.generators_used(final.bound_symbols)
+        self._saved_inputs, self._can_take_back = _inputs_to_save(final, traced.catches_operator_errors)
+        self.training = compiled.training and Training(compiled.training, self._generators)
+        if traced.has_subclasses:
+            self._compute = _without_handlers(self._compute)
 
     def run(self, loaded: tuple[Any, ...]) -> Any:
         """`loaded` comes from the prologue. GuardExit and RunEagerly leave no trace of the attempt."""
         random_state = randomness.save(self._generators) if self._generators else ()
         saved = [(loaded[i], _copy(loaded[i])) for i in self._saved_inputs] if self._saved_inputs else ()
+        call = self.training and self.training.begin(loaded[: self._tensor_count])
         try:
-            if self._epilogue is None:
-                return self._compute(*loaded)
-            tensors = self._compute(*loaded[: self._input_count])
+            output = self._compute(*loaded[: self._input_count])
         except GuardExit:
             _take_back(saved, random_state)
             raise
         except Exception as error:
-            culprit = self._computation.culprit(error.__traceback__)
-            if culprit is None or culprit.sym.executor is None:
-                raise
-            is_programs_own = (
-                culprit.sym.executor is torch_executor or type(error.__cause__) is KernelIndexError
-            )
-            if is_programs_own and self._can_take_back:
-                _take_back(saved, random_state)
-                raise RunEagerly(
-                    f"{culprit.location}: `{culprit.sym.name}` raised {type(error).__name__}"
-                ) from None
-            where = (
-                f"`{culprit.sym.name}` of the {culprit.sym.executor.name} executor, for {culprit.location}"
-            )
-            error.add_note(f"Sferic was running {where}")
+            self._explain_or_take_back(error, saved, random_state)
             raise
-        return self._epilogue(*tensors, *loaded[self._input_count :])
+        if call is not None:
+            output = call.training.attach(call, output)
+        return output if self._epilogue is None else self._epilogue(*output, *loaded[self._tensor_count :])
+
+    def _explain_or_take_back(self, error: Exception, saved: Any, random_state: Any) -> None:
+        culprit = self._computation.culprit(error.__traceback__)
+        if culprit is None or culprit.sym.executor is None:
+            return
+        name, executor, location = culprit.sym.name, culprit.sym.executor, culprit.location
+        is_programs_own = executor is torch_executor or type(error.__cause__) is KernelIndexError
+        if is_programs_own and self._can_take_back:
+            _take_back(saved, random_state)
+            raise RunEagerly(f"{location}: `{name}` raised {type(error).__name__}") from None
+        error.add_note(f"Sferic was running `{name}` of the {executor.name} executor, for {location}")
+
+
+def _without_handlers(fn: Any) -> Any:
+    """Even asking a subclass for its shape would call its `__torch_function__`."""
+
+    def call(*args: Any) -> Any:
+        with torch_private.no_subclass_function():
+            return fn(*args)
+
+    return call
 
 
 def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], bool]:

@@ -19,7 +19,8 @@ from sferic.interpreter import bytecode
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.exits import GuardExit, outcome_key
 from sferic.ir.symbols import Location
-from sferic.pipeline import Options, optimize
+from sferic.options import Options
+from sferic.pipeline import compile_traces
 from sferic.tracing import library_lookasides
 from sferic.tracing.session import Raised, Traced, trace_call
 from sferic.tracing.tracer import Transparent
@@ -150,7 +151,7 @@ class JittedFunction(Transparent):
                 self._eager_entries += (Guarded(result.guards),)
                 return None, eagerly
             traced = time.perf_counter()
-            entry = Entry(result, optimize(result.computation, self.options))
+            entry = Entry(result, compile_traces(result, self.options))
             if (failure := entry.failed_guard(fn, args, kwargs)) is not None:
                 self._fall_back(f"something that the call reads changes by itself: {failure}", None)
                 self._eager_entries += (entry,)  # counts toward the limit

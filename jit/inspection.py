@@ -41,6 +41,17 @@ def last_prologue_traces(jitted: Any) -> list[Trace]:
     return [_last(jitted).guards.prologue]
 
 
+def last_backward_traces(jitted: Any) -> list[Trace]:
+    """The backward pass of the last compiled call after each pass. Empty if that call needed no gradients.
+
+    A call with several results may have several backward traces. They follow each other in the list, and the
+    one that has the most work comes last.
+    """
+    training = _last(jitted).training
+    groups = sorted(training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols))
+    return [trace for traces in groups for trace in traces]
+
+
 def last_epilogue_traces(jitted: Any) -> list[Trace]:
     """The Python effects of the last compiled call. Empty if the computation's result is all there is."""
     epilogue = _last(jitted).epilogue_trace
@@ -72,21 +83,25 @@ def explain(jitted: Any) -> Explanation:
         lines.append(f"Compilation {number} ({times}): {compilation.reason}")
     lines += [f"Ran eagerly: {reason}" for reason in counts.fallbacks]
     if function.last is not None:
-        lines += _who_ran_what(function.last.traces[-1])
+        lines += _who_ran_what(function.last.traces[-1:], "ran")
+        if function.last.training is not None:
+            finals = [traces[-1] for traces in function.last.training.plan.backward_traces]
+            lines += _who_ran_what(finals, "runs in backward")
     return Explanation("\n".join(lines))
 
 
-def _who_ran_what(trace: Trace) -> list[str]:
+def _who_ran_what(traces: list[Trace], verb: str) -> list[str]:
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for bound in trace.bound_symbols:
+    bound_symbols = [bound for trace in traces for bound in trace.bound_symbols]
+    for bound in bound_symbols:
         if bound.sym.executor is not None:
             shares[bound.sym.executor.name][bound.sym.name] += 1
     lines = []
     for executor, operations in shares.items():
-        lines.append(f"The {executor} executor ran:")
+        lines.append(f"The {executor} executor {verb}:")
         lines += [f"  {count:4} x {name}" for name, count in operations.most_common()]
-    if tracked := sum(bound.differentiable for bound in trace.bound_symbols):
+    if tracked := sum(bound.differentiable for bound in bound_symbols):
         lines.append(
-            f"{tracked} operations need gradients and so stay with torch; torch.no_grad() lets them fuse"
+            f"{tracked} operations stay with torch's autograd, because of a transform or a write to an input that needs gradients"
         )
     return lines

@@ -5,71 +5,116 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from sferic.executors.api import Executor, ExecutorUnavailableError, OperatorExecutor
+from sferic.executors.api import Executor, ExecutorUnavailableError
 from sferic.executors.claiming import claim
-from sferic.executors.registry import resolve_executors
+from sferic.ir import prims
+from sferic.ir.autograd.partition import Policy, partition
+from sferic.ir.autograd.segments import Backward, Link
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.mode import Mode
 from sferic.ir.passes.common_subexpressions import remove_common_subexpressions
 from sferic.ir.passes.dead_code import remove_dead_code
+from sferic.ir.passes.flatten_subclasses import flatten_subclasses, needs_flattening
 from sferic.ir.passes.functionalize import functionalize
 from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.passes.scopes import close_calls
+from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
-from sferic.ir.trace import Trace
-
-Transform = Callable[[Trace], Trace]
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    executors: tuple[Executor, ...]
-    strict: bool
-    transforms: tuple[Transform, ...]
-
-    @classmethod
-    def checked(
-        cls, executors: Iterable[Executor | str] | None, strict: bool, dynamic: bool | None, transforms: Any
-    ) -> Options:
-        if not isinstance(strict, bool):
-            raise TypeError(f"strict must be True or False, got {strict!r}")
-        if dynamic is not None and not isinstance(dynamic, bool):
-            raise TypeError(f"dynamic must be True, False or None, got {dynamic!r}")
-        if dynamic:
-            raise ValueError(
-                "dynamic=True needs symbolic sizes, which Sferic lacks: each new shape is compiled"
-            )
-        if callable(transforms) or not all(map(callable, transforms := tuple(transforms))):
-            raise TypeError(
-                f"transforms must be a list of functions from a trace to a trace, got {transforms!r}"
-            )
-        return cls(resolve_executors(executors), strict, transforms)
-
-    def replaced_functions(self) -> list[Any]:
-        return [
-            fn for e in self.executors if isinstance(e, OperatorExecutor) for fn in e.replaced_functions()
-        ]
+from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
+from sferic.ir.trace import RETURN, Trace
+from sferic.ir.tree import leaves
+from sferic.options import Options, Transform
+from sferic.tracing.session import Traced, can_run_under_autograd
+from sferic.training import TrainingPlan
 
 
-def optimize(trace: Trace, options: Options) -> list[Trace]:
-    """Every stage of the trace, from this one to the one to run."""
-    traces = [trace]
+@dataclasses.dataclass
+class Compiled:
+    traces: list[Trace]  # every stage, from the interpreted trace to the one to run
+    training: TrainingPlan | None
+
+
+def compile_traces(traced: Traced, options: Options) -> Compiled:
+    traces = [traced.computation]
+    if traced.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
+        traces.append(flatten_subclasses(traces[0], [p for p in traced.loaded if isinstance(p, TensorProxy)]))
+    # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
+    uses_autograd = traced.needs_autograd or (traced.backward is not None and bool(options.transforms))
+    if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):
+        raise UnsupportedError("transforms cannot be applied to a call that needs gradients through a subclass, a custom function or a backward pass of its own")
     for transform in options.transforms:
-        traces.append(_transformed(traces[-1], transform))
-    for step in (functionalize, remove_common_subexpressions, remove_dead_code):
-        traces.append(step(traces[-1]))
+        traces.append(_transformed(traces[-1], transform, uses_autograd))
+    if traced.backward is not None and not uses_autograd:
+        return _compile_for_training(traces, traced, traced.backward, options)
+    if not uses_autograd and any(bound.differentiable for bound in traces[-1].bound_symbols):
+        traces.append(traces[-1].derive(untracked(traces[-1].bound_symbols), "Made by dropping gradients that no result needs"))
+    if options.functionalize:
+        traces.append(functionalize(traces[-1]))
+    return Compiled([*traces, *_lower(traces[-1], options)], None)
+
+
+def _lower(trace: Trace, options: Options) -> list[Trace]:
+    traces = [remove_common_subexpressions(trace)]
+    traces.append(remove_dead_code(traces[-1]))
     traces.append(_claim_with_available(traces[-1], options.executors))
     return [*traces, delete_after_last_use(traces[-1])]
 
 
-def _transformed(trace: Trace, transform: Transform) -> Trace:
+def _compile_for_training(traces: list[Trace], traced: Traced, backward: Backward, options: Options) -> Compiled:
+    first, flat = traces[0], traces[-1]
+    tracked = [p for segment in backward.segments for p in segment.outputs if not isinstance(p, Link)]
+    returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in traced.loaded]
+    outputs = list(dict.fromkeys((*returned, *tracked, *backward.leaves)))
+    policy = Policy(options.activation_memory_budget, options.quantization, options.functionalize, options.is_replaced)
+    split = partition(flat, backward, outputs, traced.durable, policy)
+
+    links = [p for segment in backward.segments for p in segment.outputs if isinstance(p, Link)]
+    values = [*traced.loaded, *outputs, *split.forward.output[len(outputs) :], *links]
+    number = {proxy: position for position, proxy in enumerate(values)}
+    # Functionalization may have given an output another proxy, by which the backward traces know it.
+    saved_number = number | {proxy: len(traced.loaded) + i for i, proxy in enumerate(split.forward.output)}
+    views = [
+        prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset).replace(output=view)
+        for view, base in backward.views.items()
+    ]
+    ending = [*views, RETURN.bind(flat.output)]
+    finish_args = dict.fromkeys(p for bound in ending for p in bound.operands if p not in backward.views)
+    written = flat.written_storages()
+    plan = TrainingPlan(
+        number,
+        backward.segments,
+        [[trace, *_lower(trace, options)] for trace in split.backwards],
+        [[saved_number[proxy] for proxy in group] for group in split.saved],
+        backward.leaves,
+        Trace("finish", tuple(finish_args), ending, "Makes the views among the results, under autograd", None, flat.names),
+        _replay_trace(first, tracked, written) if traced.keeps_autograd else None,
+        [number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
+    )
+    return Compiled([*traces, split.forward, *_lower(split.forward, options)], plan)
+
+
+def _replay_trace(first: Trace, tracked: list[Proxy], written: set[Storage]) -> Trace | None:
+    inner = set(with_inner(first.args)).difference(first.args)
+    if any(isinstance(p, TensorProxy) and p.storage in written for p in inner):
+        return None
+    body = close_calls([*first.bound_symbols[:-1], RETURN.bind(tuple(tracked))], first.args, lambda call: call.subsymbols)
+    return dataclasses.replace(first, name="replay", bound_symbols=body, mode=Mode(grad=True, inference=False))
+
+
+def _transformed(trace: Trace, transform: Transform, uses_autograd: bool) -> Trace:
     name = getattr(transform, "__name__", type(transform).__name__)
     result = transform(trace.derive(trace.bound_symbols, f"Made by the transform {name!r}"))
     if not isinstance(result, Trace):
         raise TypeError(f"the transform {name} must return a Trace, and returned {result!r}")
     result.name_proxies()
     verify(result)
-    return result
+    if not uses_autograd:
+        return result
+    # Nothing says which of the operations that the transform made need gradients.
+    *body, final = result.bound_symbols
+    return result.derive([*(bound.replace(differentiable=True) for bound in body), final], result.origin)
 
 
 def _claim_with_available(trace: Trace, executors: Sequence[Executor]) -> Trace:

@@ -10,7 +10,7 @@ from sferic.ir import verify
 def verify_traces(jitted):
     for trace in (*sferic.last_traces(jitted), *sferic.last_prologue_traces(jitted)):
         verify(trace)
-    for trace in sferic.last_epilogue_traces(jitted):
+    for trace in (*sferic.last_epilogue_traces(jitted), *sferic.last_backward_traces(jitted)):
         verify(trace)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.trace import DELETE, Trace
 
 
 def delete_after_last_use(trace: Trace) -> Trace:
     *body, final = trace.bound_symbols
-    # The caller holds the arguments, so deleting them would free nothing.
-    needed = {*trace.args, *final.operands}
+    # The caller holds the inputs, so deleting them would free nothing. Saved activations are handed over.
+    held = (p for p in trace.args if not isinstance(p, TensorProxy) or p.storage.is_input)
+    needed = {*held, *final.operands}
     reversed_body = [final]
     for bound in reversed(body):
         dying = [p for p in dict.fromkeys((*bound.operands, *bound.results)) if p not in needed]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sferic.ir import prims
 from sferic.ir.errors import InvalidTraceError
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy, with_inner
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import DELETE, RETURN, Trace
 
@@ -40,7 +40,7 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy]) -> 
         if isinstance(bound.sym.fn, prims.Prim):
             _verify_prim(bound, bound.sym.fn)
         if bound.subsymbols:
-            inside = set(bound.operands)
+            inside = set(with_inner(bound.operands))
             _verify_block(bound.subsymbols, inside)
             _require(inside.issuperset(bound.results), bound, "has a result that its subsymbols do not make")
         defined.update(bound.results)

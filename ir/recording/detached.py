@@ -11,34 +11,31 @@ import torch
 
 from sferic.ir.errors import Abort, UnsupportedError
 from sferic.ir.mode import Mode
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.passes.scopes import close_calls
+from sferic.ir.proxies import Proxy, SubclassTensorProxy
+from sferic.ir.recording.host import Host
 from sferic.ir.recording.recorder import Recorder
-from sferic.ir.recording.stand_in import stand_in_for
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.tensors import is_wrapper, lift
 from sferic.ir.trace import RETURN, Trace
-from sferic.ir.tree import map_leaves
+from sferic.ir.tree import leaves, map_leaves
 
 
-class _NoProgram:
-    """The recorder's host when there is no interpreter."""
-
+class _Detached(Host):
     def __init__(self) -> None:
         self.recorder = Recorder(self, has_values=False)
+        self.arguments: dict[Proxy, None] = {}
         self.output: Any = None
 
-    def location(self) -> None:
-        return None
+    def is_fresh(self, wrapper: Any) -> bool:
+        return any(type(inner) is StandIn or is_wrapper(inner) for inner in leaves(vars(wrapper), torch.Tensor))
 
-    def declare_input(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
-        pass
-
-    def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
-        pass
-
-    def operator_may_raise(self) -> None:
-        pass
+    def stand_in(self, proxy: Proxy) -> Any:
+        tensor = lift(proxy)
+        return self.recorder.tensors.add_wrapper(tensor, proxy) if isinstance(proxy, SubclassTensorProxy) else tensor
 
 
-_active: contextvars.ContextVar[_NoProgram | None] = contextvars.ContextVar("detached", default=None)
+_active: contextvars.ContextVar[_Detached | None] = contextvars.ContextVar("detached", default=None)
 
 
 @contextmanager
@@ -47,18 +44,17 @@ def detached_trace() -> Iterator[Trace]:
 
     What it does is recorded in the trace that this yields, which is complete when the block ends.
     """
-    host = _NoProgram()
-    trace = Trace("detached", (), host.recorder.bound_symbols, "Recorded on proxies", Mode.current())
+    host = _Detached()
+    recorded = host.recorder.bound_symbols
+    trace = Trace("detached", (), recorded, "Recorded on proxies", Mode.current())
     token = _active.set(host)
     try:
         yield trace
     finally:
         _active.reset(token)
-    defined = {proxy for bound in trace.bound_symbols for proxy in bound.results}
-    used = dict.fromkeys(proxy for bound in trace.bound_symbols for proxy in bound.operands)
-    trace.args = tuple(proxy for proxy in used if proxy not in defined)
+    trace.args = (*host.arguments, *host.recorder.tensors.inputs)
     trace.names.taken.update(proxy.name for proxy in trace.args)
-    trace.bound_symbols.append(RETURN.bind(host.output))
+    trace.bound_symbols = close_calls([*recorded, RETURN.bind(host.output)], trace.args, host.recorder.split)
     trace.name_proxies()
 
 
@@ -66,10 +62,12 @@ def call_on_proxies(fn: Callable[..., Any], args: Any) -> Any:
     host = _active.get()
     if host is None:
         raise TypeError("a trace runs on proxies only inside `with sferic.detached_trace():`")
-    stand_ins = map_leaves(stand_in_for, args, Proxy)
+    made = {proxy for bound in host.recorder.bound_symbols for proxy in bound.results}
+    host.arguments.update((proxy, None) for proxy in leaves(args, Proxy) if proxy not in made)
+    stand_ins = map_leaves(host.stand_in, args, Proxy)
     try:
         with host.recorder.recording():
-            host.output = map_leaves(host.recorder.proxy, fn(*stand_ins), torch.Tensor)
+            host.output = host.recorder.tensors.proxies(fn(*stand_ins))
     except Abort as abort:
         raise UnsupportedError(str(abort)) from None
     return host.output

@@ -2,48 +2,41 @@
 
 A torch function mode sees each call as the user wrote it. The call then runs through torch's own
 argument parsing, autocast and autograd, and a dispatch mode sees the ATen operators that it comes
-down to. They become the call's subsymbols.
+down to. They become the call's subsymbols. Modes come before subclasses, so each of the two passes a
+call on to a subclass's handler where torch would, and what the handler does is recorded in turn.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NoReturn, Protocol
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sferic.ir import exits, metadata, operators, torch_private
+from sferic.ir import exits, operators, torch_private
 from sferic.ir.errors import Abort
-from sferic.ir.layout import Layout
 from sferic.ir.mode import Mode
-from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording import rules
+from sferic.ir.recording.host import Host
+from sferic.ir.recording.operators import OperatorRecorder
 from sferic.ir.recording.replay import Replay
-from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for, stand_in_for_input
-from sferic.ir.symbols import BoundSymbol, Effect, Level, Location, Symbol, composite
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.tensors import Tensors, is_wrapper
+from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol, composite
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
-aten = torch.ops.aten
-
 GUARD = Symbol("guard", exits.guard, Level.PRIM, "prims.guard")
-GEOMETRY = Symbol("geometry", exits.geometry, Level.PRIM, "prims.geometry")
+REQUIRES_GRAD = Symbol("requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True)
 
 
-class Host(Protocol):
-    """What the recorder needs to know about the program that is being traced."""
-
-    def location(self) -> Location | None: ...
-
-    def declare_input(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
-        """The program uses a real tensor, which becomes an argument of the trace."""
-
-    def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
-        """The trace holds only while an input's property or method gives the same answer."""
-
-    def operator_may_raise(self) -> None: ...
+class DeferredError(BaseException):
+    """An operator that was recorded earlier raises on the real values, so the program took another path."""
 
 
 class Recorder:
@@ -52,16 +45,19 @@ class Recorder:
     def __init__(self, host: Host, outcomes: Sequence[Any] = (), has_values: bool = True) -> None:
         self.host = host
         self.bound_symbols: list[BoundSymbol] = []
-        self.inputs: list[TensorProxy] = []
         self.outcomes: list[Any] = []
         self.failure: Abort | None = None
+        self.has_values = has_values
+        self.call_mode: Mode | None = None  # of the innermost call that is being recorded
+        # False once calling the trace under autograd would not give eager's gradients.
+        self.keeps_autograd = True
+        self.replay = Replay()
+        self.tensors = Tensors(self)
+        self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
-        self._has_values = has_values
-        self._stand_ins: dict[int, StandIn] = {}  # by the id of a real input
-        self._real: dict[int, torch.Tensor] = {}  # by the id of an input's stand-in
-        self._replay = Replay()
         self._scope = self.bound_symbols
-        self._call_mode: Mode | None = None
+        self._is_below_autograd = False
+        self._checkpoint, self._checkpoint_numbers = 0, itertools.count(1)
         self._keys = torch_private.dispatch_keys()
 
     @contextmanager
@@ -70,10 +66,11 @@ class Recorder:
             with _FunctionMode(self), _DispatchMode(self):
                 yield
         finally:
-            with self._unrecorded():
-                self._replay.undo()
+            with self.unrecorded():
+                self.replay.undo()
 
-    def _unrecorded(self) -> AbstractContextManager[None]:
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Inside this block, ATen operators run on real tensors."""
         return torch_private.below_autograd(self._keys)
 
     def paused(self) -> AbstractContextManager[None]:
@@ -85,295 +82,219 @@ class Recorder:
         self.failure = self.failure or Abort(reason)
         raise self.failure
 
-    # ----- Tensors, stand-ins and proxies
+    def proxy(self, tensor: torch.Tensor) -> Any:
+        return self.tensors.proxy(tensor)
 
-    def stand_in(self, tensor: torch.Tensor) -> StandIn:
-        """The program holds its inputs as the real tensors, and torch must see their stand-ins."""
-        if type(tensor) is StandIn:
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            with self.paused():
-                self._add_input(tensor)
-        return self._stand_ins[id(tensor)]
+    # ----- Adding to the trace
 
-    def _add_input(self, tensor: torch.Tensor) -> None:
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            self.abort(f"{type(tensor).__name__} is a tensor subclass")
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            self.abort("an input is a sparse, nested or quantized tensor")
-        proxy = TensorProxy(Layout.of(tensor), Storage(tensor.untyped_storage().nbytes(), is_input=True))
-        self.host.declare_input(tensor, proxy)
-        self.inputs.append(proxy)
-        self._replay.add_input(proxy, tensor)
-        self._stand_ins[id(tensor)] = stand_in = stand_in_for_input(proxy, tensor)
-        self._real[id(stand_in)] = tensor
+    @contextmanager
+    def collecting(self, keep: bool = True) -> Iterator[list[BoundSymbol]]:
+        """Gather what the block records in a list. With `keep`, what is left in it joins the trace."""
+        outer, self._scope = self._scope, []
+        parts = self._scope
+        try:
+            yield parts
+        finally:  # the program may catch an error, and what happened before it stands
+            self._scope = outer
+            outer += parts if keep else ()
 
-    def proxy(self, tensor: torch.Tensor) -> TensorProxy:
-        return self.stand_in(tensor).sferic_proxy
+    def add(self, bound: BoundSymbol) -> None:
+        bound.location = self.host.location()
+        self._scope.append(bound)
 
-    def _proxies(self, tree: Any) -> Any:
-        return map_leaves(self.proxy, tree, torch.Tensor)
+    def emit(self, bound: BoundSymbol) -> None:
+        """Add an operation that computes something, so that later values may depend on it."""
+        mode = self.call_mode or self._mode()
+        bound.mode = mode._replace(autocast=())  # autocast has already made its casts
+        if bound.effects & (Effect.RAISES | Effect.OPAQUE):
+            self.host.operator_may_raise()
+        self.add(bound)
+        self.replay.defer(bound)
 
-    def _visible(self, tree: Any) -> Any:
-        return map_leaves(lambda tensor: self._real.get(id(tensor), tensor), tree, StandIn)
+    def _mode(self) -> Mode:
+        grad, inference, autocast, _ = Mode.current()
+        return Mode(grad and not self._is_below_autograd, inference, autocast, self._checkpoint)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        outer, self._checkpoint = self._checkpoint, self._checkpoint or next(self._checkpoint_numbers)
+        try:
+            yield
+        finally:
+            self._checkpoint = outer
 
     # ----- Calls
 
     def handle_function(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        handlers = self._handlers("__torch_function__", args, kwargs)
+        if handlers and torch_private.is_subclass_function_enabled():
+            run = functools.partial(self._call_handlers, handlers, _FunctionMode(self), fn, args, kwargs)
+            return self.record(operators.call_symbol(fn), run, args, kwargs)
         name = operators.function_name(fn)
         is_tensor_method = bool(args) and isinstance(args[0], torch.Tensor)
         if name in rules.REFUSED:
             self.abort(f"`{name}` {rules.REFUSED[name]}")
         if name in rules.PROPERTY_GUARDS and is_tensor_method:
             self._depend_on(args[0], rules.PROPERTY_GUARDS[name])
-        args, kwargs = map_leaves(self.stand_in, (args, kwargs), torch.Tensor)
-        if name in rules.VALUE_READS:
+        args, kwargs = self.tensors.stand_ins((args, kwargs))
+        if name in rules.VALUE_READS and type(args[0]) is StandIn:
             return self._read_value(name, fn, args[0])
         if name == "__format__":
-            if args[0].dim():
+            if args[0].dim() or type(args[0]) is not StandIn:
                 self.abort("`format` formats a tensor's values")
             return format(self._read_value("item", torch.Tensor.item, args[0]), args[1])
         if name == "requires_grad_" or getattr(fn, "__name__", None) == "__set__":
-            return self._set_attribute(name, fn, args, kwargs)
-        if name in rules.CONSTRUCTORS and any(
-            leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))
-        ):
+            return self._set_attribute(name, args, kwargs)
+        if name in rules.CONSTRUCTORS and any(leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))):
             self.abort(f"`{name}` reads a list of tensors number by number; `torch.stack` can be traced")
+        if name == "tensor_split":  # which reads the positions in a tensor without an operator
+            args = (args[0], *(self._read_value("tolist", torch.Tensor.tolist, a) if type(a) is StandIn else a for a in args[1:]))
         fn = operators.canonical_function(fn) if is_tensor_method else fn
-        return self._visible(self._record_call(operators.call_symbol(fn), fn, args, kwargs))
+        return self.tensors.visible(self._record_torch_call(fn, args, kwargs))
 
-    def _depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
-        storage = self.proxy(tensor).storage
-        for real in self._real.values():
-            if self.proxy(real).storage is storage:
-                with self.paused():
-                    self.host.depend_on(real, attribute)
-
-    def _set_attribute(self, name: str, fn: Any, args: Any, kwargs: Any) -> Any:
-        tensor, wanted = args[0], [*args[1:], *kwargs.values(), True][0]
-        if name.startswith("requires_grad") and tensor.requires_grad == wanted:
-            return self._visible(tensor) if name.endswith("_") else None
-        self.abort(f"a tensor's `{name.rstrip('_')}` is changed in place")
-
-    def record_function(self, symbol: Symbol, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        """Record a Python function as one call, if its tensor work depends on nothing but its arguments."""
-        arguments, outer_scope, mode = self._proxies((args, kwargs)), self._scope, Mode.current()
-        self._scope = parts = []
+    def _record_torch_call(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        symbol = operators.call_symbol(fn)
+        if symbol.name in rules.QUERIES and symbol.name != "type":
+            return fn(*args, **kwargs)
+        outer_mode, self.call_mode = self.call_mode, self._mode()
         try:
-            result = run()
-            if parts and all(type(leaf) is StandIn for leaf in leaves(result)):
-                call = composite(symbol, *arguments, self._proxies(result), parts, mode=mode)
-                call.location, call.differentiable = (
-                    self.host.location(),
-                    any(p.differentiable for p in parts),
-                )
-                known = {*call.operands, *(proxy for part in parts for proxy in part.results)}
-                if Effect.EXITS not in call.effects and all(known.issuperset(p.operands) for p in parts):
-                    parts = [call]
-            return result
+            with self.collecting() as parts:
+                result = self.record(symbol, lambda: fn(*args, **kwargs), args, kwargs)
         finally:
-            self._scope = outer_scope
-            outer_scope += parts
-
-    def _record_call(self, symbol: Symbol, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Record what `run` does as the subsymbols of one call to `symbol`."""
-        arguments = self._proxies((args, kwargs))
-        outer_scope, outer_mode = self._scope, self._call_mode
-        self._scope = parts = []
-        self._call_mode = mode = Mode.current()
-        try:
-            result = run(*args, **kwargs)
-        except BaseException:
-            outer_scope += parts  # the program may catch the error, and what happened before it stands
-            raise
-        finally:
-            self._scope, self._call_mode = outer_scope, outer_mode
-        if not parts:
-            self._check_nothing_happened(symbol.name, result)
-            return result
-        results = leaves(result)
-        call = composite(
-            symbol, *arguments, self._proxies(result), parts, mode=mode, location=self.host.location()
-        )
-        tensors = leaves((args, kwargs), torch.Tensor)
-        written = [tensor for tensor in tensors if self.proxy(tensor) in call.writes]
-        call.differentiable = self._is_differentiable(call, [*results, *written])
-        is_reshaped = any(self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands))
-        returns_python_value = any(r is not None and not isinstance(r, torch.Tensor) for r in results)
-        if is_reshaped or returns_python_value or Effect.EXITS in call.effects:
-            # Calling it again would skip a guard or change a value, so only its parts go in the trace.
-            outer_scope += [part.replace(differentiable=call.differentiable) for part in parts]
-        else:
-            outer_scope.append(call)
+            self.call_mode = outer_mode
+        is_harmless = symbol.name == "type" or result is NotImplemented or self.tensors.has_wrappers_in(args)
+        only_tensors = result is not None and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+        if not (parts or is_harmless or only_tensors):
+            self.abort(f"`{symbol.name}` does something other than run tensor operators")
         return result
 
+    def record(self, symbol: Symbol, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Record what `run` does as the subsymbols of a call to `symbol`, or on its own if no call could repeat it."""
+        tensors = self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor))
+        arguments, mode = self.tensors.proxies((args, kwargs)), self._mode()
+        with self.collecting() as parts:
+            result = run()
+            output = self.tensors.proxies(result)
+            if parts:
+                call = composite(symbol, *arguments, output, parts, mode=mode, location=self.host.location())
+                written = [t for t in tensors if is_wrapper(t) or self.proxy(t) in call.writes]
+                results = self.tensors.stand_ins(leaves(result, torch.Tensor))
+                call.differentiable = self._is_differentiable(call, [*results, *written])
+                is_reshaped = any(self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands))
+                returns_python_value = any(p is not None and not isinstance(p, Proxy) for p in leaves(output))
+                if is_reshaped or returns_python_value or Effect.EXITS in call.effects:
+                    parts[:] = self.split(call)
+                else:
+                    parts[:] = [call]
+        return result
+
+    def split(self, call: BoundSymbol) -> list[BoundSymbol]:
+        """The parts that take the place of a call in the first trace."""
+        is_plain = not call.sym.runs_users_code and all(isinstance(p, TensorProxy) for p in call.operands)
+        self.keeps_autograd &= is_plain or not call.differentiable
+        return [part.replace(differentiable=call.differentiable) for part in call.subsymbols]
+
     def _is_differentiable(self, call: BoundSymbol, tensors: list[Any]) -> bool:
-        tracked = [t for t in tensors if type(t) is StandIn and t.requires_grad]
+        with torch_private.no_torch_function():
+            tracked = [self.proxy(tensor) for tensor in tensors if tensor.requires_grad]
         if torch.is_grad_enabled():
             return bool(tracked)
         # Without grad mode, only a factory that was given `requires_grad=True` makes something new to track.
         storages = {p.storage for p in call.operands if isinstance(p, TensorProxy)}
-        return any(t.sferic_proxy.storage not in storages for t in tracked)
+        return any(isinstance(p, TensorProxy) and p.storage not in storages for p in tracked)
 
-    def _check_nothing_happened(self, name: str, result: Any) -> None:
-        if name in rules.QUERIES or result is NotImplemented:
-            return
-        if result is None or not all(type(leaf) is StandIn for leaf in leaves(result)):
-            self.abort(f"`{name}` does something other than run tensor operators")
+    def _depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
+        proxy = self.proxy(tensor)
+        for other, real in list(self.tensors.inputs.items()):
+            is_view = isinstance(proxy, TensorProxy) and isinstance(other, TensorProxy) and other.storage is proxy.storage
+            if other is proxy or is_view:
+                with self.paused():
+                    self.host.depend_on(real, attribute)
+
+    def _set_attribute(self, name: str, args: Any, kwargs: Any) -> Any:
+        tensor, wanted = args[0], [*args[1:], *kwargs.values(), True][0]
+        is_flag = name.startswith("requires_grad")
+        if not is_flag or (tensor.requires_grad != wanted and self.tensors.is_input(tensor)):
+            self.abort(f"a tensor's `{name.rstrip('_')}` is changed in place")
+        if tensor.requires_grad != wanted:
+            tensor.requires_grad_(wanted)
+            self.add(REQUIRES_GRAD.bind(self.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
+        return self.tensors.visible(tensor) if name.endswith("_") else None
+
+    # ----- Subclasses' handlers
+
+    def _handlers(self, name: str, args: Any, kwargs: Any) -> dict[type, Any]:
+        """In torch's order: from left to right, but a class before its bases."""
+        first: dict[type, Any] = {}
+        for tensor in leaves((args, kwargs), torch.Tensor):
+            if type(tensor) not in first and is_wrapper(tensor):
+                self.tensors.stand_in(tensor)
+                if self.host.attribute(type(tensor), name) is not torch_private.disabled_torch_function:
+                    first[type(tensor)] = tensor
+        order: list[type] = []
+        for cls in first:
+            order.insert(next((i for i, other in enumerate(order) if issubclass(cls, other)), len(order)), cls)
+        return {cls: self.host.attribute(self.tensors.visible(first[cls]), name) for cls in order}
+
+    def _call_handlers(self, handlers: dict[type, Any], mode: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self.tensors.visible((args, kwargs))
+        with mode:
+            for handler in handlers.values():
+                result = self.host.invoke(handler, fn, tuple(handlers), args, kwargs)
+                if result is not NotImplemented:
+                    return result
+        raise TypeError(f"no implementation of {fn} was found for {[cls.__name__ for cls in handlers]}")
+
+    # ----- Operators
+
+    def handle_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if self.tensors.has_wrappers_in((args, kwargs)):
+            return self._dispatch_to_subclass(op, args, kwargs)
+        with torch_private.no_torch_function():
+            if torch_private.is_composite(op):  # these arrive whole where autograd is off
+                with _DispatchMode(self):
+                    return torch_private.call_composite(op, args, kwargs)
+            return self._operators.record(op, args, kwargs)
+
+    def _dispatch_to_subclass(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if torch.Tag.inplace_view in op.tags and self.tensors.is_input(self.tensors.stand_in(args[0])):
+            self.abort(f"{op} changes the shape of an input in place")
+        handlers = self._handlers("__torch_dispatch__", args, kwargs)
+        was_below, self._is_below_autograd = self._is_below_autograd, True
+        try:
+            # The function mode is off while it handles a call, and still on under a backward formula.
+            with nullcontext() if _has_function_mode() else _FunctionMode(self):
+                return self.tensors.stand_ins(self._call_handlers(handlers, _DispatchMode(self), op, args, kwargs))
+        finally:
+            self._is_below_autograd = was_below
 
     # ----- Values
 
     def _read_value(self, name: str, fn: Any, tensor: StandIn) -> Any:
         if name != "tolist" and (tensor.numel() != 1 or (name == "__index__" and tensor.is_floating_point())):
-            with self._unrecorded():
+            with self.unrecorded():
                 fn(torch.empty(tensor.shape, dtype=tensor.dtype))  # raises eager's error
         read = Symbol("bool", bool, path="bool") if name == "__bool__" else operators.call_symbol(fn)
-        return self._guard_on(read.bind(tensor.sferic_proxy, output=Proxy()))
+        return self.guard_on(read.bind(tensor.sferic_proxy, output=Proxy()))
 
-    def _guard_on(self, read: BoundSymbol) -> Any:
+    def guard_on(self, read: BoundSymbol) -> Any:
         """Learn the Python value that `read` gives, and make the trace depend on it."""
-        self._emit(read)
+        self.emit(read)
         position = len(self.outcomes)
-        known = self._known_outcomes
-        value = known[position] if position < len(known) else self._real_value(read.output)
+        is_known = self.has_values and position < len(self._known_outcomes)
+        value = self._known_outcomes[position] if is_known else self.real_value(read.output)
         self.outcomes.append(value)
-        guard = GUARD.bind(read.output, map_leaves(lambda leaf: leaf, value), position)
-        self._scope.append(guard.replace(effects=Effect.EXITS, location=read.location))
-        return map_leaves(lambda leaf: leaf, value)
+        self.add(GUARD.bind(read.output, value, position).replace(effects=Effect.EXITS))
+        return map_leaves(lambda leaf: leaf, value)  # the program may change the lists of `tolist`
 
-    def _real_value(self, proxy: Proxy) -> Any:
-        if not self._has_values:
-            self.abort("a tensor's value is needed, and proxies have none")
-        with self._unrecorded():
+    def real_value(self, proxy: Proxy) -> Any:
+        if not self.has_values:
+            self.abort("a tensor's value is needed where none is known: in a backward pass, or on proxies")
+        with self.unrecorded():
             try:
-                return self._replay.value(proxy)
+                return self.replay.value(proxy)
             except Exception as error:
                 raise DeferredError from error
-
-    # ----- Operators
-
-    def handle_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op is aten.lift_fresh.default:  # `torch.tensor` has filled a real tensor
-            with self._unrecorded():
-                constant = args[0].clone()
-            output = TensorProxy(Layout.of(constant))
-            self._emit(operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output))
-            return self._hold(output, None)
-        if torch_private.is_composite(op):  # these arrive whole in inference mode
-            with _DispatchMode(self):
-                return torch_private.call_composite(op, args, kwargs)
-        tensors = [self.stand_in(tensor) for tensor in leaves((args, kwargs), torch.Tensor)]
-        args, kwargs = self._proxies((args, kwargs))
-        if torch.Tag.data_dependent_output in op.tags:
-            return self._guard_on(operators.bind_operator(op, args, kwargs, Proxy()))
-        if torch.Tag.inplace_view in op.tags:
-            return self._reshape_in_place(op, args, kwargs, tensors[0])
-        is_dynamic = operators.has_data_dependent_shape(op, args, kwargs)
-        observation = self._observe(op, args, kwargs, is_dynamic)
-        operands = [tensor.sferic_proxy for tensor in tensors]
-        output = observation.proxies(operands)
-        if not all(leaf is None or isinstance(leaf, TensorProxy) for leaf in leaves(output)):
-            if op.namespace != "aten":
-                self.abort(f"{op} returns something other than tensors")
-            if not leaves(output, TensorProxy):
-                return output  # a query, such as `is_same_size`
-        for position, layout in observation.reshaped.items():
-            output = self._resize(op, tensors[position], layout, output)
-        bound = operators.bind_operator(op, args, kwargs, output)
-        if observation.reshaped:
-            bound.effects |= Effect.OPAQUE
-        bound.differentiable = self._call_mode is None and _is_tracked(tensors)
-        self._emit(bound)
-        held = {tensor.sferic_proxy: tensor for tensor in tensors}
-        result = map_leaves(lambda p: held[p] if p in held else self._hold(p, tensors), output, TensorProxy)
-        if is_dynamic:
-            for proxy in bound.results:
-                self._guard_geometry(proxy)
-        return result
-
-    def _guard_geometry(self, proxy: Any) -> None:
-        if self._guard_on(GEOMETRY.bind(proxy, output=Proxy())) != (proxy.shape, proxy.strides):
-            self.abort("a shape that depends on data came out differently in a generated kernel")
-
-    def _observe(self, op: OpOverload, args: Any, kwargs: Any, is_dynamic: bool) -> metadata.Observation:
-        operands = metadata.tensor_operands(args, kwargs)
-        if not self._has_values and is_dynamic:
-            self.abort(f"the shape that {op} returns depends on values, and proxies have none")
-        if not is_dynamic and (metadata.zeros_are_safe(op, operands) or not self._has_values):
-            with self._unrecorded():
-                try:
-                    return metadata.infer(op, args, kwargs)
-                except Exception:
-                    if not self._has_values:
-                        return metadata.infer_on_meta(op, args, kwargs)
-                    if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
-                        self.abort(f"{op} has no fake implementation; see torch.library.register_fake")
-        # Only the real values can tell, and an error that they cause is the program's own.
-        values = {proxy: self._real_value(proxy) for proxy in operands}
-        with self._unrecorded():
-            return metadata.infer_from_values(op, args, kwargs, values)
-
-    def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any, tensor: StandIn) -> StandIn:
-        name = operators.operator_name(op)
-        if id(tensor) in self._real:
-            self.abort(f"`{name}` changes the shape of an input in place")
-        if name in rules.IN_PLACE_VIEWS:
-            twin = getattr(getattr(aten, name[:-1]), torch_private.overload_name(op))
-        elif name == "resize_" and (not args[0].numel() or args[0].shape == tuple(args[1])):
-            if args[0].shape == tuple(args[1]) and not kwargs.get("memory_format"):
-                return tensor
-            if args[0].numel():
-                self.abort("`resize_` changes the layout of a tensor that holds data")
-            twin, args = aten.empty.memory_format, (args[1],)
-            kwargs = {**kwargs, "dtype": tensor.dtype, "device": tensor.device}
-        else:
-            self.abort(f"`{name}` changes which memory a tensor uses")
-        output = self._observe(twin, args, kwargs, False).proxies(metadata.tensor_operands(args, kwargs))
-        self._emit(operators.bind_operator(twin, args, kwargs, output))
-        self._retarget(tensor, output)
-        return tensor
-
-    def _resize(self, op: OpOverload, tensor: StandIn, layout: Layout, output: Any) -> Any:
-        """An `out=` argument got another shape, and is from here on a new value."""
-        old = tensor.sferic_proxy
-        if old.numel() or old.storage.is_input or old not in leaves(output, TensorProxy):
-            self.abort(f"{op} resizes a tensor in place")
-        new = TensorProxy(layout)
-        self._retarget(tensor, new)
-        return map_leaves(lambda proxy: new if proxy is old else proxy, output, TensorProxy)
-
-    def _retarget(self, tensor: StandIn, proxy: TensorProxy) -> None:
-        with self._unrecorded():
-            retarget(tensor, proxy)
-        self._replay.held_by(proxy, tensor)
-
-    def _hold(self, proxy: TensorProxy, operands: list[StandIn] | None) -> StandIn:
-        """The stand-in for a new result. A view is an inference tensor if its base is one."""
-        base = next((t for t in operands or () if t.sferic_proxy.storage is proxy.storage), None)
-        if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
-            with torch.inference_mode(base.is_inference()):
-                tensor = stand_in_for(proxy)
-        else:
-            tensor = stand_in_for(proxy)
-        self._replay.held_by(proxy, tensor)
-        return tensor
-
-    def _emit(self, bound: BoundSymbol) -> None:
-        mode = self._call_mode or Mode.current()
-        bound.mode = Mode(mode.grad, mode.inference)  # autocast has already made its casts
-        bound.location = self.host.location()
-        if bound.effects & (Effect.RAISES | Effect.OPAQUE):
-            self.host.operator_may_raise()
-        self._scope.append(bound)
-        self._replay.defer(bound)
-
-
-class DeferredError(BaseException):
-    """An operator that was recorded earlier raises on the real values, so the program took another path."""
-
-
-def _is_tracked(tensors: list[StandIn]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -390,5 +311,9 @@ class _DispatchMode(torch_private.DispatchMode):
         self.recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch_private.no_torch_function():
-            return self.recorder.handle_operator(func, args, kwargs or {})
+        return self.recorder.handle_operator(func, args, kwargs or {})
+
+
+def _has_function_mode() -> bool:
+    modes = map(torch_private.torch_function_mode_at, range(torch_private.torch_function_mode_count()))
+    return any(type(mode) is _FunctionMode for mode in modes)

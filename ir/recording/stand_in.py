@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class StandIn(torch.Tensor):
         return f"StandIn({self.sferic_proxy!r})"
 
 
-def stand_in_for(proxy: TensorProxy, requires_grad: bool = False) -> StandIn:
+def stand_in_for(proxy: TensorProxy) -> StandIn:
     layout = proxy.layout
     tensor = torch_private.make_wrapper_subclass(
         StandIn,
@@ -38,7 +39,6 @@ def stand_in_for(proxy: TensorProxy, requires_grad: bool = False) -> StandIn:
         storage_offset=layout.offset,
         dtype=layout.dtype,
         device=layout.device,
-        requires_grad=requires_grad,
         storage_size=proxy.storage.nbytes,
     )
     if layout.conj or layout.neg:
@@ -49,26 +49,26 @@ def stand_in_for(proxy: TensorProxy, requires_grad: bool = False) -> StandIn:
 
 class _FromEarlierOperations(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, proxy: TensorProxy) -> StandIn:
-        return stand_in_for(proxy)
+    def forward(ctx: Any, anchor: torch.Tensor, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return make()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[None, None]:
         return None, None
 
 
-def stand_in_for_input(proxy: TensorProxy, real: torch.Tensor) -> StandIn:
-    """A stand-in that autograd regards as it does `real`."""
+def like_input(make: Callable[[Any], Any], proxy: Any, real: torch.Tensor) -> Any:
+    """`make(proxy)`, as a tensor that autograd regards as it does `real`."""
     with torch.inference_mode(real.is_inference()):
         if real.is_leaf:
-            return stand_in_for(proxy, real.requires_grad)
+            return make(proxy).requires_grad_(real.requires_grad)
         with torch.enable_grad():
-            return _FromEarlierOperations.apply(torch.empty(0, requires_grad=True), proxy)
+            return _FromEarlierOperations.apply(torch.empty(0, requires_grad=True), lambda: make(proxy))
 
 
 def retarget(tensor: StandIn, proxy: TensorProxy) -> None:
     """Give a stand-in another proxy and that proxy's shape. Call this below autograd."""
     layout = proxy.layout
-    memory = torch.UntypedStorage(proxy.storage.nbytes, device="meta")
+    memory = stand_in_for(proxy).untyped_storage()
     torch_private.set_metadata(tensor, memory, layout.offset, layout.shape, layout.strides)
     tensor.sferic_proxy = proxy

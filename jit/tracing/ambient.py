@@ -9,7 +9,7 @@ import torch
 
 from sferic.ir import torch_private
 from sferic.ir.errors import Abort
-from sferic.ir.mode import Mode, current_autocast
+from sferic.ir.mode import AUTOCAST_DEVICES, Mode, current_autocast
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -52,7 +52,7 @@ class Ambient:
     def __init__(self, tracer: Tracer) -> None:
         self._provenance, self._journal = tracer.provenance, tracer.journal
         self._originals: dict[tuple[Setting, tuple[Any, ...]], Any] = {}
-        self._inference_guards: list[Any] = []
+        self._entered: list[Any] = []
         self._autocast_nesting = 0
         self.mode = Mode.current()
 
@@ -65,12 +65,16 @@ class Ambient:
         if torch_private.is_transformed():
             raise Abort("the call is inside vmap, forward-mode differentiation or torch.jit.trace")
         self._journal.on_undo(self._undo)
+        # Torch itself changes these around a custom function or a backward pass, so they are noted up front.
+        grad, autocast = SETTINGS[:2]
+        self._originals[grad, ()] = self.mode.grad
+        self._originals |= {(autocast, (device,)): torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES}
 
     def lookasides(self) -> dict[Any, Any]:
         table: dict[Any, Any] = {
             torch_private.InferenceMode: lambda m, enabled: torch_private.InferenceMode(enabled),
-            torch_private.InferenceMode.__enter__.__func__: self._enter_inference,
-            torch_private.InferenceMode.__exit__.__func__: self._leave_inference,
+            torch_private.InferenceMode.__enter__.__func__: lambda m, guard: self.enter(guard),
+            torch_private.InferenceMode.__exit__.__func__: lambda m, guard, *error: self.leave(guard),
             torch.is_inference_mode_enabled: lambda m: torch.is_inference_mode_enabled(),
             torch_private.is_any_autocast_enabled: lambda m: torch_private.is_any_autocast_enabled(),
             torch.autocast_increment_nesting: lambda m: self._nest_autocast(1),
@@ -90,8 +94,7 @@ class Ambient:
         return self._provenance.poll(setting.getter, args, {})
 
     def _set(self, setting: Setting, m: Tracer, *args: Any) -> None:
-        if not self._inference_guards:  # leaving inference mode restores everything
-            self._originals.setdefault((setting, args[:-1]), self._get(setting, m, *args[:-1]))
+        self._originals.setdefault((setting, args[:-1]), self._get(setting, m, *args[:-1]))
         with torch_private.no_torch_function():
             setting.setter(*args)
 
@@ -99,25 +102,26 @@ class Ambient:
         self._autocast_nesting += step
         return (torch.autocast_increment_nesting if step > 0 else torch.autocast_decrement_nesting)()
 
-    def _enter_inference(self, m: Tracer, guard: Any) -> None:
+    def enter(self, guard: Any) -> None:
+        """Enter a context manager written in C, which must be left however tracing ends."""
         guard.__enter__()
-        self._inference_guards.append(guard)
+        self._entered.append(guard)
 
-    def _leave_inference(self, m: Tracer, guard: Any, *error: Any) -> None:
-        self._inference_guards.remove(guard)
+    def leave(self, guard: Any) -> None:
+        self._entered.remove(guard)
         guard.__exit__(None, None, None)
 
     def finish(self) -> None:
         """A setting that the program leaves changed is an effect like any other."""
-        if self._inference_guards or self._autocast_nesting:
-            raise Abort("inference mode or autocast is entered and not left")
+        if self._entered or self._autocast_nesting:
+            raise Abort("one of torch's modes is entered and not left")
         for (setting, args), original in self._originals.items():
             if (value := setting.getter(*args)) != original:
                 self._journal.record(setting.setter, *args, value)
 
     def _undo(self) -> None:
-        while self._inference_guards:
-            self._inference_guards.pop().__exit__(None, None, None)
+        while self._entered:
+            self._entered.pop().__exit__(None, None, None)
         while self._autocast_nesting > 0:
             self._nest_autocast(-1)
         torch.clear_autocast_cache()  # it may hold casts of stand-ins

@@ -15,8 +15,9 @@ from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir.errors import Abort
 from sferic.ir.names import Names
 from sferic.ir.printer import Constant
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy
 from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.tensors import Tensors
 from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.trace import RETURN, Trace
 from sferic.ir.tree import rebuild_tuple
@@ -50,15 +51,19 @@ def is_plain_result(value: Any, provenance: Provenance, seen: set[int]) -> bool:
 class EpilogueBuilder:
     """The epilogue takes `tensors` from the computation, and then `sources` from the prologue."""
 
-    def __init__(self, provenance: Provenance) -> None:
-        self.tensors: dict[TensorProxy, None] = {}
+    def __init__(self, provenance: Provenance, tensors: Tensors) -> None:
+        self.tensors: dict[Proxy, torch.Tensor] = {}
+        self._traced = tensors
         self.sources: dict[Source, Proxy] = {}
         self._provenance = provenance
         self._bound_symbols: list[BoundSymbol] = []
         self._rebuilt: dict[int, tuple[Any, Any]] = {}
 
-    def add_effect(self, call: Call) -> None:
-        self._call(call.fn, *call.args, _has_result=False, **call.kwargs)
+    def add_effect(self, call: Call, placeholder: Any = None) -> None:
+        """`placeholder` is what the program was given in place of the call's result."""
+        result = self._call(call.fn, *call.args, _has_result=placeholder is not None, **call.kwargs)
+        if placeholder is not None:
+            self._remember(placeholder, result)
 
     def build(self, output: Any, names: Names) -> Trace:
         """`output` comes from `value`."""
@@ -91,11 +96,13 @@ class EpilogueBuilder:
                     outside.source, Proxy("_".join(outside.source.path[-2:]) or None)
                 )
             return outside.source
-        if type(value) is StandIn:
-            self.tensors[value.sferic_proxy] = None
-            self._remember(value, value.sferic_proxy)
-            self._restore_attributes(value, slots=[])
-            return value.sferic_proxy
+        if kinds.is_tensor(value) and (real := self._traced.visible(value)) is not value:
+            return self.value(real)
+        if kinds.is_tensor(value) and self._traced.is_made_here(value):
+            self.tensors[self._remember(value, self._traced.proxy(value))] = value
+            if type(value) is StandIn:
+                self._restore_attributes(value, slots=[])
+            return self.value(value)
         if kinds.is_pinned(value) and not isinstance(value, (type, types.FunctionType)):
             return Constant(value, type(value).__name__)
         return self._rebuild(value)

@@ -9,12 +9,18 @@ from typing import Any
 import torch
 
 from sferic.interpreter.machine import room_to_recurse
-from sferic.ir.errors import Abort
+from sferic.ir import torch_private
+from sferic.ir.autograd.engine import edge_of
+from sferic.ir.autograd.segments import Backward, trace_backward
+from sferic.ir.errors import Abort, Refusal
 from sferic.ir.names import Names
+from sferic.ir.passes.flatten_subclasses import needs_flattening
+from sferic.ir.passes.scopes import close_calls
+from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.recording.recorder import DeferredError
 from sferic.ir.symbols import BoundSymbol, Location
 from sferic.ir.trace import RETURN, Trace
-from sferic.ir.tree import map_leaves
+from sferic.ir.tree import leaves
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.sources import PrologueBuilder, Source
 from sferic.tracing.tracer import Tracer
@@ -22,11 +28,12 @@ from sferic.tracing.tracer import Tracer
 
 @dataclasses.dataclass
 class Guards:
-    """The prologue returns the computation's inputs, followed by the outside objects for the epilogue."""
+    """The prologue returns the tensors in `Traced.loaded`, followed by the outside objects for the epilogue."""
 
     prologue: Trace
     conditions: list[Source]  # by the number that the prologue returns for one that fails
     source_of: dict[BoundSymbol, Source]
+    reads_subclasses: bool
 
 
 @dataclasses.dataclass
@@ -36,6 +43,12 @@ class Traced:
     epilogue: Trace | None  # None if the computation returns the call's result, and there are no effects
     outcomes: list[Any]  # what the computation's guards on tensors' values expect
     catches_operator_errors: bool
+    loaded: list[Proxy]  # the plain inputs, then the subclass inputs that some of them are inside
+    durable: set[Proxy]  # parameters, and other leaves that need gradients
+    has_subclasses: bool
+    backward: Backward | None
+    needs_autograd: bool  # gradients are needed, and only torch's autograd can follow what the call does
+    keeps_autograd: bool  # the computation, called under autograd, gives eager's gradients
 
 
 @dataclasses.dataclass
@@ -75,6 +88,8 @@ class _Session:
                 result = tracer.call(fn, args, kwargs)
                 tracer.stopped_at = _definition_of(fn)
                 return self._finish(result)
+        except Refusal as refusal:
+            raise refusal.error from None
         except Abort as abort:
             return Untraceable(self._guards([]), str(abort), tracer.stopped_at or _definition_of(fn))
         except DeferredError:
@@ -106,37 +121,78 @@ class _Session:
     def _guards(self, results: list[Source]) -> Guards:
         conditions = self._tracer.provenance.finish()
         builder = PrologueBuilder(self._parameters, conditions, results)
-        return Guards(builder.build(), conditions, builder.guard_of)
+        return Guards(builder.build(), conditions, builder.guard_of, self._tracer.recorder.tensors.has_wrappers)
 
     def _finish(self, result: Any) -> Traced:
-        tracer, recorder = self._tracer, self._tracer.recorder
+        tracer, recorder, tensors = self._tracer, self._tracer.recorder, self._tracer.recorder.tensors
         self._check_loose_ends()
-        builder, names = EpilogueBuilder(tracer.provenance), Names()
+        for wrapper in tensors.changed_input_wrappers():
+            tracer.journal.record(torch_private.increment_version, wrapper)
+        builder, names = EpilogueBuilder(tracer.provenance, tensors), Names()
         is_plain = not tracer.journal.calls and is_plain_result(result, tracer.provenance, set())
         if is_plain:
-            output = map_leaves(recorder.proxy, result, torch.Tensor)
+            results, output = leaves(result, torch.Tensor), tensors.proxies(result)
         else:
-            for call in tracer.journal.calls:
-                builder.add_effect(call)
+            for position, call in enumerate(tracer.journal.calls):
+                builder.add_effect(call, tracer.results_of_effects.get(position))
             result = builder.value(result)
-            output = tuple(builder.tensors)
-        order = tracer.provenance.position()
-        inputs = sorted(recorder.inputs, key=lambda proxy: order[id(tracer.inputs[proxy])])
-        body = [*recorder.bound_symbols, RETURN.bind(output)]
-        computation = Trace(
-            "computation", tuple(inputs), body, "Made by the interpreter", tracer.ambient.mode, names
-        )
-        sources = [*(tracer.source_of(tracer.inputs[proxy]) for proxy in inputs), *builder.sources]
-        epilogue = None if is_plain else builder.build(result, names)
+            results, output = list(builder.tensors.values()), tuple(builder.tensors)
+        for tensor in results:
+            tensors.prepare_to_leave(tensor)
+        needs_autograd = tensors.rewrites_history()
+        backward = None if needs_autograd else self._trace_backward(results)
+        loaded, computation = self._computation(output, names)
+        if needs_autograd and not can_run_under_autograd(computation, recorder.keeps_autograd):
+            raise Abort("an input that needs gradients is changed in place, beside a subclass or a custom gradient")
+        with recorder.paused():
+            durable = {p for p, real in tensors.inputs.items() if _is_durable(real)}
         return Traced(
-            self._guards(sources), computation, epilogue, recorder.outcomes, tracer.catches_operator_errors
+            self._guards([*(tracer.source_of(tensors.inputs[proxy]) for proxy in loaded), *builder.sources]),
+            computation,
+            None if is_plain else builder.build(result, names),
+            recorder.outcomes,
+            tracer.catches_operator_errors,
+            loaded,
+            durable | set(with_inner(durable)),
+            tensors.has_wrappers,
+            backward,
+            needs_autograd,
+            recorder.keeps_autograd,
         )
+
+    def _trace_backward(self, results: list[torch.Tensor]) -> Backward | None:
+        tracer = self._tracer
+        effects = tracer.effect_count()
+        backward = trace_backward(tracer.recorder, results, tracer.spent_nodes)
+        if tracer.recorder.failure is not None:
+            raise tracer.recorder.failure
+        if tracer.effect_count() != effects:
+            raise Abort("a backward function changes a Python object")
+        return backward
+
+    def _computation(self, output: Any, names: Names) -> tuple[list[Proxy], Trace]:
+        tracer, inputs = self._tracer, self._tracer.recorder.tensors.inputs
+        order = tracer.provenance.position()
+        ordered = sorted(inputs, key=lambda proxy: order[id(inputs[proxy])])
+        roles, inner = dict(tracer.roles), set()
+        for wrapper in (proxy for proxy in ordered if isinstance(proxy, SubclassTensorProxy)):
+            for name, proxy in wrapper.inner.items():
+                inner.add(proxy)
+                proxy.hint = f"{wrapper.hint or 'inner'}_{name.strip('_')}"
+                roles[proxy] = f"inner tensor {name} of {wrapper.cls.__name__}, {roles[wrapper]}"
+            roles[wrapper] = f"{wrapper.cls.__name__}, {roles[wrapper]}"
+        args = tuple(proxy for proxy in ordered if proxy not in inner)
+        body = close_calls([*tracer.recorder.bound_symbols, RETURN.bind(output)], args, tracer.recorder.split)
+        computation = Trace("computation", args, body, "Made by the interpreter", tracer.ambient.mode, names, roles)
+        return sorted(ordered, key=lambda proxy: not isinstance(proxy, TensorProxy)), computation
 
     def _check_loose_ends(self) -> None:
         tracer = self._tracer
         if tracer.recorder.failure is not None:
             raise tracer.recorder.failure
         tracer.ambient.finish()
+        if any(edge_of(tensor) != edge for tensor, edge in tracer.hooked):
+            raise Abort("a tensor is changed in place after a hook was registered on it")
         if any(tracer.context_tokens.values()):
             raise Abort("a context variable is set and not reset")
         for proxy, position in tracer.printed:
@@ -147,6 +203,15 @@ class _Session:
             }
             if proxy.storage.may_alias(written):
                 raise Abort("a tensor is printed or logged, and changed in place afterwards")
+
+
+def can_run_under_autograd(computation: Trace, keeps_autograd: bool) -> bool:
+    """Whether gradients survive in a trace that calls no subclass handler and no custom function."""
+    return keeps_autograd and not any(b.differentiable and needs_flattening(b) for b in computation.bound_symbols)
+
+
+def _is_durable(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
 
 
 def _definition_of(fn: Any) -> Location | None:

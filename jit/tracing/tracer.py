@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import os
 import sysconfig
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +21,14 @@ from sferic.interpreter.machine import Kwargs, Machine
 from sferic.interpreter.native import class_dict, is_builtin_class
 from sferic.ir import operators, torch_private
 from sferic.ir.errors import Abort
-from sferic.ir.proxies import TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.recording.host import Host
 from sferic.ir.recording.recorder import DeferredError, Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Location, Symbol
 from sferic.ir.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.tree import leaves
-from sferic.tracing import kinds, library_lookasides, user_lookasides
+from sferic.tracing import kinds, library_lookasides, torch_lookasides, user_lookasides
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.journal import Journal
 from sferic.tracing.natives import Natives, is_torch_operator
@@ -53,7 +56,7 @@ class Transparent:
     __slots__ = ()
 
 
-class Tracer(Machine):
+class Tracer(Machine, Host):
     uncatchable = (Abort, DeferredError, KeyboardInterrupt, MemoryError)
 
     def __init__(self, depth_limit: int, outcomes: Sequence[Any], replaced: Iterable[Any]) -> None:
@@ -65,7 +68,11 @@ class Tracer(Machine):
         self.recorder = Recorder(self, outcomes)
         self.natives = Natives(self)
         self.ambient = Ambient(self)
-        self.inputs: dict[TensorProxy, torch.Tensor] = {}
+        self.roles: dict[Proxy, str] = {}
+        self.hooked: list[tuple[torch.Tensor, Any]] = []  # each with its place in autograd's graph at the time
+        self.spent_nodes: set[Any] = set()
+        self.results_of_effects: dict[int, Any] = {}  # by position in the journal
+        self._trusted: list[Any] = []
         self.printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
         self.context_tokens: dict[Any, list[Any]] = {}
         self.catches_operator_errors = False
@@ -74,7 +81,7 @@ class Tracer(Machine):
         self._parameter_names: dict[int, str] = {}
         self._entered: set[int] = set()
         self._lookups: dict[tuple[type, str], Any] = {}
-        tables = (library_lookasides.LOOKASIDES, self.ambient.lookasides())
+        tables = (library_lookasides.LOOKASIDES, torch_lookasides.LOOKASIDES, self.ambient.lookasides())
         self.lookasides |= {id(fn): lookaside for table in tables for fn, lookaside in table.items()}
         for fn, replacement in user_lookasides.REPLACEMENTS.values():
             self.lookasides[id(fn)] = functools.partial(_call_replacement, fn, replacement)
@@ -101,11 +108,12 @@ class Tracer(Machine):
             self.recorder.abort("a tensor comes from code that the tracer cannot see into")
         return outside.source
 
-    def declare_input(self, tensor: torch.Tensor, proxy: TensorProxy) -> None:
+    def declare_input(self, tensor: torch.Tensor, proxy: Proxy) -> None:
         source = self.source_of(tensor)
         check_tensor(self.provenance, tensor, source)
         proxy.hint = "_".join(source.path) or self._parameter_names.get(id(tensor))
-        self.inputs[proxy] = tensor
+        kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "input"
+        self.roles[proxy] = f"{kind} {'.'.join(source.path) or source}"
 
     def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
         answer = getattr(tensor, attribute)
@@ -115,6 +123,35 @@ class Tracer(Machine):
     def operator_may_raise(self) -> None:
         if any(has_except_clause(frame.instructions, max(0, frame.position - 1)) for frame in self._frames()):
             self.catches_operator_errors = True
+
+    def attribute(self, value: Any, name: str) -> Any:
+        return attributes.get(self, value, name)
+
+    def freeze(self, value: Any) -> Any:
+        if kinds.is_tensor(value) or kinds.is_value(value) or kinds.is_pinned(value) or callable(value):
+            return value
+        if type(value) is dict:
+            return {key: self.freeze(item) for key, item in self.invoke(dict.items, value)}
+        if type(value) in (list, tuple, set, frozenset):
+            return type(value)(map(self.freeze, self.invoke(list, value)))
+        state = [self.instance_dict(value), self.slot_values(value), list(value) if isinstance(value, tuple) else None]
+        if leaves(self.freeze(state), torch.Tensor):
+            raise Abort(f"a tensor subclass keeps a tensor inside a {type(value).__name__}")
+        return copy.deepcopy(value)
+
+    def trusted(self, fn: Any) -> Any:
+        self._trusted.append(fn)
+        self.lookasides[id(fn)] = lambda m, *args, **kwargs: fn(*args, **kwargs)
+        return fn
+
+    def effect_count(self) -> int:
+        return len(self.journal.calls)
+
+    @contextlib.contextmanager
+    def without_effects(self) -> Iterator[None]:
+        count = self.effect_count()
+        yield
+        del self.journal.calls[count:]
 
     # ----- Reads
 
@@ -147,7 +184,7 @@ class Tracer(Machine):
 
     def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
         if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
-            if name != "grad" or type(value) is StandIn:
+            if name != "grad":
                 return descriptor.__get__(value)
             with self.recorder.paused():
                 return self.provenance.read_field(value, name, descriptor)
@@ -188,8 +225,9 @@ class Tracer(Machine):
         name = descriptor.__name__
         is_tensor_field = descriptor.__objclass__ is torch_private.TensorBase
         outside = self.provenance.find(value)
-        if outside is None or (is_tensor_field and not (name == "grad" and content is None)):
-            super().write_field(value, descriptor, content)
+        if outside is None or (is_tensor_field and name != "grad"):
+            with self.recorder.paused() if is_tensor_field and name == "grad" else contextlib.nullcontext():
+                super().write_field(value, descriptor, content)
             return
         if name in ("__class__", "__dict__", "__code__", "__bases__"):
             raise Abort(f"`{name}` of an object from outside the call is replaced")
@@ -218,10 +256,9 @@ class Tracer(Machine):
     # ----- Names
 
     def arguments_bound(self, frame: Frame) -> None:
-        if _is_users(frame.code.co_filename):
-            for name, value in zip(frame.names, frame.variables):
-                if kinds.is_tensor(value) and type(value) is not StandIn:
-                    self._parameter_names.setdefault(id(value), name)
+        for name, value in zip(frame.names, frame.variables):
+            if kinds.is_tensor(value) and type(value) is not StandIn:
+                self._parameter_names.setdefault(id(value), name)
 
     def assigned(self, name: str, value: Any) -> None:
         if type(value) is StandIn and self.frame is not None and _is_users(self.frame.code.co_filename):
@@ -232,6 +269,8 @@ class Tracer(Machine):
     def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if kinds.is_torch_python_function(fn):
             return self.call_torch(fn, args, kwargs)
+        if torch_private.hidden_from_dynamo(fn):
+            return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
         if id(fn) in self._replaced:
             return self._call_replaced(fn, args, kwargs)
         return super().call_function(fn, args, kwargs)
@@ -241,7 +280,7 @@ class Tracer(Machine):
         interpret = functools.partial(Machine.call_function, self, fn, args, kwargs)
         if not all(kinds.is_tensor(leaf) or kinds.is_value(leaf) for leaf in leaves((args, kwargs))):
             return interpret()
-        return self.recorder.record_function(Symbol(fn.__name__, fn), interpret, args, kwargs)
+        return self.recorder.record(Symbol(fn.__name__, fn), interpret, args, kwargs)
 
     def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if isinstance(fn, Transparent):
@@ -261,12 +300,15 @@ class Tracer(Machine):
             return self.call_native(cls, args, kwargs)
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
             raise Abort(f"{cls.__name__} has a finalizer, which would run while tracing")
-        return super().instantiate(cls, args, kwargs)
+        run = functools.partial(super().instantiate, cls, args, kwargs)
+        return self.recorder.tensors.construct(cls, run, args, kwargs) if issubclass(cls, torch.Tensor) else run()
 
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if fn is type.__setattr__ or fn is type.__delattr__:
             self._lookups.clear()
         try:
+            if fn is object.__init__ and args and kinds.is_tensor(args[0]):
+                return None
             return self.natives.call(fn, args, kwargs)
         finally:
             self._raise_swallowed_abort()

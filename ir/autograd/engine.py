@@ -1,0 +1,112 @@
+"""Walk the autograd graph that torch built on the stand-ins, and call its nodes one by one.
+
+Torch's own engine could do so, but it cannot stop in the middle of a graph, and it uses other threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from sferic.ir import torch_private
+
+Node = Any
+
+
+class Edge(NamedTuple):
+    """Where a gradient goes: to one of the results of the operation that a node differentiates."""
+
+    node: Node
+    slot: int
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    with torch_private.no_torch_function():
+        if tensor.grad_fn is not None:
+            return Edge(tensor.grad_fn, tensor.output_nr)
+        with torch_private.no_torch_dispatch(), torch.enable_grad():
+            return Edge(_Probe.apply(tensor).grad_fn.next_functions[0][0], 0)
+
+
+class _Probe(torch.autograd.Function):
+    """Finds a leaf's accumulator without calling any operator on the leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def next_edges(node: Node) -> list[Edge]:
+    return [Edge(*edge) for edge in node.next_functions if edge[0] is not None]
+
+
+def is_accumulator(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def nodes_behind(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[Node]:
+    """Each node comes before those that it passes gradients to."""
+    found: dict[Node, None] = {}
+    waiting = [edge.node for edge in roots]
+    while waiting:
+        node = waiting.pop()
+        if node not in found and not is_end(node):
+            found[node] = None
+            waiting += [edge.node for edge in next_edges(node)]
+    return sorted(found, key=torch_private.sequence_number, reverse=True)
+
+
+@contextmanager
+def backward_mode(create_graph: bool, keep_autocast: bool = False) -> Iterator[None]:
+    was_enabled = torch.is_grad_enabled()
+    with torch_private.no_torch_function():
+        torch_private.set_grad_enabled(create_graph)
+    try:
+        with nullcontext() if keep_autocast else torch_private.no_autocast():
+            yield
+    finally:
+        with torch_private.no_torch_function():
+            torch_private.set_grad_enabled(was_enabled)
+
+
+def accumulate(gradients: dict[Edge, Any], edge: Edge, gradient: Any) -> None:
+    """Add a gradient, in the shape and dtype that the edge expects."""
+    shape, dtype, device = torch_private.gradient_slot(*edge)
+    with torch_private.no_subclass_function():
+        if gradient.shape != shape:
+            gradient = gradient.sum_to_size(shape)
+        if gradient.dtype != dtype or (device is not None and gradient.device != device):
+            gradient = (gradient if dtype.is_complex else gradient.real).to(device or gradient.device, dtype)
+        gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
+
+
+def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any]) -> None:
+    """Replace the gradients that wait for these nodes by those that the nodes give."""
+    for node in nodes:
+        incoming = [gradients.pop(Edge(node, slot), None) for slot in range(torch_private.slot_count(node))]
+        if any(gradient is not None for gradient in incoming):
+            for edge, gradient in _call(node, incoming):
+                if edge.node is not None and gradient is not None:
+                    accumulate(gradients, edge, gradient)
+
+
+def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
+    is_python = isinstance(node, BackwardCFunction)
+    if is_python and getattr(node, "wants_zeros", True):
+        for slot in (slot for slot, gradient in enumerate(incoming) if gradient is None):
+            shape, dtype, device = node.result_layouts[slot] if hasattr(node, "result_layouts") else torch_private.gradient_slot(node, slot)
+            incoming[slot] = None if shape is None else torch.zeros(shape, dtype=dtype, device=device)
+    outgoing = node.apply(*incoming) if is_python else node(*incoming)
+    outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]
+    if not is_python:
+        return list(zip(map(Edge._make, node.next_functions), outgoing))
+    # A Python function returns a gradient for every argument, and only tensors have edges.
+    wanted = node.needs_input_grad
+    if len(outgoing) < len(wanted) or any(extra is not None for extra in outgoing[len(wanted) :]):
+        expectation = f"(expected {len(wanted)}, got {len(outgoing)})"
+        raise RuntimeError(f"function {node.name()} returned an incorrect number of gradients {expectation}")
+    return list(zip(next_edges(node), (gradient for gradient, needed in zip(outgoing, wanted) if needed)))

@@ -1,0 +1,162 @@
+"""Split a joint trace into a forward trace, and a backward trace for each segment."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from sferic.ir.autograd import min_cut, random_ops
+from sferic.ir.autograd.quantization import ActivationQuantization
+from sferic.ir.autograd.segments import Backward, Link, Segment
+from sferic.ir.mode import Mode
+from sferic.ir.passes.dead_code import live_bound_symbols
+from sferic.ir.passes.functionalize import functionalize
+from sferic.ir.passes.rewriting import swap_proxies
+from sferic.ir.passes.scopes import close_calls, made_inside
+from sferic.ir.passes.tracking import untracked
+from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
+from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
+from sferic.ir.trace import RETURN, Trace
+
+# In the joint trace, this ends the forward pass and each segment, and takes what they give.
+_GIVE = Symbol("give")
+_MODE = Mode(grad=False, inference=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    budget: float
+    quantization: ActivationQuantization | None
+    functionalize: bool
+    is_replaced: Callable[[BoundSymbol], bool]  # whether an executor wants a call whole, and so hides its inside
+
+
+@dataclasses.dataclass
+class Partition:
+    """The forward trace returns the outputs and then what it saves. A backward trace takes `saved`, then tangents."""
+
+    forward: Trace
+    backwards: list[Trace]
+    saved: list[list[Proxy]]  # for each backward trace; inputs among them are not returned by the forward trace
+
+
+def partition(trace: Trace, backward: Backward, outputs: Sequence[Proxy], durable: Collection[Proxy], policy: Policy) -> Partition:
+    forward, *segments = _joint_parts(trace, backward, outputs, policy)
+    *body, given = forward
+    operators = [op for bound in body for op in bound.operators()]
+    writes = {tensor.storage for segment in segments for bound in segment for tensor in bound.writes}
+    graph = min_cut.ForwardGraph(operators, with_inner(given.args), durable, writes)
+    graph.hidden = {p for call in body if policy.is_replaced(call) for p in made_inside(call) - set(call.results)}
+    builder = _BackwardBuilder(trace, graph, segments, [tangent for s in backward.segments for tangent in s.tangents])
+    builder.choose_saved(policy)
+    backwards = [builder.build(bounds, segment, trace) for bounds, segment in zip(segments, backward.segments)]
+    saved = [[arg for arg in b.args if arg not in builder.tangents] for b in backwards]
+    extra = list(dict.fromkeys(p for group in saved for p in group if p not in trace.args and p not in given.args))
+    body = [*_inserting(body, builder.before), *builder.packing, RETURN.bind((*given.args, *extra))]
+    roles = (*["result"] * len(outputs), *["saved for backward"] * len(extra))
+    origin = "Made by the minimum cut between forward and backward"
+    mode = _MODE._replace(inference=bool(trace.mode and trace.mode.inference))
+    closed = close_calls(body, trace.args, lambda call: call.subsymbols)
+    closed = [bound if bound.mode else bound.replace(mode=mode) for bound in closed]
+    return Partition(dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles), backwards, saved)
+
+
+def _joint_parts(trace: Trace, backward: Backward, outputs: Sequence[Proxy], policy: Policy) -> list[list[BoundSymbol]]:
+    """Forward and backward are functionalized as one trace, since backward reads what forward has written."""
+    joint = [*trace.bound_symbols[:-1], _GIVE.bind(*outputs)]
+    joint = random_ops.with_boolean_masks(joint) if policy.functionalize else joint
+    for segment in backward.segments:
+        joint += [*segment.bound_symbols, _GIVE.bind(*segment.gradients)]
+    joint = untracked(joint, keep_autocast=False)
+    if policy.functionalize:
+        joint = functionalize(trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")).bound_symbols[:-1]
+    ends = [position + 1 for position, bound in enumerate(joint) if bound.sym is _GIVE]
+    return [joint[start:end] for start, end in zip([0, *ends], ends)]
+
+
+def _inserting(bound_symbols: Iterable[BoundSymbol], before: dict[BoundSymbol, BoundSymbol]) -> list[BoundSymbol]:
+    result = []
+    for bound in bound_symbols:
+        if bound in before:
+            result += [before[bound], bound]
+        elif Effect.RANDOM in bound.effects and any(op in before for op in bound.operators()):
+            result += _inserting(bound.subsymbols, before)
+        else:
+            result.append(bound)
+    return result
+
+
+class _BackwardBuilder:
+    def __init__(self, trace: Trace, graph: min_cut.ForwardGraph, segments: list[list[BoundSymbol]], tangents: list[Any]) -> None:
+        self.before: dict[BoundSymbol, BoundSymbol] = {}  # what the forward trace must run before an operator
+        self.packing: list[BoundSymbol] = []  # and at its end
+        self.tangents = set(with_inner(tangents))
+        self._graph, self._segments = graph, segments
+        self._saved: set[Proxy] = set()
+        self._recipes: dict[Proxy, list[BoundSymbol]] = {}
+        # Functionalization may have one segment use a view that another has made.
+        self._shared = {p: [bound] for segment in segments for bound in segment for p in bound.results}
+
+    def choose_saved(self, policy: Policy) -> None:
+        used = (p for segment in self._segments for bound in _live(segment) for p in bound.operands)
+        needed = [p for p in dict.fromkeys(used) if p not in self._shared and p not in self.tangents]
+        self._saved = min_cut.choose_saved(self._graph, needed, policy.budget)
+        written = {t.storage for segment in self._segments for bound in segment for t in bound.writes}
+        for tensor in sorted(self._saved, key=lambda p: self._graph.position.get(self._graph.producer.get(p), -1)):
+            assert isinstance(tensor, TensorProxy)
+            if policy.quantization and policy.quantization.applies_to(tensor) and tensor.storage not in written:
+                packing, packed = policy.quantization.pack(tensor)
+                self.packing += packing
+                self._saved = self._saved - {tensor} | set(packed)
+                self._recipes[tensor] = policy.quantization.unpack(packed, tensor)
+
+    def _recipe(self, proxy: Proxy) -> list[BoundSymbol]:
+        if proxy in self._shared or proxy in self._recipes:
+            return self._recipes.get(proxy) or self._shared[proxy]
+        op = self._graph.producer[proxy]
+        again = op
+        if Effect.RANDOM in op.effects:
+            self.before[op], again = random_ops.replayable(op)
+            self._saved.add(self.before[op].output)
+        # Of several results, those that are saved must not be defined twice.
+        spare = {p: TensorProxy(p.layout) for p in op.results if p in self._saved or p in self._recipes}  # type: ignore[attr-defined]
+        recipe = [swap_proxies(again, lambda p: spare.get(p, p)).replace(effects=Effect.NONE)]
+        self._recipes.update((p, recipe) for p in op.results if p not in spare)
+        return recipe
+
+    def build(self, bound_symbols: list[BoundSymbol], segment: Segment, forward: Trace) -> Trace:
+        """Each forward value is computed again just before its first use, so that it is short-lived."""
+        tangents = [p for p in with_inner(segment.tangents) if isinstance(p, TensorProxy)]
+        saved: list[Proxy] = []
+        defined, body = set(tangents), []  # type: ignore[var-annotated]
+        waiting = _live(bound_symbols)[::-1]
+        while waiting:
+            missing = next((p for p in waiting[-1].operands if p not in defined), None)
+            if missing is None:
+                body.append(waiting.pop())
+                defined.update(body[-1].results)
+            elif missing in self._saved:
+                saved.append(missing)
+                defined.add(missing)
+            else:
+                waiting += self._recipe(missing)[::-1]
+        roles = {p: forward.roles.get(p, "saved activation") for p in saved}
+        for output, tangent in zip(segment.outputs, segment.tangents):
+            inside = "inner tensor of the " * isinstance(tangent, SubclassTensorProxy)
+            roles |= dict.fromkeys(with_inner([tangent]), f"{inside}gradient of {_name(output, forward)}")
+        result_roles = tuple(f"gradient of {_name(proxy, forward)}" for proxy in segment.inputs)
+        body[-1] = RETURN.bind(body[-1].args)
+        origin = "Made from torch's gradient formulas, and the minimum cut"
+        return Trace("backward", (*saved, *tangents), body, origin, _MODE, forward.names, roles, result_roles)
+
+
+def _live(segment: list[BoundSymbol]) -> list[BoundSymbol]:
+    """As operators, since the calls that a custom backward makes need not be self-contained."""
+    *body, given = segment
+    parts = [op for bound in body for op in (bound.operators() if bound.sym.level is Level.CALL else [bound])]
+    return [*live_bound_symbols(parts, given.operands), given]
+
+
+def _name(proxy: Proxy, forward: Trace) -> str:
+    return "a value between segments" if isinstance(proxy, Link) else forward.names.assign(proxy)

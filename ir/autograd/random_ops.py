@@ -1,0 +1,70 @@
+"""Random operators in a training step: cheap to save, and possible to run again."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from sferic.ir import operators, randomness
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol, composite
+from sferic.ir.tree import leaves
+
+aten = torch.ops.aten
+
+
+def draw_mask(shape: Any, strides: Any, probability: float, device: torch.device) -> torch.Tensor:
+    """On the CPU, the values that `bernoulli_` draws do not depend on the dtype."""
+    return torch.empty_strided(shape, strides, dtype=torch.bool, device=device).bernoulli_(probability)
+
+
+DRAW_MASK = Symbol("draw_mask", draw_mask, Level.PRIM)
+
+
+def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+    """Have dropout draw booleans, which take a byte each to save, and let the arithmetic on them fuse."""
+    rewritten = []
+    for bound in bound_symbols:
+        if Effect.RANDOM not in bound.effects:
+            rewritten.append(bound)
+        elif bound.sym.level is Level.CALL and bound.subsymbols:
+            parts = with_boolean_masks(bound.subsymbols)
+            rewritten += [bound] if tuple(parts) == bound.subsymbols else parts
+        elif bound.sym.fn is aten.bernoulli_.float and _is_plain_draw(bound):
+            target, probability = (*bound.args, 0.5)[:2]
+            mask = TensorProxy(Layout(target.shape, target.strides, torch.bool, target.device), hint="mask")
+            fields = {"mode": bound.mode, "location": bound.location}
+            draw = DRAW_MASK.bind(target.shape, target.strides, probability, target.device, output=mask)
+            rewritten.append(draw.replace(effects=Effect.RANDOM, **fields))
+            rewritten.append(operators.bind_operator(aten.copy_.default, (target, mask), {}, target, **fields))
+        else:
+            rewritten.append(bound)
+    return rewritten
+
+
+def _is_plain_draw(bound: BoundSymbol) -> bool:
+    target = bound.args[0]
+    return target.device.type == "cpu" and target.layout.is_dense and not leaves(bound.kwargs, torch.Generator)
+
+
+def replayable(draw: BoundSymbol) -> tuple[BoundSymbol, BoundSymbol]:
+    """An operation that notes the generator's state before `draw`, and one that draws the same again from it."""
+    generator = randomness.generators_used([draw])[-1]
+    state = TensorProxy(Layout.of(generator.get_state()), hint="random_state")
+    note = Symbol("random_state", generator.get_state, Level.PRIM).bind(output=state)
+    again = Symbol(f"{draw.sym.name}_again", functools.partial(_draw_again, generator, draw.sym.fn), Level.PRIM)
+    fields = {"mode": draw.mode, "location": draw.location}
+    return note.replace(effects=Effect.RANDOM, **fields), composite(again, (state, *draw.args), draw.kwargs, draw.output, (), **fields)
+
+
+def _draw_again(generator: torch.Generator, draw: Any, state: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    current = generator.get_state()
+    generator.set_state(state)
+    try:
+        return draw(*args, **kwargs)
+    finally:
+        generator.set_state(current)

@@ -1,0 +1,27 @@
+"""Take a trace away from torch's autograd, once its gradients are known to be unneeded or traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sferic.ir.symbols import BoundSymbol, Level
+
+
+def untracked(bound_symbols: Iterable[BoundSymbol], keep_autocast: bool = True) -> list[BoundSymbol]:
+    """Without `keep_autocast`, calls under autocast give way to their casts and operators.
+
+    That keeps casts that know no gradient out of autocast's cache, where eager code would find them.
+    """
+    result = []
+    for bound in bound_symbols:
+        if bound.mode is None or not (bound.mode.grad or bound.differentiable or bound.mode.autocast):
+            result.append(bound)
+            continue
+        is_call = bound.sym.level is Level.CALL and bool(bound.subsymbols)
+        parts = untracked(bound.subsymbols, keep_autocast) if is_call else bound.subsymbols
+        if is_call and ((bound.mode.autocast and not keep_autocast) or bound.kwargs.get("requires_grad")):
+            result += parts
+        else:
+            mode = bound.mode._replace(grad=False)
+            result.append(bound.replace(mode=mode, differentiable=False, subsymbols=tuple(parts)))
+    return result

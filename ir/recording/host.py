@@ -1,0 +1,57 @@
+"""What the recorder needs from whoever runs the program."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from sferic.ir.proxies import Proxy
+from sferic.ir.symbols import Location
+
+
+class Host:
+    """This one runs the user's Python natively and guards nothing. The tracer is a host that does both."""
+
+    def location(self) -> Location | None:
+        return None
+
+    def declare_input(self, tensor: torch.Tensor, proxy: Proxy) -> None:
+        """The program uses a real tensor, which becomes an argument of the trace."""
+
+    def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
+        """The trace holds only while an input's property or method gives the same answer."""
+
+    def is_fresh(self, wrapper: torch.Tensor) -> bool:
+        """Whether a wrapper that the recorder has not been told of was made by the program."""
+        return False
+
+    def operator_may_raise(self) -> None:
+        pass
+
+    def invoke(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function of the user's."""
+        return fn(*args, **kwargs)
+
+    def attribute(self, value: Any, name: str) -> Any:
+        return getattr(value, name)
+
+    def freeze(self, value: Any) -> Any:
+        """A copy of some metadata that a trace can keep as a constant."""
+        return value
+
+    def trusted(self, fn: Any) -> Any:
+        """Let the program call a function of Sferic's own."""
+        return fn
+
+    def class_created(self, cls: Any) -> None:
+        """The class exists only for this trace, so nothing about it needs a guard."""
+
+    def effect_count(self) -> int:
+        """How many effects the program's Python has had so far."""
+        return 0
+
+    def without_effects(self) -> AbstractContextManager[Any]:
+        """Whatever Python effects the block has are not the program's, and do not happen when it runs."""
+        return nullcontext()

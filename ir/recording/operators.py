@@ -1,0 +1,135 @@
+"""Record one ATen operator on plain stand-ins, and make stand-ins for its results."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.ir import exits, metadata, operators, torch_private
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.recording import rules
+from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
+from sferic.ir.symbols import Effect, Level, Symbol
+from sferic.ir.torch_private import OpOverload
+from sferic.ir.tree import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from sferic.ir.recording.recorder import Recorder
+
+aten = torch.ops.aten
+
+GEOMETRY = Symbol("geometry", exits.geometry, Level.PRIM, "prims.geometry")
+
+
+class OperatorRecorder:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._tensors = recorder, recorder.tensors
+
+    def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is aten.lift_fresh.default:  # `torch.tensor` has filled a real tensor
+            with self._recorder.unrecorded():
+                constant = args[0].clone()
+            output = TensorProxy(Layout.of(constant))
+            self._recorder.emit(operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output))
+            return self._hold(output, None)
+        tensors = [self._tensors.stand_in(tensor) for tensor in leaves((args, kwargs), torch.Tensor)]
+        args, kwargs = self._tensors.proxies((args, kwargs))
+        if torch.Tag.data_dependent_output in op.tags:
+            return self._recorder.guard_on(operators.bind_operator(op, args, kwargs, Proxy()))
+        if torch.Tag.inplace_view in op.tags:
+            return self._reshape_in_place(op, args, kwargs, tensors[0])
+        is_dynamic = operators.has_data_dependent_shape(op, args, kwargs)
+        observation = self._observe(op, args, kwargs, is_dynamic)
+        operands = [tensor.sferic_proxy for tensor in tensors]
+        output = observation.proxies(operands)
+        if not all(leaf is None or isinstance(leaf, TensorProxy) for leaf in leaves(output)):
+            if op.namespace != "aten":
+                self._recorder.abort(f"{op} returns something other than tensors")
+            if not leaves(output, TensorProxy):
+                return output  # a query, such as `is_same_size`
+        for position, layout in observation.reshaped.items():
+            output = self._resize(op, tensors[position], layout, output)
+        bound = operators.bind_operator(op, args, kwargs, output)
+        if observation.reshaped:
+            bound.effects |= Effect.OPAQUE
+        bound.differentiable = self._recorder.call_mode is None and _is_tracked(tensors)
+        self._recorder.emit(bound)
+        held = {tensor.sferic_proxy: tensor for tensor in tensors}
+        result = map_leaves(lambda p: held[p] if p in held else self._hold(p, tensors), output, TensorProxy)
+        if is_dynamic:
+            for proxy in bound.results:
+                self._guard_geometry(proxy)
+        return result
+
+    def _guard_geometry(self, proxy: Any) -> None:
+        if self._recorder.guard_on(GEOMETRY.bind(proxy, output=Proxy())) != (proxy.shape, proxy.strides):
+            self._recorder.abort("a shape that depends on data came out differently in a generated kernel")
+
+    def _observe(self, op: OpOverload, args: Any, kwargs: Any, is_dynamic: bool) -> metadata.Observation:
+        operands = metadata.tensor_operands(args, kwargs)
+        if not self._recorder.has_values and is_dynamic:
+            self._recorder.abort(f"the shape that {op} returns depends on values, and proxies have none")
+        if not is_dynamic and (metadata.zeros_are_safe(op, operands) or not self._recorder.has_values):
+            with self._recorder.unrecorded():
+                try:
+                    return metadata.infer(op, args, kwargs)
+                except Exception:
+                    if not self._recorder.has_values:
+                        return metadata.infer_on_meta(op, args, kwargs)
+                    if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
+                        self._recorder.abort(f"{op} has no fake implementation; see torch.library.register_fake")
+        # Only the real values can tell, and an error that they cause is the program's own.
+        values = {proxy: self._recorder.real_value(proxy) for proxy in operands}
+        with self._recorder.unrecorded():
+            return metadata.infer_from_values(op, args, kwargs, values)
+
+    def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any, tensor: StandIn) -> StandIn:
+        name = operators.operator_name(op)
+        if self._tensors.is_input(tensor):
+            self._recorder.abort(f"`{name}` changes the shape of an input in place")
+        if name in rules.IN_PLACE_VIEWS:
+            twin = getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else torch_private.overload_name(op))
+        elif name == "resize_" and (not args[0].numel() or args[0].shape == tuple(args[1])):
+            if args[0].shape == tuple(args[1]) and not kwargs.get("memory_format"):
+                return tensor
+            if args[0].numel():
+                self._recorder.abort("`resize_` changes the layout of a tensor that holds data")
+            twin, args = aten.empty.memory_format, (args[1],)
+            kwargs = {**kwargs, "dtype": tensor.dtype, "device": tensor.device}
+        else:
+            self._recorder.abort(f"`{name}` changes which memory a tensor uses")
+        output = self._observe(twin, args, kwargs, False).proxies(metadata.tensor_operands(args, kwargs))
+        self._recorder.emit(operators.bind_operator(twin, args, kwargs, output))
+        self._retarget(tensor, output)
+        return tensor
+
+    def _resize(self, op: OpOverload, tensor: StandIn, layout: Layout, output: Any) -> Any:
+        """An `out=` argument got another shape, and is from here on a new value."""
+        old = tensor.sferic_proxy
+        if old.numel() or old.storage.is_input or old not in leaves(output, TensorProxy):
+            self._recorder.abort(f"{op} resizes a tensor in place")
+        new = TensorProxy(layout)
+        self._retarget(tensor, new)
+        return map_leaves(lambda proxy: new if proxy is old else proxy, output, TensorProxy)
+
+    def _retarget(self, tensor: StandIn, proxy: TensorProxy) -> None:
+        with self._recorder.unrecorded():
+            retarget(tensor, proxy)
+        self._recorder.replay.held_by(proxy, tensor)
+
+    def _hold(self, proxy: TensorProxy, operands: list[StandIn] | None) -> StandIn:
+        """The stand-in for a new result. A view is an inference tensor if its base is one."""
+        base = next((t for t in operands or () if t.sferic_proxy.storage is proxy.storage), None)
+        if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(base.is_inference()):
+                tensor = stand_in_for(proxy)
+        else:
+            tensor = stand_in_for(proxy)
+        self._recorder.replay.held_by(proxy, tensor)
+        return tensor
+
+
+def _is_tracked(tensors: list[StandIn]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,233 @@
+"""The three faces of a tensor while tracing.
+
+The program holds its inputs as the real objects. Torch must not touch those, so it gets a stand-in for
+each, and the trace gets a proxy. A wrapper subclass has no data of its own, so its stand-in is a real
+instance of its class, whose inner tensors are inputs or stand-ins.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.ir import subclasses, torch_private
+from sferic.ir.errors import BrokenSubclassError, Refusal
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
+from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
+from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.tree import leaves, map_leaves
+
+if TYPE_CHECKING:
+    from sferic.ir.recording.recorder import Recorder
+
+
+@dataclasses.dataclass(eq=False)
+class _Wrapper:
+    tensor: Any
+    proxy: SubclassTensorProxy | None = None
+    state: Any = None  # what its attributes were when `proxy` was made
+    is_input: bool = False
+    constructor_has_effects: bool = False
+
+
+def is_wrapper(tensor: Any) -> bool:
+    return type(tensor) is not StandIn and not subclasses.is_plain_class(type(tensor))
+
+
+def lift(proxy: Any) -> Any:
+    """A stand-in for any tensor proxy."""
+    if isinstance(proxy, SubclassTensorProxy):
+        return subclasses.tensor_subclass_ctor(*map_leaves(lift, subclasses.bind_ctor(proxy).args, Proxy))
+    return stand_in_for(proxy)
+
+
+class Tensors:
+    def __init__(self, recorder: Recorder) -> None:
+        self.inputs: dict[Proxy, torch.Tensor] = {}  # the real tensors
+        self._recorder, self._host = recorder, recorder.host
+        self._stand_ins: dict[int, torch.Tensor] = {}  # by the id of a real input
+        self._real: dict[int, torch.Tensor] = {}  # by the id of an input's stand-in
+        self._wrappers: dict[int, _Wrapper] = {}  # by the id of a stand-in
+        self._histories: dict[int, Any] = {}  # the first grad_fn, by the id of an input's stand-in
+        self._checked: set[Any] = set()
+
+    @property
+    def has_wrappers(self) -> bool:
+        return bool(self._wrappers)
+
+    def has_wrappers_in(self, tree: Any) -> bool:
+        return any(map(is_wrapper, leaves(tree, torch.Tensor)))
+
+    def is_input(self, stand_in: torch.Tensor) -> bool:
+        return id(stand_in) in self._real
+
+    def tracked_inputs(self) -> list[Any]:
+        """The stand-ins of the inputs that need gradients."""
+        with torch_private.no_torch_function():
+            return [self._stand_ins[id(real)] for real in self.inputs.values() if real.requires_grad]
+
+    def rewrites_history(self) -> bool:
+        """Whether autograd has recorded a write to an input."""
+        with torch_private.no_torch_function():
+            return any(stand_in.grad_fn is not self._histories[id(stand_in)] for stand_in in self._stand_ins.values())
+
+    def is_made_here(self, tensor: torch.Tensor) -> bool:
+        return (type(tensor) is StandIn or id(tensor) in self._wrappers) and id(tensor) not in self._real
+
+    def stand_in(self, tensor: torch.Tensor) -> Any:
+        if type(tensor) is StandIn or id(tensor) in self._wrappers:
+            return tensor
+        if id(tensor) not in self._stand_ins:
+            if is_wrapper(tensor) and self._host.is_fresh(tensor):
+                return self.add_wrapper(tensor)
+            (self._add_wrapper_input if is_wrapper(tensor) else self._add_input)(tensor)
+        return self._stand_ins[id(tensor)]
+
+    def proxy(self, tensor: torch.Tensor) -> Any:
+        tensor = self.stand_in(tensor)
+        return tensor.sferic_proxy if type(tensor) is StandIn else self._wrapper_proxy(self._wrappers[id(tensor)])
+
+    def stand_ins(self, tree: Any) -> Any:
+        return map_leaves(self.stand_in, tree, torch.Tensor)
+
+    def proxies(self, tree: Any) -> Any:
+        return map_leaves(self.proxy, tree, torch.Tensor)
+
+    def visible(self, tree: Any) -> Any:
+        """What the program gets to hold."""
+        return map_leaves(lambda tensor: self._real.get(id(tensor), tensor), tree, torch.Tensor)
+
+    # ----- Inputs
+
+    def _add_input(self, tensor: torch.Tensor) -> None:
+        with self._recorder.paused():
+            layout = self._input_layout(tensor)
+            proxy = TensorProxy(layout, Storage(tensor.untyped_storage().nbytes(), is_input=True))
+            self._declare(tensor, proxy, like_input(stand_in_for, proxy, tensor))
+        self._recorder.replay.add_input(proxy, tensor)
+
+    def _input_layout(self, tensor: torch.Tensor) -> Layout:
+        if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
+            self._recorder.abort("an input is a sparse, nested or quantized tensor")
+        return Layout.of(tensor)
+
+    def _declare(self, tensor: torch.Tensor, proxy: Proxy, stand_in: torch.Tensor) -> None:
+        self._host.declare_input(tensor, proxy)
+        self.inputs[proxy] = tensor
+        self._stand_ins[id(tensor)], self._real[id(stand_in)] = stand_in, tensor
+        self._histories[id(stand_in)] = stand_in.grad_fn
+
+    def _add_wrapper_input(self, tensor: Any) -> None:
+        cls = self.traceable(type(tensor))
+        with self._recorder.paused():
+            proxy = SubclassTensorProxy(cls, self._input_layout(tensor), {}, {})
+            twin = like_input(lift, proxy, tensor)
+            twin.__dict__ = tensor.__dict__
+            self._declare(tensor, proxy, twin)
+        self._wrappers[id(twin)] = _Wrapper(twin, proxy, is_input=True)
+        if (cls, proxy.layout) not in self._checked:
+            self._checked.add((cls, proxy.layout))
+            with self._recorder.paused():
+                self._refusing_broken(subclasses.check_round_trip, tensor)
+        names, context = self._host.invoke(self._host.attribute(tensor, "__tensor_flatten__"))
+        self._host.freeze(context)
+        for name in self._host.freeze(names):
+            self.proxy(self._host.attribute(tensor, name))
+        for name, value in vars(tensor).items():
+            if not isinstance(value, torch.Tensor):
+                proxy.attributes[name] = value
+            elif id(value) in self._stand_ins:
+                proxy.inner[name] = self.proxy(value)
+
+    def traceable(self, cls: type) -> type:
+        if missing := subclasses.missing_methods(cls):
+            self._recorder.abort(f"the tensor subclass {cls.__name__} lacks {' and '.join(missing)}")
+        return cls
+
+    def _refusing_broken(self, check: Any, *args: Any) -> Any:
+        try:
+            return check(*args)
+        except BrokenSubclassError as error:
+            self._recorder.failure = Refusal(error)
+            raise self._recorder.failure from None
+
+    # ----- Wrappers that the program makes
+
+    def add_wrapper(self, tensor: Any, proxy: SubclassTensorProxy | None = None) -> Any:
+        """This records nothing yet: a wrapper is complete only once its attributes are set."""
+        self._wrappers[id(tensor)] = wrapper = _Wrapper(tensor, proxy)
+        if proxy is not None:
+            for name, inner in proxy.inner.items():
+                if isinstance(inner, SubclassTensorProxy):
+                    self.add_wrapper(vars(tensor)[name], inner)
+            wrapper.state = self._state(tensor)
+        return tensor
+
+    def _state(self, tensor: Any) -> list[Any]:
+        members = vars(tensor).items()
+        return [part for name, v in members for part in (name, self.proxy(v) if isinstance(v, torch.Tensor) else v)]
+
+    def _wrapper_proxy(self, wrapper: _Wrapper) -> Any:
+        """A wrapper whose attributes have changed is from here on another value."""
+        if wrapper.is_input:
+            return wrapper.proxy
+        with self._recorder.paused():
+            layout = Layout.of(wrapper.tensor)
+        state = self._state(wrapper.tensor)
+        is_same = wrapper.proxy is not None and list(map(id, state)) == list(map(id, wrapper.state))
+        if not is_same or wrapper.proxy.layout != layout:  # type: ignore[union-attr]
+            members = dict(zip(state[::2], state[1::2]))
+            inner = {name: value for name, value in members.items() if isinstance(value, Proxy)}
+            others = {name: self._host.freeze(value) for name, value in members.items() if name not in inner}
+            wrapper.proxy = SubclassTensorProxy(type(wrapper.tensor), layout, inner, self.proxies(others))
+            wrapper.state = state
+            self._recorder.add(subclasses.bind_ctor(wrapper.proxy))
+        return wrapper.proxy
+
+    def construct(self, cls: type, run: Any, args: Any, kwargs: Any) -> Any:
+        """Run `cls(*args, **kwargs)`, and note whether the same call could make the instance again."""
+        effects = self._host.effect_count()
+        with self._recorder.collecting() as parts:
+            tensor = run()
+        if id(tensor) not in self._wrappers or id(tensor) in self._real:
+            return tensor
+        proxy = self.proxy(tensor)
+        if self._host.effect_count() != effects:
+            self._wrappers[id(tensor)].constructor_has_effects = True
+        elif all(part.sym is subclasses.CTOR for part in parts):
+            args, kwargs = self.proxies(self._host.freeze((args, kwargs)))
+            proxy.construction = BoundSymbol(Symbol(cls.__name__, cls), args, kwargs, proxy)
+        return tensor
+
+    def prepare_to_leave(self, tensor: Any) -> None:
+        """Check a wrapper that the trace returns, and choose how to build it."""
+        if tensor is None or not is_wrapper(tensor) or not self.is_made_here(tensor):
+            return
+        wrapper, proxy = self._wrappers[id(tensor)], self.proxy(tensor)
+        for inner in leaves(list(vars(tensor).values()), torch.Tensor):
+            self.prepare_to_leave(inner)
+        flattened = self._host.invoke(self._host.attribute(tensor, "__tensor_flatten__"))
+        inner, context = self._refusing_broken(subclasses.checked_parts, tensor, self._host.freeze(flattened))
+        if wrapper.constructor_has_effects:
+            return
+        size, stride = torch.Size(proxy.layout.shape), proxy.layout.strides
+        arguments = self.proxies((inner, self._host.freeze(context), size, stride))
+        with self._recorder.collecting(keep=False), self._host.without_effects():
+            unflatten = self._host.attribute(type(tensor), "__tensor_unflatten__")
+            rebuilt = self._host.invoke(unflatten, dict(inner), context, size, stride)
+            self._refusing_broken(subclasses.check_rebuilt, tensor, rebuilt, inner)
+            other = self.proxy(rebuilt)
+        if proxy.construction is None and other.inner == proxy.inner and _alike(other.attributes, proxy.attributes):
+            proxy.construction = subclasses.UNFLATTEN.bind(proxy.cls, *arguments, output=proxy)
+
+    def changed_input_wrappers(self) -> list[Any]:
+        with self._recorder.paused():
+            twins = [w.tensor for w in self._wrappers.values() if w.is_input and torch_private.version(w.tensor)]
+        return self.visible(twins)
+
+
+def _alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all((first[name] == second[name]) is True for name in first)

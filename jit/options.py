@@ -1,0 +1,54 @@
+"""The options of `sferic.jit`, checked."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from sferic.executors.api import Executor, OperatorExecutor
+from sferic.executors.registry import resolve_executors
+from sferic.ir.autograd.quantization import ActivationQuantization
+from sferic.ir.symbols import BoundSymbol
+from sferic.ir.trace import Trace
+
+Transform = Callable[[Trace], Trace]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    executors: tuple[Executor, ...]
+    strict: bool
+    transforms: tuple[Transform, ...]
+    functionalize: bool
+    activation_memory_budget: float
+    quantization: ActivationQuantization | None
+
+    def replaced_functions(self) -> list[Any]:
+        return [fn for e in self.executors if isinstance(e, OperatorExecutor) for fn in e.replaced_functions()]
+
+    def is_replaced(self, call: BoundSymbol) -> bool:
+        return any(isinstance(e, OperatorExecutor) and e.claim(call) is not None for e in self.executors)
+
+
+def checked_options(
+    executors: Any, strict: Any, dynamic: Any, transforms: Any, functionalize: Any, budget: Any, quantization: Any
+) -> Options:
+    for name, value in (("strict", strict), ("functionalize", functionalize)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+    if dynamic is not None and not isinstance(dynamic, bool):
+        raise TypeError(f"dynamic must be True, False or None, got {dynamic!r}")
+    if dynamic:
+        raise ValueError("dynamic=True needs symbolic sizes, which Sferic lacks: each new shape is compiled")
+    if callable(transforms) or not all(map(callable, transforms := tuple(transforms))):
+        raise TypeError(f"transforms must be a list of functions from a trace to a trace, got {transforms!r}")
+    is_number = isinstance(budget, (int, float)) and not isinstance(budget, bool)
+    if not is_number or not 0 <= budget <= 1:
+        error = ValueError if is_number else TypeError
+        raise error(f"activation_memory_budget must be a number from 0 to 1, got {budget!r}")
+    if isinstance(quantization, bool):
+        quantization = ActivationQuantization() if quantization else None
+    elif not isinstance(quantization, ActivationQuantization):
+        raise TypeError(f"quantize_activations must be True, False or an ActivationQuantization, got {quantization!r}")
+    return Options(resolve_executors(executors), strict, transforms, functionalize, float(budget), quantization)

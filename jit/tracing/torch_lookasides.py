@@ -1,0 +1,216 @@
+"""Lookasides for torch's subclass machinery and for autograd."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from sferic.interpreter.builtin_lookasides import Lookaside
+from sferic.ir import torch_private
+from sferic.ir.autograd import engine
+from sferic.ir.autograd.functions import apply_function
+from sferic.ir.errors import Abort
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.symbols import Effect
+from sferic.ir.tree import leaves
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+LOOKASIDES: dict[Any, Lookaside] = {}
+_GRAD = torch_private.TensorBase.__dict__["grad"]
+
+
+def lookaside(*functions: Any) -> Callable[[Lookaside], Lookaside]:
+    def register(stand_in: Lookaside) -> Lookaside:
+        LOOKASIDES.update(dict.fromkeys(functions, stand_in))
+        return stand_in
+
+    return register
+
+
+# ----- Subclasses
+
+_LAYOUT_OPTIONS = {"size", "strides", "storage_offset", "memory_format", "dtype", "layout", "device", "requires_grad", "pin_memory"}
+
+
+@lookaside(torch_private.make_wrapper_subclass)
+def _make_wrapper(m: Tracer, cls: type, *args: Any, **options: Any) -> Any:
+    if unknown := [name for name, value in options.items() if name not in _LAYOUT_OPTIONS and value]:
+        raise Abort(f"the tensor subclass {cls.__name__} is made with `{unknown[0]}`")
+    m.natives.expose((args, options))
+    m.recorder.tensors.traceable(cls)
+    with torch_private.no_torch_function():
+        return m.recorder.tensors.add_wrapper(torch_private.make_wrapper_subclass(cls, *args, **options))
+
+
+@lookaside(torch_private.correct_aliasing())
+def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
+    """This touches only the wrappers, which hold no data."""
+    args, kwargs, out = m.recorder.tensors.stand_ins((args, kwargs, out))
+    with torch_private.no_torch_function():
+        return m.recorder.tensors.visible(torch_private.correct_aliasing()(func, args, kwargs, out))
+
+
+# The tracer's own mode must stay on, so both of these turn off subclasses' handlers alone.
+lookaside(torch_private.no_torch_function, torch_private.no_subclass_function)(lambda m: torch_private.no_subclass_function())
+lookaside(torch_private.no_subclass_function.__enter__)(lambda m, guard: m.ambient.enter(guard))
+lookaside(torch_private.no_subclass_function.__exit__)(lambda m, guard, *error: m.ambient.leave(guard))
+
+# ----- Autograd
+
+lookaside(torch.autograd.Function.apply.__func__)(  # type: ignore[attr-defined]
+    lambda m, cls, /, *args, **kwargs: apply_function(m.recorder, cls, args, kwargs)
+)
+
+
+@lookaside(torch.utils.checkpoint.checkpoint)
+def _checkpoint(m: Tracer, function: Any, *args: Any, use_reentrant: bool | None = None, **kwargs: Any) -> Any:
+    """The function is traced once, and the minimum cut is told to save nothing from inside it."""
+    if kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn) is not torch.utils.checkpoint.noop_context_fn:
+        raise Abort("`checkpoint` is given a context_fn")
+    keeps_random_state = kwargs.pop("preserve_rng_state", True)
+    kwargs = {key: value for key, value in kwargs.items() if key not in ("determinism_check", "debug", "early_stop")}
+    if use_reentrant is not False and not any(isinstance(a, torch.Tensor) and a.requires_grad for a in args):
+        with engine.backward_mode(create_graph=False, keep_autocast=True):
+            return m.call(function, args, kwargs)
+    effects = m.effect_count()
+    with m.recorder.checkpointing(), m.recorder.collecting() as parts:
+        result = m.call(function, args, kwargs)
+    writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
+    draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
+    if torch.is_grad_enabled() and (writes or draws or m.effect_count() != effects):
+        raise Abort("a checkpointed function has effects, which eager repeats in the backward pass")
+    return result
+
+
+class _Handle:
+    """What `register_hook` gives while tracing. The real handle exists only once the trace has run."""
+
+    def remove(self) -> None:
+        raise Abort("a hook on a tensor is removed by the call that registered it")
+
+
+def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) -> Any:
+    """The tensor becomes a result of the trace, and the epilogue does this to it. A hook then runs as in eager."""
+    if not tensor.requires_grad:
+        raise RuntimeError(f"cannot call {method.__name__} on a tensor that doesn't require gradient")
+    stand_in = m.recorder.tensors.stand_in(tensor)
+    m.hooked.append((stand_in, engine.edge_of(stand_in)))
+    m.journal.record(method, tensor, *args)
+    return m.results_of_effects.setdefault(m.effect_count() - 1, _Handle()) if args else None
+
+
+for _method in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+    lookaside(_method)(functools.partial(_on_real_tensor, _method))
+
+
+def _as_list(m: Tracer, values: Any) -> list[Any]:
+    return [values] if isinstance(values, torch.Tensor) or values is None else m.invoke(list, values)
+
+
+def _backpropagate(m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool) -> Any:
+    """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
+    if m.hooked:
+        raise Abort("a backward pass inside the call would run a hook that the call has registered")
+    tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
+    outputs = tensors.stand_ins(_as_list(m, outputs))
+    for output, seed in zip(outputs, _as_list(m, seeds) if seeds is not None else [None] * len(outputs), strict=True):
+        if not output.requires_grad or (seed is None and output.numel() != 1) or (seed is not None and seed.shape != output.shape):
+            raise RuntimeError("the result cannot be differentiated")  # the eager run that follows says why
+        engine.accumulate(gradients, engine.edge_of(output), tensors.stand_in(torch.ones_like(output) if seed is None else seed))
+    ends = {engine.edge_of(tensor).node for tensor in tensors.tracked_inputs()}
+    nodes = engine.nodes_behind(gradients, lambda node: node in ends or engine.is_accumulator(node))
+    reaching = {edge.node for edge in wanted or ()}
+    for node in reversed(nodes) if wanted is not None else ():
+        if any(edge.node in reaching for edge in engine.next_edges(node)):
+            reaching.add(node)
+    needed = [n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))]
+    if not m.spent_nodes.isdisjoint(needed):
+        raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
+    m.recorder.keeps_autograd = False
+    captured = {}
+    with engine.backward_mode(create_graph):
+        for node in needed:
+            captured.update((edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients)
+            engine.propagate([node], gradients)
+    m.spent_nodes.update(() if (create_graph if retain_graph is None else retain_graph) else needed)
+    return gradients | captured
+
+
+@lookaside(torch.autograd.grad)
+def _grad(
+    m: Tracer, outputs: Any, inputs: Any, grad_outputs: Any = None, retain_graph: Any = None, create_graph: bool = False,
+    only_inputs: bool = True, allow_unused: Any = None, **others: Any,
+) -> Any:  # fmt: skip
+    if any(others.values()):
+        raise Abort(f"torch.autograd.grad is given {', '.join(others)}")
+    inputs = m.recorder.tensors.stand_ins(_as_list(m, inputs))
+    if not all(tensor.requires_grad for tensor in inputs):
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    if any(not real.is_leaf for real in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs())):
+        raise Abort("torch.autograd.grad may have to go on through operations from before the call")
+    edges = [engine.edge_of(tensor) for tensor in inputs]
+    gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph)
+    _require_no_hooks(m)
+    if not allow_unused and any(edge not in gradients for edge in edges):
+        raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
+    return m.recorder.tensors.visible(tuple(gradients.get(edge) for edge in edges))
+
+
+def _require_no_hooks(m: Tracer) -> None:
+    for tensor in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs()):
+        with m.recorder.paused():
+            m.depend_on(tensor, "is_leaf")
+            if m.provenance.poll(torch_private.has_gradient_hooks, (tensor,), {}):
+                raise Abort("a backward pass inside the call would run a hook on an input")
+
+
+@lookaside(torch.autograd.backward)
+def _backward(
+    m: Tracer, tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **others: Any
+) -> None:
+    if create_graph or any(value is not None for value in others.values()):
+        raise Abort("`backward` is given create_graph or inputs; torch.autograd.grad can be traced")
+    gradients = _backpropagate(m, tensors, grad_tensors, None, retain_graph, False)
+    if not all(engine.is_accumulator(edge.node) for edge in gradients):
+        raise Abort("`backward` goes on through operations from before the call")
+    _require_no_hooks(m)
+    taken = {m.recorder.proxy(seed).storage for seed in leaves(grad_tensors, StandIn)}
+    with engine.backward_mode(create_graph=False):
+        for edge, gradient in gradients.items():
+            leaf = m.recorder.tensors.visible(edge.node.variable)
+            if (earlier := m.read_field(leaf, "grad", _GRAD)) is not None:
+                earlier.add_(gradient)
+                continue
+            storage = getattr(m.recorder.proxy(gradient), "storage", None)
+            if storage is None or storage in taken or storage.is_input or gradient.stride() != leaf.stride():
+                gradient = gradient.clone() if storage is None else torch.empty_like(leaf).copy_(gradient)
+            taken.add(storage)
+            m.write_field(leaf, _GRAD, gradient)
+
+
+@lookaside(torch.Tensor.backward)
+def _tensor_backward(m: Tracer, tensor: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+    _backward(m, tensor, gradient, *args, **kwargs)
+
+
+# ----- Optimizers
+
+
+@lookaside(torch_private.optimizer_step_value())
+def _step_count(m: Tracer, step: Any) -> Any:
+    """Adam's count of steps stays a tensor, or every step would be another trace. Doubles match Python's floats."""
+    is_adam = m.frame is not None and m.frame.code.co_name == "_single_tensor_adam"
+    return (step.double() if is_adam else step.item()) if isinstance(step, torch.Tensor) else step
+
+
+@lookaside(torch.Tensor.addcdiv_)
+def _addcdiv(m: Tracer, target: Any, numerator: Any, denominator: Any, *, value: Any = 1) -> Any:
+    if isinstance(value, torch.Tensor) and not value.dim() and not value.requires_grad:
+        return target.add_(numerator * value / denominator)
+    return m.call_torch(torch.Tensor.addcdiv_, (target, numerator, denominator), {"value": value})

@@ -1,0 +1,242 @@
+"""Run a forward trace, and hang its results on torch's autograd graph so that backward traces run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from sferic.executors.api import conform
+from sferic.ir import randomness, torch_private
+from sferic.ir.autograd.segments import Link, Segment
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import Proxy, SubclassTensorProxy
+from sferic.ir.recording.tensors import is_wrapper
+from sferic.ir.trace import Trace
+
+
+@dataclasses.dataclass
+class TrainingPlan:
+    """Values are numbered: the prologue's tensors, then the forward trace's results, then links."""
+
+    number: dict[Proxy, int]
+    segments: list[Segment]
+    backward_traces: list[list[Trace]]  # for each segment, after each pass
+    saved: list[list[int]]
+    leaves: list[Proxy]
+    finish: Trace  # from tracked tensors to what the interpreted trace returns
+    replay: Trace | None  # the interpreted trace, returning the segments' outputs
+    written: list[int]  # inputs that the forward trace writes
+
+
+class Training:
+    def __init__(self, plan: TrainingPlan, generators: list[torch.Generator]) -> None:
+        self.plan, self.generators = plan, generators
+        self._finish = plan.finish.compile().function
+        self._finish_args = [plan.number[proxy] for proxy in plan.finish.args]
+        self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Link)]
+        produced = {p for segment in plan.segments for p in segment.outputs}
+        self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
+        tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
+        self._nodes = [
+            _CompiledSegment(self, segment, traces[-1], saved, tracked)
+            for segment, traces, saved in zip(plan.segments, plan.backward_traces, plan.saved)
+        ][::-1]
+        self._link_count = len(produced) - len(self.results)
+        self._can_run = any(segment.error is None for segment in plan.segments)
+
+    @functools.cached_property
+    def replay(self) -> Any:
+        return None if self.plan.replay is None else self.plan.replay.compile().function
+
+    def begin(self, inputs: Sequence[Any]) -> _Call:
+        """Note what a replay would need, before the forward trace changes it."""
+        is_replayable = self._can_run and self.plan.replay is not None
+        before = {i: inputs[i].detach().clone() for i in self.plan.written} if is_replayable else {}
+        return _Call(self, list(inputs), before, randomness.save(self.generators), unfinished=len(self._nodes))
+
+    def attach(self, call: _Call, results: Sequence[Any]) -> Any:
+        number = self.plan.number
+        values = [*call.inputs, *results]
+        values += [None] * self._link_count
+        with torch.enable_grad(), torch_private.no_subclass_function():
+            call.versions = [torch_private.version(tensor) for tensor in call.inputs]
+            for leaf in self.plan.leaves:
+                values[number[leaf]].requires_grad_()
+            if self._nodes:
+                detours = _Replay.apply(call, _anchor(), *[values[number[proxy]] for proxy in self.sources])
+                for node in self._nodes:
+                    node.attach(call, values, detours)
+            return self._finish(*[values[i] for i in self._finish_args])
+
+
+@functools.cache
+def _anchor() -> torch.Tensor:
+    """Makes results need gradients even if the only leaves behind them were made inside the call."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device="cpu", requires_grad=True)
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    training: Training
+    inputs: list[Any]
+    before_writes: dict[int, torch.Tensor]
+    random_state: randomness.RandomState
+    unfinished: int  # segments that may still run
+    versions: list[int] = dataclasses.field(default_factory=list)
+
+
+def _link(layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(layout.shape, (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device)
+
+
+class _CompiledSegment:
+    def __init__(self, training: Training, segment: Segment, trace: Trace, saved: list[int], tracked: set[int]) -> None:
+        number = training.plan.number
+        self.segment, self.program = segment, trace.compile(consumes_arguments=True)
+        self.saved_layouts: list[Layout] = [arg.layout for arg in trace.args[: len(saved)]]  # type: ignore[attr-defined]
+        # What backward writes to is kept aside, because autograd would take the write for an accident.
+        written = trace.written_storages()
+        self.is_written = [getattr(arg, "storage", None) in written for arg in trace.args[: len(saved)]]
+        self.saved, self.tracked = saved, tracked
+        self.outputs = [number[proxy] for proxy in segment.outputs]
+        self.inputs = [number[proxy] for proxy in segment.inputs]
+        self.detours = [training.results.index(p) for p in segment.outputs if not isinstance(p, Link)]
+
+    def attach(self, call: _Call, values: list[Any], detours: Sequence[torch.Tensor]) -> None:
+        edges = [*(values[i] for i in self.inputs), *(detours[i] for i in self.detours)]
+        for i, output in zip(self.outputs, SfericFunction.apply(self, call, values, *edges)):
+            values[i] = output
+
+    def tangents(self, gradients: Sequence[Any]) -> list[torch.Tensor] | None:
+        """The backward trace's last arguments, or None if a gradient has another class than it expects."""
+        flat: list[torch.Tensor] = []
+        fits = all(_flatten(gradient, expected, flat) for gradient, expected in zip(gradients, self.segment.tangents))
+        return flat if fits else None
+
+
+def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor]) -> bool:
+    if not isinstance(expected, SubclassTensorProxy):
+        layout = expected.layout
+        if gradient is None:
+            gradient = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
+        if is_wrapper(gradient) or (gradient.shape, gradient.dtype) != (layout.shape, layout.dtype):
+            return False
+        dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
+        flat.append(conform(dense.resolve_conj().resolve_neg(), layout, "autograd"))
+        return True
+    if gradient is None:
+        return all(_flatten(None, inner, flat) for inner in expected.inner.values())
+    own = vars(gradient)
+    return (
+        type(gradient) is expected.cls
+        and own.keys() == expected.inner.keys() | expected.attributes.keys()
+        and all((own[name] == value) is True for name, value in expected.attributes.items())
+        and all(_flatten(own[name], inner, flat) for name, inner in expected.inner.items())
+    )
+
+
+class SfericFunction(Function):
+    """One segment. Its forward has nothing to compute: it hands out results that exist already."""
+
+    @staticmethod
+    def forward(ctx: Any, node: _CompiledSegment, call: _Call, values: list[Any], *edges: Any) -> Any:
+        ctx.node, ctx.call = node, call
+        ctx.set_materialize_grads(False)
+        # A result that is saved as it is would hold the graph that holds it.
+        saved = [values[i].detach() if i in node.tracked else values[i] for i in node.saved]
+        ctx.save_for_backward(*(None if written else t for t, written in zip(saved, node.is_written)))
+        ctx.written = [t if written else None for t, written in zip(saved, node.is_written)]
+        outputs = []
+        for proxy, i in zip(node.segment.outputs, node.outputs):
+            tensor = _link(proxy.layout) if isinstance(proxy, Link) else values[i]
+            # Autograd forbids writing to a view that a Function returns, and eager would allow it.
+            outputs.append(tensor if torch_private.view_base(tensor) is None else tensor.detach())
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        node: _CompiledSegment = ctx.node
+        segment, nothing = node.segment, (None,) * 3
+        if all(gradient is None for gradient in gradients):
+            return (*nothing, *[None] * (len(node.inputs) + len(node.detours)))
+        if segment.error is not None:
+            raise _recreate(*segment.error)
+        arguments = [
+            kept if tensor is None else tensor if tensor.stride() == layout.strides else conform(tensor, layout, "a hook on saved tensors")
+            for tensor, kept, layout in zip(ctx.saved_tensors, ctx.written, node.saved_layouts)
+        ]
+        with torch_private.no_subclass_function():
+            tangents = None if torch.is_grad_enabled() or torch_private.is_transformed() else node.tangents(gradients)
+        if not torch_private.keeps_graph():
+            ctx.maybe_clear_saved_tensors()
+            ctx.call.unfinished -= 1
+        if tangents is None:
+            if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
+                raise UnsupportedError("a gradient inside a jitted function has another class than when it was traced")
+            diverted = [g for p, g in zip(segment.outputs, gradients) if not isinstance(p, Link)]
+            return (*nothing, *[None] * len(node.inputs), *diverted)
+        arguments += tangents
+        del tangents, gradients
+        with torch_private.no_autocast() if torch_private.is_any_autocast_enabled() else nullcontext(), torch_private.no_subclass_function():
+            return (*nothing, *node.program.consume(arguments), *[None] * len(node.detours))
+
+
+def _recreate(kind: type[Exception], message: str) -> Exception:
+    return kind(message) if kind.__module__ == "builtins" else RuntimeError(f"{kind.__name__}: {message}")
+
+
+class _Replay(Function):
+    """The detour for gradients that a backward trace cannot take: for a second derivative, or of another class.
+
+    It runs the interpreted trace again under torch's autograd, and differentiates that.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *sources: torch.Tensor) -> Any:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(_link(proxy.layout) for proxy in call.training.results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        call: _Call = ctx.call
+        is_used = any(gradient is not None for gradient in gradients)
+        found = _differentiate_again(call, gradients) if is_used else [None] * len(call.training.sources)
+        if call.unfinished <= 0:
+            call.inputs, call.before_writes = [], {}
+        return (None, None, *found)
+
+
+def _differentiate_again(call: _Call, gradients: Sequence[Any]) -> Sequence[Any]:
+    training, plan = call.training, call.training.plan
+    if plan.replay is None or any(plan.number[source] >= len(call.inputs) for source in training.sources):
+        raise UnsupportedError(
+            "this jitted function supports neither create_graph=True nor gradients of an unexpected tensor class, "
+            "because it cannot be run again without repeating an effect; call it without sferic.jit"
+        )
+    inputs, create_graph = list(call.inputs), torch.is_grad_enabled()
+    for i, tensor in enumerate(inputs):
+        if i not in call.before_writes and torch_private.version(tensor) != call.versions[i]:
+            raise RuntimeError("an input of a jitted function that is needed for gradient computation has been modified by an inplace operation")
+    current = randomness.save(training.generators)
+    randomness.restore(call.random_state)
+    try:
+        with torch.enable_grad(), torch_private.no_autocast():
+            # Views keep apart inputs that were computed from each other, and leave their hooks to the real graph.
+            for i in (plan.number[proxy] for proxy in plan.replay.args if not isinstance(proxy, SubclassTensorProxy)):
+                inputs[i] = call.before_writes[i].clone() if i in call.before_writes else inputs[i].view_as(inputs[i])
+            results = training.replay(*[inputs[plan.number[proxy]] for proxy in plan.replay.args])
+    finally:
+        randomness.restore(current)
+    used = [(result, gradient) for result, gradient in zip(results, gradients) if gradient is not None]
+    sources = [inputs[plan.number[proxy]] for proxy in training.sources]
+    outputs, seeds = zip(*used)
+    return torch.autograd.grad(outputs, sources, seeds, create_graph=create_graph, allow_unused=True) if sources else ()
