@@ -132,7 +132,9 @@ class Printer:
     def function(self, trace: Trace, depth: int = 0) -> list[Line]:
         """The lines of the function, each with the bound symbol that it prints."""
         trace.name_proxies()
-        lines: list[Line] = [(line, None) for line in (f"# {_comment(trace.origin)}", *self._signature(trace))]
+        lines: list[Line] = [
+            (line, None) for line in (f"# {_comment(trace.origin)}", *self._signature(trace))
+        ]
         contexts: list[str] = []
         for bound in trace.bound_symbols[:-1]:
             if bound.mode is not None and trace.mode is not None:
@@ -146,19 +148,28 @@ class Printer:
         return lines + [(_INDENT + line, trace.bound_symbols[-1]) for line in self._return(trace)]
 
     def _signature(self, trace: Trace) -> list[str]:
-        notes = [", ".join(filter(None, (a.describe() and repr(a), trace.roles.get(a)))) for a in trace.args]
         one_line = f"def {trace.name}({self.arguments(trace.args)}):"
-        if len(one_line) <= _WIDTH:
-            return [one_line, *(f"{_INDENT}# {_comment(note)}" for note in notes if note)]
-        lines = [f"{_INDENT}{a.name}," + (note and f"  # {_comment(note)}") for a, note in zip(trace.args, notes)]
-        return [f"def {trace.name}(", *lines, "):"]
+        is_short, lines = len(one_line) <= _WIDTH, []
+        for arg in trace.args:
+            role = trace.roles.get(arg, "")
+            role = "" if is_short and role.startswith("input ") else role  # a short list's names say as much
+            note = _comment(", ".join(filter(None, (arg.describe() and repr(arg), role))))
+            if not is_short:
+                lines.append(f"{_INDENT}{arg.name}," + (note and f"  # {note}"))
+            elif note:
+                lines.append(f"{_INDENT}# {note}")
+        return [one_line, *lines] if is_short else [f"def {trace.name}(", *lines, "):"]
 
     def _return(self, trace: Trace) -> list[str]:
         one_line, values = self.statement(trace.bound_symbols[-1]), trace.output
         if type(values) is not tuple or (len(one_line) <= _WIDTH and not trace.result_roles):
             return [one_line]
         notes = [f"  # {_comment(role)}" for role in trace.result_roles] or [""] * len(values)
-        return ["return (", *(f"{_INDENT}{self.value(value)},{note}" for value, note in zip(values, notes)), ")"]
+        return [
+            "return (",
+            *(f"{_INDENT}{self.value(value)},{note}" for value, note in zip(values, notes)),
+            ")",
+        ]
 
     def _subsymbols(self, bound: BoundSymbol, depth: int) -> list[str]:
         lines = []

@@ -31,7 +31,13 @@ def missing_methods(cls: type) -> list[str]:
 
 
 def tensor_subclass_ctor(
-    cls: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: Any, attributes: dict[str, Any]
+    cls: type,
+    shape: Any,
+    strides: Any,
+    offset: int,
+    dtype: torch.dtype,
+    device: Any,
+    attributes: dict[str, Any],
 ) -> Any:
     """An instance of a wrapper subclass with these attributes. None of the class's own code runs."""
     wrapper = torch_private.make_wrapper_subclass(
@@ -49,7 +55,11 @@ def bind_ctor(proxy: SubclassTensorProxy) -> BoundSymbol:
 
 def _attribute_syntax(printer: Printer, bound: BoundSymbol) -> str:
     wrapper, name = bound.args
-    return f"{printer.value(wrapper)}.{name}" if is_plain_name(name) else f"getattr({printer.arguments(bound.args)})"
+    return (
+        f"{printer.value(wrapper)}.{name}"
+        if is_plain_name(name)
+        else f"getattr({printer.arguments(bound.args)})"
+    )
 
 
 def _unflatten_syntax(printer: Printer, bound: BoundSymbol) -> str:
@@ -69,8 +79,16 @@ def flatten(wrapper: Any) -> tuple[dict[str, torch.Tensor], Any]:
 def checked_parts(wrapper: Any, flattened: Any) -> tuple[dict[str, torch.Tensor], Any]:
     method = f"{type(wrapper).__name__}.__tensor_flatten__"
     is_pair = isinstance(flattened, (tuple, list)) and len(flattened) == 2
-    if not is_pair or not isinstance(flattened[0], (tuple, list)) or not all(type(n) is str for n in flattened[0]):
-        came = f"({', '.join(type(part).__name__ for part in flattened)})" if is_pair else type(flattened).__name__
+    if (
+        not is_pair
+        or not isinstance(flattened[0], (tuple, list))
+        or not all(type(n) is str for n in flattened[0])
+    ):
+        came = (
+            f"({', '.join(type(part).__name__ for part in flattened)})"
+            if is_pair
+            else type(flattened).__name__
+        )
         raise BrokenSubclassError(f"{method}: expected a list of attribute names and a context, got {came}")
     for name in flattened[0]:
         if not isinstance(getattr(wrapper, name, None), torch.Tensor):
@@ -88,7 +106,9 @@ def check_rebuilt(original: Any, rebuilt: Any, inner: dict[str, torch.Tensor]) -
 
     def require(what: str, expected: Any, came: Any) -> None:
         if expected != came:
-            raise BrokenSubclassError(f"{cls.__name__}.__tensor_unflatten__ gave a wrong {what}: expected {expected}, got {came}")
+            raise BrokenSubclassError(
+                f"{cls.__name__}.__tensor_unflatten__ gave a wrong {what}: expected {expected}, got {came}"
+            )
 
     require("class", cls.__name__, cls.__name__ if isinstance(rebuilt, cls) else type(rebuilt).__name__)
     with torch_private.no_torch_function():
@@ -99,7 +119,11 @@ def check_rebuilt(original: Any, rebuilt: Any, inner: dict[str, torch.Tensor]) -
             require("stride", before.strides, after.strides)
         for name, tensor in inner.items():
             came = getattr(rebuilt, name, None)
-            require(f"attribute {name!r}", _summary(tensor), _summary(came) if hasattr(rebuilt, name) else "nothing")
+            require(
+                f"attribute {name!r}",
+                _summary(tensor),
+                _summary(came) if hasattr(rebuilt, name) else "nothing",
+            )
 
 
 def _summary(value: Any) -> str:

@@ -18,4 +18,27 @@ from sferic.ir.recording.detached import detached_trace
 from sferic.tracing.user_lookasides import register_lookaside
 from sferic.unwrapping import unwrap_subclasses
 
-__all__ = ["ActivationQuantization", "BoundSymbol", "BrokenSubclassError", "FusionExecutor", "OperatorExecutor", "Symbol", "Trace", "UnsupportedError", "default_executors", "detached_trace", "explain", "interpret", "jit", "last_backward_traces", "last_epilogue_traces", "last_prologue_traces", "last_traces", "peak_memory", "register_executor", "register_lookaside", "stats", "unwrap_subclasses"]
+__all__ = [
+    "ActivationQuantization",
+    "BoundSymbol",
+    "BrokenSubclassError",
+    "FusionExecutor",
+    "OperatorExecutor",
+    "Symbol",
+    "Trace",
+    "UnsupportedError",
+    "default_executors",
+    "detached_trace",
+    "explain",
+    "interpret",
+    "jit",
+    "last_backward_traces",
+    "last_epilogue_traces",
+    "last_prologue_traces",
+    "last_traces",
+    "peak_memory",
+    "register_executor",
+    "register_lookaside",
+    "stats",
+    "unwrap_subclasses",
+]

@@ -41,7 +41,9 @@ def jit(
     activation_memory_budget: from 0, which saves only inputs for backward, to 1, which is fastest.
     quantize_activations: save large activations for backward in fewer bits.
     """
-    options = checked_options(executors, strict, dynamic, transforms, functionalize, activation_memory_budget, quantize_activations)
+    options = checked_options(
+        executors, strict, dynamic, transforms, functionalize, activation_memory_budget, quantize_activations
+    )
     return (
         functools.partial(_wrap, options=options)
         if fn_or_module is _NOT_GIVEN

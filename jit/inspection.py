@@ -48,7 +48,9 @@ def last_backward_traces(jitted: Any) -> list[Trace]:
     one that has the most work comes last.
     """
     training = _last(jitted).training
-    groups = sorted(training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols))
+    groups = sorted(
+        training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols)
+    )
     return [trace for traces in groups for trace in traces]
 
 

@@ -25,14 +25,22 @@ class Options:
     quantization: ActivationQuantization | None
 
     def replaced_functions(self) -> list[Any]:
-        return [fn for e in self.executors if isinstance(e, OperatorExecutor) for fn in e.replaced_functions()]
+        return [
+            fn for e in self.executors if isinstance(e, OperatorExecutor) for fn in e.replaced_functions()
+        ]
 
     def is_replaced(self, call: BoundSymbol) -> bool:
         return any(isinstance(e, OperatorExecutor) and e.claim(call) is not None for e in self.executors)
 
 
 def checked_options(
-    executors: Any, strict: Any, dynamic: Any, transforms: Any, functionalize: Any, budget: Any, quantization: Any
+    executors: Any,
+    strict: Any,
+    dynamic: Any,
+    transforms: Any,
+    functionalize: Any,
+    budget: Any,
+    quantization: Any,
 ) -> Options:
     for name, value in (("strict", strict), ("functionalize", functionalize)):
         if not isinstance(value, bool):
@@ -50,5 +58,9 @@ def checked_options(
     if isinstance(quantization, bool):
         quantization = ActivationQuantization() if quantization else None
     elif not isinstance(quantization, ActivationQuantization):
-        raise TypeError(f"quantize_activations must be True, False or an ActivationQuantization, got {quantization!r}")
-    return Options(resolve_executors(executors), strict, transforms, functionalize, float(budget), quantization)
+        raise TypeError(
+            f"quantize_activations must be True, False or an ActivationQuantization, got {quantization!r}"
+        )
+    return Options(
+        resolve_executors(executors), strict, transforms, functionalize, float(budget), quantization
+    )

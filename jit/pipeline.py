@@ -43,13 +43,19 @@ def compile_traces(traced: Traced, options: Options) -> Compiled:
     # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
     uses_autograd = traced.needs_autograd or (traced.backward is not None and bool(options.transforms))
     if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):
-        raise UnsupportedError("transforms cannot be applied to a call that needs gradients through a subclass, a custom function or a backward pass of its own")
+        raise UnsupportedError(
+            "transforms cannot be applied to a call that needs gradients through a subclass, a custom function or a backward pass of its own"
+        )
     for transform in options.transforms:
         traces.append(_transformed(traces[-1], transform, uses_autograd))
     if traced.backward is not None and not uses_autograd:
         return _compile_for_training(traces, traced, traced.backward, options)
     if not uses_autograd and any(bound.differentiable for bound in traces[-1].bound_symbols):
-        traces.append(traces[-1].derive(untracked(traces[-1].bound_symbols), "Made by dropping gradients that no result needs"))
+        traces.append(
+            traces[-1].derive(
+                untracked(traces[-1].bound_symbols), "Made by dropping gradients that no result needs"
+            )
+        )
     if options.functionalize:
         traces.append(functionalize(traces[-1]))
     return Compiled([*traces, *_lower(traces[-1], options)], None)
@@ -62,12 +68,16 @@ def _lower(trace: Trace, options: Options) -> list[Trace]:
     return [*traces, delete_after_last_use(traces[-1])]
 
 
-def _compile_for_training(traces: list[Trace], traced: Traced, backward: Backward, options: Options) -> Compiled:
+def _compile_for_training(
+    traces: list[Trace], traced: Traced, backward: Backward, options: Options
+) -> Compiled:
     first, flat = traces[0], traces[-1]
     tracked = [p for segment in backward.segments for p in segment.outputs if not isinstance(p, Link)]
     returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in traced.loaded]
     outputs = list(dict.fromkeys((*returned, *tracked, *backward.leaves)))
-    policy = Policy(options.activation_memory_budget, options.quantization, options.functionalize, options.is_replaced)
+    policy = Policy(
+        options.activation_memory_budget, options.quantization, options.functionalize, options.is_replaced
+    )
     split = partition(flat, backward, outputs, traced.durable, policy)
 
     links = [p for segment in backward.segments for p in segment.outputs if isinstance(p, Link)]
@@ -76,7 +86,9 @@ def _compile_for_training(traces: list[Trace], traced: Traced, backward: Backwar
     # Functionalization may have given an output another proxy, by which the backward traces know it.
     saved_number = number | {proxy: len(traced.loaded) + i for i, proxy in enumerate(split.forward.output)}
     views = [
-        prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset).replace(output=view)
+        prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset).replace(
+            output=view
+        )
         for view, base in backward.views.items()
     ]
     ending = [*views, RETURN.bind(flat.output)]
@@ -88,7 +100,14 @@ def _compile_for_training(traces: list[Trace], traced: Traced, backward: Backwar
         [[trace, *_lower(trace, options)] for trace in split.backwards],
         [[saved_number[proxy] for proxy in group] for group in split.saved],
         backward.leaves,
-        Trace("finish", tuple(finish_args), ending, "Makes the views among the results, under autograd", None, flat.names),
+        Trace(
+            "finish",
+            tuple(finish_args),
+            ending,
+            "Makes the views among the results, under autograd",
+            None,
+            flat.names,
+        ),
         _replay_trace(first, tracked, written) if traced.keeps_autograd else None,
         [number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
     )
@@ -99,8 +118,12 @@ def _replay_trace(first: Trace, tracked: list[Proxy], written: set[Storage]) -> 
     inner = set(with_inner(first.args)).difference(first.args)
     if any(isinstance(p, TensorProxy) and p.storage in written for p in inner):
         return None
-    body = close_calls([*first.bound_symbols[:-1], RETURN.bind(tuple(tracked))], first.args, lambda call: call.subsymbols)
-    return dataclasses.replace(first, name="replay", bound_symbols=body, mode=Mode(grad=True, inference=False))
+    body = close_calls(
+        [*first.bound_symbols[:-1], RETURN.bind(tuple(tracked))], first.args, lambda call: call.subsymbols
+    )
+    return dataclasses.replace(
+        first, name="replay", bound_symbols=body, mode=Mode(grad=True, inference=False)
+    )
 
 
 def _transformed(trace: Trace, transform: Transform, uses_autograd: bool) -> Trace:

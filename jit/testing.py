@@ -60,14 +60,21 @@ class SubclassTestCase(unittest.TestCase):
 
     def _assert_same(self, got: Any, expected: Any, path: str = "the tensor", exact: bool = True) -> None:
         self.assertIs(type(got), type(expected), f"the class of {path}")
-        self.assertEqual((got.shape, got.dtype, got.device), (expected.shape, expected.dtype, expected.device), path)
+        self.assertEqual(
+            (got.shape, got.dtype, got.device), (expected.shape, expected.dtype, expected.device), path
+        )
         if subclasses.is_plain_class(type(expected)):
             if expected.dtype.itemsize == 1 and expected.is_floating_point():
                 got, expected = got.float(), expected.float()
             tolerance: dict[str, Any] = {"rtol": 0, "atol": 0} if exact else {}
-            torch.testing.assert_close(got, expected, equal_nan=True, msg=lambda text: f"{path}: {text}", **tolerance)
+            torch.testing.assert_close(
+                got, expected, equal_nan=True, msg=lambda text: f"{path}: {text}", **tolerance
+            )
             return
-        (inner, context), (expected_inner, expected_context) = subclasses.flatten(got), subclasses.flatten(expected)
+        (inner, context), (expected_inner, expected_context) = (
+            subclasses.flatten(got),
+            subclasses.flatten(expected),
+        )
         self.assertEqual(list(inner), list(expected_inner), f"the inner tensors of {path}")
         self.assertEqual(context, expected_context, f"the context of {path}")
         for name in inner:
@@ -87,7 +94,9 @@ class SubclassTestCase(unittest.TestCase):
             before = {name: _snapshot(value) for name, value in vars(tensor).items()}
             names, context = copy.deepcopy(tensor.__tensor_flatten__())
             first, second = self._rebuild(tensor), self._rebuild(tensor)
-            self.assertEqual(tuple(tensor.__tensor_flatten__()), (names, context), "what a later flatten gives")
+            self.assertEqual(
+                tuple(tensor.__tensor_flatten__()), (names, context), "what a later flatten gives"
+            )
             self._assert_same(second, first, "the second copy")
             self.assertEqual(list(vars(tensor)), list(before), "the attributes after flattening")
             for name, value in vars(tensor).items():
@@ -96,7 +105,9 @@ class SubclassTestCase(unittest.TestCase):
     def test_construction_on_each_device_and_dtype(self) -> None:
         for matrix, tensor in self._samples():
             self.assertIsInstance(tensor, self.TENSOR_SUBCLASS)
-            self.assertEqual((tensor.shape, tensor.dtype, tensor.device), (matrix.shape, matrix.dtype, matrix.device))
+            self.assertEqual(
+                (tensor.shape, tensor.dtype, tensor.device), (matrix.shape, matrix.dtype, matrix.device)
+            )
 
     def test_moving_between_devices(self) -> None:
         # The meta device stands in for a second one, so that this test can fail on a machine without a GPU.
@@ -114,7 +125,9 @@ class SubclassTestCase(unittest.TestCase):
         for matrix, tensor in self._samples():
             self.assertEqual(tensor.t().shape, matrix.t().shape)
             x = self._random(4, self.SHAPE[1], device=matrix.device, dtype=matrix.dtype)
-            self._assert_same(F.linear(x, tensor.t().t()), F.linear(x, tensor), "linear after two transposes", False)
+            self._assert_same(
+                F.linear(x, tensor.t().t()), F.linear(x, tensor), "linear after two transposes", False
+            )
 
     def _assert_sqnr(self, got: Any, exact: torch.Tensor) -> None:
         parts = [got] if subclasses.is_plain_class(type(got)) else subclasses.flatten(got)[0].values()

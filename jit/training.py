@@ -59,7 +59,9 @@ class Training:
         """Note what a replay would need, before the forward trace changes it."""
         is_replayable = self._can_run and self.plan.replay is not None
         before = {i: inputs[i].detach().clone() for i in self.plan.written} if is_replayable else {}
-        return _Call(self, list(inputs), before, randomness.save(self.generators), unfinished=len(self._nodes))
+        return _Call(
+            self, list(inputs), before, randomness.save(self.generators), unfinished=len(self._nodes)
+        )
 
     def attach(self, call: _Call, results: Sequence[Any]) -> Any:
         number = self.plan.number
@@ -94,11 +96,15 @@ class _Call:
 
 
 def _link(layout: Layout) -> torch.Tensor:
-    return torch.empty_strided(layout.shape, (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device)
+    return torch.empty_strided(
+        layout.shape, (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device
+    )
 
 
 class _CompiledSegment:
-    def __init__(self, training: Training, segment: Segment, trace: Trace, saved: list[int], tracked: set[int]) -> None:
+    def __init__(
+        self, training: Training, segment: Segment, trace: Trace, saved: list[int], tracked: set[int]
+    ) -> None:
         number = training.plan.number
         self.segment, self.program = segment, trace.compile(consumes_arguments=True)
         self.saved_layouts: list[Layout] = [arg.layout for arg in trace.args[: len(saved)]]  # type: ignore[attr-defined]
@@ -118,7 +124,9 @@ class _CompiledSegment:
     def tangents(self, gradients: Sequence[Any]) -> list[torch.Tensor] | None:
         """The backward trace's last arguments, or None if a gradient has another class than it expects."""
         flat: list[torch.Tensor] = []
-        fits = all(_flatten(gradient, expected, flat) for gradient, expected in zip(gradients, self.segment.tangents))
+        fits = all(
+            _flatten(gradient, expected, flat) for gradient, expected in zip(gradients, self.segment.tangents)
+        )
         return flat if fits else None
 
 
@@ -170,22 +178,35 @@ class SfericFunction(Function):
         if segment.error is not None:
             raise _recreate(*segment.error)
         arguments = [
-            kept if tensor is None else tensor if tensor.stride() == layout.strides else conform(tensor, layout, "a hook on saved tensors")
+            kept
+            if tensor is None
+            else tensor
+            if tensor.stride() == layout.strides
+            else conform(tensor, layout, "a hook on saved tensors")
             for tensor, kept, layout in zip(ctx.saved_tensors, ctx.written, node.saved_layouts)
         ]
         with torch_private.no_subclass_function():
-            tangents = None if torch.is_grad_enabled() or torch_private.is_transformed() else node.tangents(gradients)
+            tangents = (
+                None
+                if torch.is_grad_enabled() or torch_private.is_transformed()
+                else node.tangents(gradients)
+            )
         if not torch_private.keeps_graph():
             ctx.maybe_clear_saved_tensors()
             ctx.call.unfinished -= 1
         if tangents is None:
             if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
-                raise UnsupportedError("a gradient inside a jitted function has another class than when it was traced")
+                raise UnsupportedError(
+                    "a gradient inside a jitted function has another class than when it was traced"
+                )
             diverted = [g for p, g in zip(segment.outputs, gradients) if not isinstance(p, Link)]
             return (*nothing, *[None] * len(node.inputs), *diverted)
         arguments += tangents
         del tangents, gradients
-        with torch_private.no_autocast() if torch_private.is_any_autocast_enabled() else nullcontext(), torch_private.no_subclass_function():
+        with (
+            torch_private.no_autocast() if torch_private.is_any_autocast_enabled() else nullcontext(),
+            torch_private.no_subclass_function(),
+        ):
             return (*nothing, *node.program.consume(arguments), *[None] * len(node.detours))
 
 
@@ -225,18 +246,28 @@ def _differentiate_again(call: _Call, gradients: Sequence[Any]) -> Sequence[Any]
     inputs, create_graph = list(call.inputs), torch.is_grad_enabled()
     for i, tensor in enumerate(inputs):
         if i not in call.before_writes and torch_private.version(tensor) != call.versions[i]:
-            raise RuntimeError("an input of a jitted function that is needed for gradient computation has been modified by an inplace operation")
+            raise RuntimeError(
+                "an input of a jitted function that is needed for gradient computation has been modified by an inplace operation"
+            )
     current = randomness.save(training.generators)
     randomness.restore(call.random_state)
     try:
         with torch.enable_grad(), torch_private.no_autocast():
             # Views keep apart inputs that were computed from each other, and leave their hooks to the real graph.
-            for i in (plan.number[proxy] for proxy in plan.replay.args if not isinstance(proxy, SubclassTensorProxy)):
-                inputs[i] = call.before_writes[i].clone() if i in call.before_writes else inputs[i].view_as(inputs[i])
+            for i in (
+                plan.number[proxy] for proxy in plan.replay.args if not isinstance(proxy, SubclassTensorProxy)
+            ):
+                inputs[i] = (
+                    call.before_writes[i].clone() if i in call.before_writes else inputs[i].view_as(inputs[i])
+                )
             results = training.replay(*[inputs[plan.number[proxy]] for proxy in plan.replay.args])
     finally:
         randomness.restore(current)
     used = [(result, gradient) for result, gradient in zip(results, gradients) if gradient is not None]
     sources = [inputs[plan.number[proxy]] for proxy in training.sources]
     outputs, seeds = zip(*used)
-    return torch.autograd.grad(outputs, sources, seeds, create_graph=create_graph, allow_unused=True) if sources else ()
+    return (
+        torch.autograd.grad(outputs, sources, seeds, create_graph=create_graph, allow_unused=True)
+        if sources
+        else ()
+    )

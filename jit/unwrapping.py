@@ -26,7 +26,9 @@ class _Recipe:
     inner: dict[str, _Recipe | None]
 
     def rebuild(self, plain: Iterator[torch.Tensor]) -> torch.Tensor:
-        inner = {name: recipe.rebuild(plain) if recipe else next(plain) for name, recipe in self.inner.items()}
+        inner = {
+            name: recipe.rebuild(plain) if recipe else next(plain) for name, recipe in self.inner.items()
+        }
         return self.cls.__tensor_unflatten__(inner, self.context, self.size, self.stride)
 
 
@@ -70,7 +72,9 @@ def unwrap_subclasses(module: Module) -> Module:
     ]
     for path, _, _, tensor in found:  # all are checked before any is changed
         if missing := subclasses.missing_methods(type(tensor)):
-            raise BrokenSubclassError(f"{path} is a {type(tensor).__name__}, which lacks {' and '.join(missing)}")
+            raise BrokenSubclassError(
+                f"{path} is a {type(tensor).__name__}, which lacks {' and '.join(missing)}"
+            )
         subclasses.check_round_trip(tensor)
     for _, owner, name, tensor in found:
         needed_gradients = tensor.requires_grad

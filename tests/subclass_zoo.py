@@ -37,7 +37,9 @@ class ScaleTensorSubclass(torch.Tensor):
     def __torch_dispatch__(cls, func, types, args, kwargs=None):
         kwargs = kwargs or {}
         if func.is_view or func is aten.clone.default:
-            return return_and_correct_aliasing(func, args, kwargs, cls(func(args[0].x, *args[1:], **kwargs), args[0].scale))
+            return return_and_correct_aliasing(
+                func, args, kwargs, cls(func(args[0].x, *args[1:], **kwargs), args[0].scale)
+            )
         if func is aten.add_.Tensor:
             other = args[1].plain if isinstance(args[1], cls) else args[1]
             args[0].x.add_(other / args[0].scale)
@@ -98,7 +100,13 @@ def opened(tree):
         if not hasattr(tensor, "__tensor_flatten__"):
             return tensor.float() if tensor.dtype.itemsize == 1 and tensor.is_floating_point() else tensor
         names, context = tensor.__tensor_flatten__()
-        facts = type(tensor).__qualname__, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, repr(context)
+        facts = (
+            type(tensor).__qualname__,
+            tuple(tensor.shape),
+            tensor.dtype,
+            tensor.requires_grad,
+            repr(context),
+        )
         return {"facts": facts, **{name: open_one(getattr(tensor, name)) for name in names}}
 
     return pytree.tree_map_only(torch.Tensor, open_one, tree)

@@ -98,7 +98,11 @@ def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
     is_python = isinstance(node, BackwardCFunction)
     if is_python and getattr(node, "wants_zeros", True):
         for slot in (slot for slot, gradient in enumerate(incoming) if gradient is None):
-            shape, dtype, device = node.result_layouts[slot] if hasattr(node, "result_layouts") else torch_private.gradient_slot(node, slot)
+            shape, dtype, device = (
+                node.result_layouts[slot]
+                if hasattr(node, "result_layouts")
+                else torch_private.gradient_slot(node, slot)
+            )
             incoming[slot] = None if shape is None else torch.zeros(shape, dtype=dtype, device=device)
     outgoing = node.apply(*incoming) if is_python else node(*incoming)
     outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]

@@ -37,15 +37,21 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
         for name in ("to_save", "dirty_tensors", "non_differentiable"):
             if getattr(ctx, name):
                 setattr(ctx, name, tensors.stand_ins(getattr(ctx, name)))
-        results = [_stand_in(recorder, value) for value in (result if isinstance(result, tuple) else [result])]
+        results = [
+            _stand_in(recorder, value) for value in (result if isinstance(result, tuple) else [result])
+        ]
         with torch_private.no_torch_function():
-            ctx.result_layouts = [(r.shape, r.dtype, r.device) if isinstance(r, torch.Tensor) else (None,) * 3 for r in results]
+            ctx.result_layouts = [
+                (r.shape, r.dtype, r.device) if isinstance(r, torch.Tensor) else (None,) * 3 for r in results
+            ]
         return tuple(results) if isinstance(result, tuple) else results[0]
 
     def run_backward(ctx: Any, *gradients: Any) -> Any:
         name = "backward" if host.attribute(cls, "vjp") is Function.vjp else "vjp"
         result = host.invoke(host.attribute(cls, name), ctx, *tensors.visible(gradients))
-        return tuple(_stand_in(recorder, value) for value in (result if isinstance(result, tuple) else [result]))
+        return tuple(
+            _stand_in(recorder, value) for value in (result if isinstance(result, tuple) else [result])
+        )
 
     members = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
     traced: Any = type(cls.__name__, (Function,), members)

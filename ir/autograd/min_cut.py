@@ -27,7 +27,11 @@ class ForwardGraph:
     """`durable` are inputs, such as parameters, that nobody is expected to overwrite before the backward pass."""
 
     def __init__(
-        self, operators: Sequence[BoundSymbol], outputs: Iterable[Proxy], durable: Collection[Proxy], later_writes: set[Storage]
+        self,
+        operators: Sequence[BoundSymbol],
+        outputs: Iterable[Proxy],
+        durable: Collection[Proxy],
+        later_writes: set[Storage],
     ) -> None:
         self.operators, self.durable = operators, durable
         self.producer = {result: op for op in operators for result in op.results}
@@ -35,7 +39,9 @@ class ForwardGraph:
         self.returned = {p.storage for p in outputs if isinstance(p, TensorProxy)}
         self.hidden: set[Proxy] = set()  # values that the forward trace cannot hand out
         self.readers: dict[Proxy, list[BoundSymbol]] = collections.defaultdict(list)
-        self._last_write: dict[Storage, float] = {t.storage: self.position[op] for op in operators for t in op.writes}
+        self._last_write: dict[Storage, float] = {
+            t.storage: self.position[op] for op in operators for t in op.writes
+        }
         self._last_write |= dict.fromkeys(later_writes, math.inf)
         self._last_input_write = max((at for s, at in self._last_write.items() if s.is_input), default=-1)
         for op in operators:
@@ -45,7 +51,10 @@ class ForwardGraph:
     def is_alias(self, op: BoundSymbol) -> bool:
         if not op.is_pure or len(op.operands) != 1 or not op.results:
             return False
-        return all(getattr(result, "storage", None) is getattr(op.operands[0], "storage", op) for result in op.results)
+        return all(
+            getattr(result, "storage", None) is getattr(op.operands[0], "storage", op)
+            for result in op.results
+        )
 
     def base(self, proxy: Any) -> Any:
         while proxy in self.producer and self.is_alias(self.producer[proxy]):
@@ -66,7 +75,9 @@ class ForwardGraph:
 
 
 def is_fusible(op: BoundSymbol) -> bool:
-    return not op.effects & ~Effect.RAISES and (op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op)))
+    return not op.effects & ~Effect.RAISES and (
+        op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op))
+    )
 
 
 def choose_saved(graph: ForwardGraph, needed: Iterable[Proxy], budget: float) -> set[Proxy]:
@@ -104,7 +115,9 @@ def _time(op: BoundSymbol) -> float:
         return made / 4
     if Effect.RANDOM in op.effects:
         return 16 * max(sizes)
-    return made + math.sqrt(math.prod(sorted(sizes)[-3:])) / 4  # m n k, for matrices of m k, k n and m n elements
+    return (
+        made + math.sqrt(math.prod(sorted(sizes)[-3:])) / 4
+    )  # m n k, for matrices of m k, k n and m n elements
 
 
 class _Network:
@@ -133,7 +146,9 @@ class _Network:
         for tensor in self._tensors:
             made, saved, op = ("made", tensor), ("saved", tensor), graph.producer.get(tensor)
             network.add_edge(made, saved, capacity=self._cost_of_saving(tensor, rate))
-            is_repeatable = op in self._operators and (rate is not None or self._may_repeat_by_default(tensor, op))
+            is_repeatable = op in self._operators and (
+                rate is not None or self._may_repeat_by_default(tensor, op)
+            )
             network.add_edge(op if is_repeatable else "forward", made)
             if tensor in self._needed:
                 network.add_edge(saved, "backward")
@@ -169,7 +184,9 @@ class _Network:
             if tensor.storage.is_input:
                 return 1 if is_safe or rate is not None else _FORBIDDEN
             return 1 + _bytes(tensor) * (rate is not None) if is_safe else _FORBIDDEN
-        is_checkpointed = _checkpoint(op) and all(_checkpoint(reader) == _checkpoint(op) for reader in readers)
+        is_checkpointed = _checkpoint(op) and all(
+            _checkpoint(reader) == _checkpoint(op) for reader in readers
+        )
         if is_checkpointed or tensor in graph.hidden:
             return _FORBIDDEN >> 16
         # Saving what would otherwise never leave a kernel also costs the time to write it.

@@ -29,7 +29,9 @@ class Policy:
     budget: float
     quantization: ActivationQuantization | None
     functionalize: bool
-    is_replaced: Callable[[BoundSymbol], bool]  # whether an executor wants a call whole, and so hides its inside
+    is_replaced: Callable[
+        [BoundSymbol], bool
+    ]  # whether an executor wants a call whole, and so hides its inside
 
 
 @dataclasses.dataclass
@@ -38,31 +40,47 @@ class Partition:
 
     forward: Trace
     backwards: list[Trace]
-    saved: list[list[Proxy]]  # for each backward trace; inputs among them are not returned by the forward trace
+    saved: list[
+        list[Proxy]
+    ]  # for each backward trace; inputs among them are not returned by the forward trace
 
 
-def partition(trace: Trace, backward: Backward, outputs: Sequence[Proxy], durable: Collection[Proxy], policy: Policy) -> Partition:
+def partition(
+    trace: Trace, backward: Backward, outputs: Sequence[Proxy], durable: Collection[Proxy], policy: Policy
+) -> Partition:
     forward, *segments = _joint_parts(trace, backward, outputs, policy)
     *body, given = forward
     operators = [op for bound in body for op in bound.operators()]
     writes = {tensor.storage for segment in segments for bound in segment for tensor in bound.writes}
     graph = min_cut.ForwardGraph(operators, with_inner(given.args), durable, writes)
-    graph.hidden = {p for call in body if policy.is_replaced(call) for p in made_inside(call) - set(call.results)}
-    builder = _BackwardBuilder(trace, graph, segments, [tangent for s in backward.segments for tangent in s.tangents])
+    graph.hidden = {
+        p for call in body if policy.is_replaced(call) for p in made_inside(call) - set(call.results)
+    }
+    builder = _BackwardBuilder(
+        trace, graph, segments, [tangent for s in backward.segments for tangent in s.tangents]
+    )
     builder.choose_saved(policy)
-    backwards = [builder.build(bounds, segment, trace) for bounds, segment in zip(segments, backward.segments)]
+    backwards = [
+        builder.build(bounds, segment, trace) for bounds, segment in zip(segments, backward.segments)
+    ]
     saved = [[arg for arg in b.args if arg not in builder.tangents] for b in backwards]
-    extra = list(dict.fromkeys(p for group in saved for p in group if p not in trace.args and p not in given.args))
+    extra = list(
+        dict.fromkeys(p for group in saved for p in group if p not in trace.args and p not in given.args)
+    )
     body = [*_inserting(body, builder.before), *builder.packing, RETURN.bind((*given.args, *extra))]
     roles = (*["result"] * len(outputs), *["saved for backward"] * len(extra))
     origin = "Made by the minimum cut between forward and backward"
     mode = _MODE._replace(inference=bool(trace.mode and trace.mode.inference))
     closed = close_calls(body, trace.args, lambda call: call.subsymbols)
     closed = [bound if bound.mode else bound.replace(mode=mode) for bound in closed]
-    return Partition(dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles), backwards, saved)
+    return Partition(
+        dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles), backwards, saved
+    )
 
 
-def _joint_parts(trace: Trace, backward: Backward, outputs: Sequence[Proxy], policy: Policy) -> list[list[BoundSymbol]]:
+def _joint_parts(
+    trace: Trace, backward: Backward, outputs: Sequence[Proxy], policy: Policy
+) -> list[list[BoundSymbol]]:
     """Forward and backward are functionalized as one trace, since backward reads what forward has written."""
     joint = [*trace.bound_symbols[:-1], _GIVE.bind(*outputs)]
     joint = random_ops.with_boolean_masks(joint) if policy.functionalize else joint
@@ -70,12 +88,16 @@ def _joint_parts(trace: Trace, backward: Backward, outputs: Sequence[Proxy], pol
         joint += [*segment.bound_symbols, _GIVE.bind(*segment.gradients)]
     joint = untracked(joint, keep_autocast=False)
     if policy.functionalize:
-        joint = functionalize(trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")).bound_symbols[:-1]
+        joint = functionalize(
+            trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")
+        ).bound_symbols[:-1]
     ends = [position + 1 for position, bound in enumerate(joint) if bound.sym is _GIVE]
     return [joint[start:end] for start, end in zip([0, *ends], ends)]
 
 
-def _inserting(bound_symbols: Iterable[BoundSymbol], before: dict[BoundSymbol, BoundSymbol]) -> list[BoundSymbol]:
+def _inserting(
+    bound_symbols: Iterable[BoundSymbol], before: dict[BoundSymbol, BoundSymbol]
+) -> list[BoundSymbol]:
     result = []
     for bound in bound_symbols:
         if bound in before:
@@ -88,7 +110,13 @@ def _inserting(bound_symbols: Iterable[BoundSymbol], before: dict[BoundSymbol, B
 
 
 class _BackwardBuilder:
-    def __init__(self, trace: Trace, graph: min_cut.ForwardGraph, segments: list[list[BoundSymbol]], tangents: list[Any]) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        graph: min_cut.ForwardGraph,
+        segments: list[list[BoundSymbol]],
+        tangents: list[Any],
+    ) -> None:
         self.before: dict[BoundSymbol, BoundSymbol] = {}  # what the forward trace must run before an operator
         self.packing: list[BoundSymbol] = []  # and at its end
         self.tangents = set(with_inner(tangents))
@@ -103,9 +131,15 @@ class _BackwardBuilder:
         needed = [p for p in dict.fromkeys(used) if p not in self._shared and p not in self.tangents]
         self._saved = min_cut.choose_saved(self._graph, needed, policy.budget)
         written = {t.storage for segment in self._segments for bound in segment for t in bound.writes}
-        for tensor in sorted(self._saved, key=lambda p: self._graph.position.get(self._graph.producer.get(p), -1)):
+        for tensor in sorted(
+            self._saved, key=lambda p: self._graph.position.get(self._graph.producer.get(p), -1)
+        ):
             assert isinstance(tensor, TensorProxy)
-            if policy.quantization and policy.quantization.applies_to(tensor) and tensor.storage not in written:
+            if (
+                policy.quantization
+                and policy.quantization.applies_to(tensor)
+                and tensor.storage not in written
+            ):
                 packing, packed = policy.quantization.pack(tensor)
                 self.packing += packing
                 self._saved = self._saved - {tensor} | set(packed)

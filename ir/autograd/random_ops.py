@@ -22,7 +22,7 @@ def draw_mask(shape: Any, strides: Any, probability: float, device: torch.device
     return torch.empty_strided(shape, strides, dtype=torch.bool, device=device).bernoulli_(probability)
 
 
-DRAW_MASK = Symbol("draw_mask", draw_mask, Level.PRIM)
+DRAW_MASK = Symbol("draw_mask", draw_mask)
 
 
 def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol]:
@@ -40,7 +40,9 @@ def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol
             fields = {"mode": bound.mode, "location": bound.location}
             draw = DRAW_MASK.bind(target.shape, target.strides, probability, target.device, output=mask)
             rewritten.append(draw.replace(effects=Effect.RANDOM, **fields))
-            rewritten.append(operators.bind_operator(aten.copy_.default, (target, mask), {}, target, **fields))
+            rewritten.append(
+                operators.bind_operator(aten.copy_.default, (target, mask), {}, target, **fields)
+            )
         else:
             rewritten.append(bound)
     return rewritten
@@ -48,20 +50,26 @@ def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol
 
 def _is_plain_draw(bound: BoundSymbol) -> bool:
     target = bound.args[0]
-    return target.device.type == "cpu" and target.layout.is_dense and not leaves(bound.kwargs, torch.Generator)
+    return (
+        target.device.type == "cpu" and target.layout.is_dense and not leaves(bound.kwargs, torch.Generator)
+    )
 
 
 def replayable(draw: BoundSymbol) -> tuple[BoundSymbol, BoundSymbol]:
     """An operation that notes the generator's state before `draw`, and one that draws the same again from it."""
     generator = randomness.generators_used([draw])[-1]
     state = TensorProxy(Layout.of(generator.get_state()), hint="random_state")
-    note = Symbol("random_state", generator.get_state, Level.PRIM).bind(output=state)
-    again = Symbol(f"{draw.sym.name}_again", functools.partial(_draw_again, generator, draw.sym.fn), Level.PRIM)
+    note = Symbol("random_state", generator.get_state).bind(output=state)
+    again = Symbol(f"{draw.sym.name}_again", functools.partial(_draw_again, generator, draw.sym.fn))
     fields = {"mode": draw.mode, "location": draw.location}
-    return note.replace(effects=Effect.RANDOM, **fields), composite(again, (state, *draw.args), draw.kwargs, draw.output, (), **fields)
+    return note.replace(effects=Effect.RANDOM, **fields), composite(
+        again, (state, *draw.args), draw.kwargs, draw.output, (), **fields
+    )
 
 
-def _draw_again(generator: torch.Generator, draw: Any, state: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _draw_again(
+    generator: torch.Generator, draw: Any, state: torch.Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     current = generator.get_state()
     generator.set_state(state)
     try:

@@ -116,14 +116,18 @@ def _is_plain_view(view: Any, base: Any) -> bool:
 
 
 class _SegmentTracer:
-    def __init__(self, recorder: Recorder, visible: dict[Edge, Any], ends: dict[Edge, Proxy], spent: set[Node]) -> None:
+    def __init__(
+        self, recorder: Recorder, visible: dict[Edge, Any], ends: dict[Edge, Proxy], spent: set[Node]
+    ) -> None:
         self._recorder, self._visible, self._spent = recorder, visible, spent
         self._carriers: dict[Edge, Any] = ends | {edge: recorder.proxy(t) for edge, t in visible.items()}
         self._examples: dict[Edge, Any] = {}  # a gradient that flows along each edge between segments
         self._ends = {edge.node for edge in ends}
 
     def trace(self) -> list[Segment]:
-        nodes = engine.nodes_behind(self._visible, lambda node: node in self._ends or engine.is_accumulator(node))
+        nodes = engine.nodes_behind(
+            self._visible, lambda node: node in self._ends or engine.is_accumulator(node)
+        )
         colours = {edge.node: frozenset([edge.node]) for edge in self._visible}
         result_nodes = set(colours)
         members: dict[frozenset[Node], list[Node]] = collections.defaultdict(list)
@@ -142,21 +146,31 @@ class _SegmentTracer:
     def _trace_segment(self, nodes: list[Node]) -> Segment:
         own, tensors = set(nodes), self._recorder.tensors
         entries = [edge for edge in self._carriers if edge.node in own]
-        segment = Segment([self._carriers[edge] for edge in entries], [self._tangent(edge) for edge in entries])
+        segment = Segment(
+            [self._carriers[edge] for edge in entries], [self._tangent(edge) for edge in entries]
+        )
         gradients = {edge: self._stand_in(tangent) for edge, tangent in zip(entries, segment.tangents)}
         with self._recorder.collecting(keep=False) as recorded:
             try:
                 if not own.isdisjoint(self._spent):
-                    raise RuntimeError("Trying to backward through the graph a second time: the jitted function has done so")
+                    raise RuntimeError(
+                        "Trying to backward through the graph a second time: the jitted function has done so"
+                    )
                 with engine.backward_mode(create_graph=False):
                     engine.propagate(nodes, gradients)
-            except Exception as error:  # such as a saved tensor that was overwritten: eager raises it later too
+            except (
+                Exception
+            ) as error:  # such as a saved tensor that was overwritten: eager raises it later too
                 segment.error, gradients = (type(error), str(error)), {}
-            exits = dict.fromkeys(edge for node in nodes for edge in engine.next_edges(node) if edge.node not in own)
+            exits = dict.fromkeys(
+                edge for node in nodes for edge in engine.next_edges(node) if edge.node not in own
+            )
             for edge in exits:
                 if edge not in self._carriers and not engine.is_accumulator(edge.node):
                     shape, dtype, device = torch_private.gradient_slot(*edge)
-                    self._carriers[edge] = Link(Layout.contiguous(shape, dtype, device or segment.tangents[0].device))
+                    self._carriers[edge] = Link(
+                        Layout.contiguous(shape, dtype, device or segment.tangents[0].device)
+                    )
                 if edge in self._carriers:
                     segment.inputs.append(self._carriers[edge])
                     segment.gradients.append(tensors.proxies(gradients.get(edge)))
@@ -182,7 +196,9 @@ class _SegmentTracer:
 
 def _holds_its_own_gradient(wrapper: SubclassTensorProxy) -> bool:
     """A quantized tensor's gradient is a plain one; that of a mere container of floats is another container."""
-    return all((inner.shape, inner.dtype) == (wrapper.shape, wrapper.dtype) for inner in wrapper.inner.values())
+    return all(
+        (inner.shape, inner.dtype) == (wrapper.shape, wrapper.dtype) for inner in wrapper.inner.values()
+    )
 
 
 def _fresh(like: Layout) -> TensorProxy:

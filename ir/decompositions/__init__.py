@@ -1,6 +1,6 @@
 """Rules that spell ATen operators in prims. Importing a module of rules registers them."""
 
-from sferic.ir.decompositions import movement, normalization, pointwise, reductions
+from sferic.ir.decompositions import backward, movement, normalization, pointwise, reductions
 from sferic.ir.decompositions.registry import decompose
 
-__all__ = ["decompose", "movement", "normalization", "pointwise", "reductions"]
+__all__ = ["backward", "decompose", "movement", "normalization", "pointwise", "reductions"]

@@ -13,7 +13,9 @@ from sferic.ir.trace import Trace
 
 def needs_flattening(bound: BoundSymbol) -> bool:
     """Whether running the bound symbol as it stands would run Python of the user's."""
-    if bound.sym.runs_users_code or any(type(p) is SubclassTensorProxy for p in (*bound.operands, *bound.results)):
+    if bound.sym.runs_users_code or any(
+        type(p) is SubclassTensorProxy for p in (*bound.operands, *bound.results)
+    ):
         return True
     return bound.sym.level is Level.CALL and any(map(needs_flattening, bound.subsymbols))
 
@@ -23,7 +25,9 @@ def flattened(bound_symbols: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
     for bound in bound_symbols:
         if bound.sym is CTOR and bound.output.construction is not None:
             yield bound.output.construction.replace(location=bound.location)
-        elif bound.sym.runs_users_code or (bound.subsymbols and bound.sym.level is Level.CALL and needs_flattening(bound)):
+        elif bound.sym.runs_users_code or (
+            bound.subsymbols and bound.sym.level is Level.CALL and needs_flattening(bound)
+        ):
             yield from flattened(bound.subsymbols)
         elif bound.sym is not INNER:
             yield bound
@@ -32,4 +36,6 @@ def flattened(bound_symbols: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
 def flatten_subclasses(trace: Trace, inputs: Sequence[Proxy]) -> Trace:
     """`inputs` are the trace's plain arguments and the inner tensors of the others."""
     body = list(flattened(trace.bound_symbols))
-    return dataclasses.replace(trace, args=tuple(inputs), bound_symbols=body, origin="Made by flattening subclasses")
+    return dataclasses.replace(
+        trace, args=tuple(inputs), bound_symbols=body, origin="Made by flattening subclasses"
+    )

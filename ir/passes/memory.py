@@ -15,7 +15,9 @@ def peak_memory(trace: Trace) -> int:
     trace is given count. So does nothing that a library allocates for the length of one call.
     """
     if not isinstance(trace, Trace):
-        raise TypeError(f"peak_memory takes a trace, such as last_traces(f)[-1], and got {type(trace).__name__}")
+        raise TypeError(
+            f"peak_memory takes a trace, such as last_traces(f)[-1], and got {type(trace).__name__}"
+        )
     steps = [trace.args, *((*b.operands, *b.results) for b in trace.bound_symbols if b.sym is not DELETE)]
     first: dict[Storage, int] = {}
     last: dict[Storage, int] = {}

@@ -11,7 +11,9 @@ from sferic.ir.symbols import BoundSymbol, Level
 Split = Callable[[BoundSymbol], Sequence[BoundSymbol]]
 
 
-def close_calls(bound_symbols: Sequence[BoundSymbol], args: Iterable[Proxy], split: Split) -> list[BoundSymbol]:
+def close_calls(
+    bound_symbols: Sequence[BoundSymbol], args: Iterable[Proxy], split: Split
+) -> list[BoundSymbol]:
     """A call that is not self-contained gives way to `split(call)`. Inner tensors are fetched before use."""
     closed = _close(bound_symbols, set(), split)
     defined, holders, result = set(), {}, []  # type: ignore[var-annotated]
@@ -20,7 +22,9 @@ def close_calls(bound_symbols: Sequence[BoundSymbol], args: Iterable[Proxy], spl
         defined.add(proxy)
         for wrapper in with_inner([proxy]):
             if isinstance(wrapper, SubclassTensorProxy):
-                holders.update((inner, (wrapper, name)) for name, inner in wrapper.inner.items() if inner not in holders)
+                holders.update(
+                    (inner, (wrapper, name)) for name, inner in wrapper.inner.items() if inner not in holders
+                )
 
     def fetch(proxy: Proxy, user: BoundSymbol) -> None:
         if proxy not in defined and proxy in holders:
@@ -58,7 +62,9 @@ def _close(bound_symbols: Sequence[BoundSymbol], needed: set[Proxy], split: Spli
             used = taken | set(bound.results)
             parts = tuple(_close(bound.subsymbols, used, split))
             bound = bound if parts == bound.subsymbols else bound.replace(subsymbols=parts)
-            if not (taken <= set(with_inner(bound.results)) and used - inside <= set(with_inner(bound.operands))):
+            if not (
+                taken <= set(with_inner(bound.results)) and used - inside <= set(with_inner(bound.operands))
+            ):
                 closed += reversed(split(bound))
                 needed |= used
                 continue

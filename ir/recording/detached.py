@@ -28,11 +28,17 @@ class _Detached(Host):
         self.output: Any = None
 
     def is_fresh(self, wrapper: Any) -> bool:
-        return any(type(inner) is StandIn or is_wrapper(inner) for inner in leaves(vars(wrapper), torch.Tensor))
+        return any(
+            type(inner) is StandIn or is_wrapper(inner) for inner in leaves(vars(wrapper), torch.Tensor)
+        )
 
     def stand_in(self, proxy: Proxy) -> Any:
         tensor = lift(proxy)
-        return self.recorder.tensors.add_wrapper(tensor, proxy) if isinstance(proxy, SubclassTensorProxy) else tensor
+        return (
+            self.recorder.tensors.add_wrapper(tensor, proxy)
+            if isinstance(proxy, SubclassTensorProxy)
+            else tensor
+        )
 
 
 _active: contextvars.ContextVar[_Detached | None] = contextvars.ContextVar("detached", default=None)

@@ -32,7 +32,9 @@ class OperatorRecorder:
             with self._recorder.unrecorded():
                 constant = args[0].clone()
             output = TensorProxy(Layout.of(constant))
-            self._recorder.emit(operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output))
+            self._recorder.emit(
+                operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output)
+            )
             return self._hold(output, None)
         tensors = [self._tensors.stand_in(tensor) for tensor in leaves((args, kwargs), torch.Tensor)]
         args, kwargs = self._tensors.proxies((args, kwargs))
@@ -79,7 +81,9 @@ class OperatorRecorder:
                     if not self._recorder.has_values:
                         return metadata.infer_on_meta(op, args, kwargs)
                     if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
-                        self._recorder.abort(f"{op} has no fake implementation; see torch.library.register_fake")
+                        self._recorder.abort(
+                            f"{op} has no fake implementation; see torch.library.register_fake"
+                        )
         # Only the real values can tell, and an error that they cause is the program's own.
         values = {proxy: self._recorder.real_value(proxy) for proxy in operands}
         with self._recorder.unrecorded():
@@ -90,7 +94,9 @@ class OperatorRecorder:
         if self._tensors.is_input(tensor):
             self._recorder.abort(f"`{name}` changes the shape of an input in place")
         if name in rules.IN_PLACE_VIEWS:
-            twin = getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else torch_private.overload_name(op))
+            twin = getattr(
+                getattr(aten, name[:-1]), "int" if name == "transpose_" else torch_private.overload_name(op)
+            )
         elif name == "resize_" and (not args[0].numel() or args[0].shape == tuple(args[1])):
             if args[0].shape == tuple(args[1]) and not kwargs.get("memory_format"):
                 return tensor

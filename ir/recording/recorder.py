@@ -32,7 +32,9 @@ from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 GUARD = Symbol("guard", exits.guard, Level.PRIM, "prims.guard")
-REQUIRES_GRAD = Symbol("requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True)
+REQUIRES_GRAD = Symbol(
+    "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
+)
 
 
 class DeferredError(BaseException):
@@ -145,10 +147,18 @@ class Recorder:
             return format(self._read_value("item", torch.Tensor.item, args[0]), args[1])
         if name == "requires_grad_" or getattr(fn, "__name__", None) == "__set__":
             return self._set_attribute(name, args, kwargs)
-        if name in rules.CONSTRUCTORS and any(leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))):
+        if name in rules.CONSTRUCTORS and any(
+            leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))
+        ):
             self.abort(f"`{name}` reads a list of tensors number by number; `torch.stack` can be traced")
         if name == "tensor_split":  # which reads the positions in a tensor without an operator
-            args = (args[0], *(self._read_value("tolist", torch.Tensor.tolist, a) if type(a) is StandIn else a for a in args[1:]))
+            args = (
+                args[0],
+                *(
+                    self._read_value("tolist", torch.Tensor.tolist, a) if type(a) is StandIn else a
+                    for a in args[1:]
+                ),
+            )
         fn = operators.canonical_function(fn) if is_tensor_method else fn
         return self.tensors.visible(self._record_torch_call(fn, args, kwargs))
 
@@ -180,7 +190,9 @@ class Recorder:
                 written = [t for t in tensors if is_wrapper(t) or self.proxy(t) in call.writes]
                 results = self.tensors.stand_ins(leaves(result, torch.Tensor))
                 call.differentiable = self._is_differentiable(call, [*results, *written])
-                is_reshaped = any(self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands))
+                is_reshaped = any(
+                    self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands)
+                )
                 returns_python_value = any(p is not None and not isinstance(p, Proxy) for p in leaves(output))
                 if is_reshaped or returns_python_value or Effect.EXITS in call.effects:
                     parts[:] = self.split(call)
@@ -206,7 +218,11 @@ class Recorder:
     def _depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
         proxy = self.proxy(tensor)
         for other, real in list(self.tensors.inputs.items()):
-            is_view = isinstance(proxy, TensorProxy) and isinstance(other, TensorProxy) and other.storage is proxy.storage
+            is_view = (
+                isinstance(proxy, TensorProxy)
+                and isinstance(other, TensorProxy)
+                and other.storage is proxy.storage
+            )
             if other is proxy or is_view:
                 with self.paused():
                     self.host.depend_on(real, attribute)
@@ -233,7 +249,9 @@ class Recorder:
                     first[type(tensor)] = tensor
         order: list[type] = []
         for cls in first:
-            order.insert(next((i for i, other in enumerate(order) if issubclass(cls, other)), len(order)), cls)
+            order.insert(
+                next((i for i, other in enumerate(order) if issubclass(cls, other)), len(order)), cls
+            )
         return {cls: self.host.attribute(self.tensors.visible(first[cls]), name) for cls in order}
 
     def _call_handlers(self, handlers: dict[type, Any], mode: Any, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -264,7 +282,9 @@ class Recorder:
         try:
             # The function mode is off while it handles a call, and still on under a backward formula.
             with nullcontext() if _has_function_mode() else _FunctionMode(self):
-                return self.tensors.stand_ins(self._call_handlers(handlers, _DispatchMode(self), op, args, kwargs))
+                return self.tensors.stand_ins(
+                    self._call_handlers(handlers, _DispatchMode(self), op, args, kwargs)
+                )
         finally:
             self._is_below_autograd = was_below
 

@@ -72,7 +72,9 @@ class Tensors:
     def rewrites_history(self) -> bool:
         """Whether autograd has recorded a write to an input."""
         with torch_private.no_torch_function():
-            return any(stand_in.grad_fn is not self._histories[id(stand_in)] for stand_in in self._stand_ins.values())
+            return any(
+                stand_in.grad_fn is not self._histories[id(stand_in)] for stand_in in self._stand_ins.values()
+            )
 
     def is_made_here(self, tensor: torch.Tensor) -> bool:
         return (type(tensor) is StandIn or id(tensor) in self._wrappers) and id(tensor) not in self._real
@@ -88,7 +90,11 @@ class Tensors:
 
     def proxy(self, tensor: torch.Tensor) -> Any:
         tensor = self.stand_in(tensor)
-        return tensor.sferic_proxy if type(tensor) is StandIn else self._wrapper_proxy(self._wrappers[id(tensor)])
+        return (
+            tensor.sferic_proxy
+            if type(tensor) is StandIn
+            else self._wrapper_proxy(self._wrappers[id(tensor)])
+        )
 
     def stand_ins(self, tree: Any) -> Any:
         return map_leaves(self.stand_in, tree, torch.Tensor)
@@ -168,7 +174,11 @@ class Tensors:
 
     def _state(self, tensor: Any) -> list[Any]:
         members = vars(tensor).items()
-        return [part for name, v in members for part in (name, self.proxy(v) if isinstance(v, torch.Tensor) else v)]
+        return [
+            part
+            for name, v in members
+            for part in (name, self.proxy(v) if isinstance(v, torch.Tensor) else v)
+        ]
 
     def _wrapper_proxy(self, wrapper: _Wrapper) -> Any:
         """A wrapper whose attributes have changed is from here on another value."""
@@ -220,12 +230,18 @@ class Tensors:
             rebuilt = self._host.invoke(unflatten, dict(inner), context, size, stride)
             self._refusing_broken(subclasses.check_rebuilt, tensor, rebuilt, inner)
             other = self.proxy(rebuilt)
-        if proxy.construction is None and other.inner == proxy.inner and _alike(other.attributes, proxy.attributes):
+        if (
+            proxy.construction is None
+            and other.inner == proxy.inner
+            and _alike(other.attributes, proxy.attributes)
+        ):
             proxy.construction = subclasses.UNFLATTEN.bind(proxy.cls, *arguments, output=proxy)
 
     def changed_input_wrappers(self) -> list[Any]:
         with self._recorder.paused():
-            twins = [w.tensor for w in self._wrappers.values() if w.is_input and torch_private.version(w.tensor)]
+            twins = [
+                w.tensor for w in self._wrappers.values() if w.is_input and torch_private.version(w.tensor)
+            ]
         return self.visible(twins)
 
 

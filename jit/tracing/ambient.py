@@ -68,7 +68,9 @@ class Ambient:
         # Torch itself changes these around a custom function or a backward pass, so they are noted up front.
         grad, autocast = SETTINGS[:2]
         self._originals[grad, ()] = self.mode.grad
-        self._originals |= {(autocast, (device,)): torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES}
+        self._originals |= {
+            (autocast, (device,)): torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES
+        }
 
     def lookasides(self) -> dict[Any, Any]:
         table: dict[Any, Any] = {

@@ -121,7 +121,9 @@ class _Session:
     def _guards(self, results: list[Source]) -> Guards:
         conditions = self._tracer.provenance.finish()
         builder = PrologueBuilder(self._parameters, conditions, results)
-        return Guards(builder.build(), conditions, builder.guard_of, self._tracer.recorder.tensors.has_wrappers)
+        return Guards(
+            builder.build(), conditions, builder.guard_of, self._tracer.recorder.tensors.has_wrappers
+        )
 
     def _finish(self, result: Any) -> Traced:
         tracer, recorder, tensors = self._tracer, self._tracer.recorder, self._tracer.recorder.tensors
@@ -143,7 +145,9 @@ class _Session:
         backward = None if needs_autograd else self._trace_backward(results)
         loaded, computation = self._computation(output, names)
         if needs_autograd and not can_run_under_autograd(computation, recorder.keeps_autograd):
-            raise Abort("an input that needs gradients is changed in place, beside a subclass or a custom gradient")
+            raise Abort(
+                "an input that needs gradients is changed in place, beside a subclass or a custom gradient"
+            )
         with recorder.paused():
             durable = {p for p, real in tensors.inputs.items() if _is_durable(real)}
         return Traced(
@@ -183,7 +187,9 @@ class _Session:
             roles[wrapper] = f"{wrapper.cls.__name__}, {roles[wrapper]}"
         args = tuple(proxy for proxy in ordered if proxy not in inner)
         body = close_calls([*tracer.recorder.bound_symbols, RETURN.bind(output)], args, tracer.recorder.split)
-        computation = Trace("computation", args, body, "Made by the interpreter", tracer.ambient.mode, names, roles)
+        computation = Trace(
+            "computation", args, body, "Made by the interpreter", tracer.ambient.mode, names, roles
+        )
         return sorted(ordered, key=lambda proxy: not isinstance(proxy, TensorProxy)), computation
 
     def _check_loose_ends(self) -> None:
@@ -207,7 +213,9 @@ class _Session:
 
 def can_run_under_autograd(computation: Trace, keeps_autograd: bool) -> bool:
     """Whether gradients survive in a trace that calls no subclass handler and no custom function."""
-    return keeps_autograd and not any(b.differentiable and needs_flattening(b) for b in computation.bound_symbols)
+    return keeps_autograd and not any(
+        b.differentiable and needs_flattening(b) for b in computation.bound_symbols
+    )
 
 
 def _is_durable(tensor: torch.Tensor) -> bool:

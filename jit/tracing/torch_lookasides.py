@@ -35,7 +35,17 @@ def lookaside(*functions: Any) -> Callable[[Lookaside], Lookaside]:
 
 # ----- Subclasses
 
-_LAYOUT_OPTIONS = {"size", "strides", "storage_offset", "memory_format", "dtype", "layout", "device", "requires_grad", "pin_memory"}
+_LAYOUT_OPTIONS = {
+    "size",
+    "strides",
+    "storage_offset",
+    "memory_format",
+    "dtype",
+    "layout",
+    "device",
+    "requires_grad",
+    "pin_memory",
+}
 
 
 @lookaside(torch_private.make_wrapper_subclass)
@@ -57,7 +67,9 @@ def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) ->
 
 
 # The tracer's own mode must stay on, so both of these turn off subclasses' handlers alone.
-lookaside(torch_private.no_torch_function, torch_private.no_subclass_function)(lambda m: torch_private.no_subclass_function())
+lookaside(torch_private.no_torch_function, torch_private.no_subclass_function)(
+    lambda m: torch_private.no_subclass_function()
+)
 lookaside(torch_private.no_subclass_function.__enter__)(lambda m, guard: m.ambient.enter(guard))
 lookaside(torch_private.no_subclass_function.__exit__)(lambda m, guard, *error: m.ambient.leave(guard))
 
@@ -69,12 +81,19 @@ lookaside(torch.autograd.Function.apply.__func__)(  # type: ignore[attr-defined]
 
 
 @lookaside(torch.utils.checkpoint.checkpoint)
-def _checkpoint(m: Tracer, function: Any, *args: Any, use_reentrant: bool | None = None, **kwargs: Any) -> Any:
+def _checkpoint(
+    m: Tracer, function: Any, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
+) -> Any:
     """The function is traced once, and the minimum cut is told to save nothing from inside it."""
-    if kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn) is not torch.utils.checkpoint.noop_context_fn:
+    if (
+        kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn)
+        is not torch.utils.checkpoint.noop_context_fn
+    ):
         raise Abort("`checkpoint` is given a context_fn")
     keeps_random_state = kwargs.pop("preserve_rng_state", True)
-    kwargs = {key: value for key, value in kwargs.items() if key not in ("determinism_check", "debug", "early_stop")}
+    kwargs = {
+        key: value for key, value in kwargs.items() if key not in ("determinism_check", "debug", "early_stop")
+    }
     if use_reentrant is not False and not any(isinstance(a, torch.Tensor) and a.requires_grad for a in args):
         with engine.backward_mode(create_graph=False, keep_autocast=True):
             return m.call(function, args, kwargs)
@@ -113,30 +132,46 @@ def _as_list(m: Tracer, values: Any) -> list[Any]:
     return [values] if isinstance(values, torch.Tensor) or values is None else m.invoke(list, values)
 
 
-def _backpropagate(m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool) -> Any:
+def _backpropagate(
+    m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool
+) -> Any:
     """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
     if m.hooked:
         raise Abort("a backward pass inside the call would run a hook that the call has registered")
     tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
     outputs = tensors.stand_ins(_as_list(m, outputs))
-    for output, seed in zip(outputs, _as_list(m, seeds) if seeds is not None else [None] * len(outputs), strict=True):
-        if not output.requires_grad or (seed is None and output.numel() != 1) or (seed is not None and seed.shape != output.shape):
+    for output, seed in zip(
+        outputs, _as_list(m, seeds) if seeds is not None else [None] * len(outputs), strict=True
+    ):
+        if (
+            not output.requires_grad
+            or (seed is None and output.numel() != 1)
+            or (seed is not None and seed.shape != output.shape)
+        ):
             raise RuntimeError("the result cannot be differentiated")  # the eager run that follows says why
-        engine.accumulate(gradients, engine.edge_of(output), tensors.stand_in(torch.ones_like(output) if seed is None else seed))
+        engine.accumulate(
+            gradients,
+            engine.edge_of(output),
+            tensors.stand_in(torch.ones_like(output) if seed is None else seed),
+        )
     ends = {engine.edge_of(tensor).node for tensor in tensors.tracked_inputs()}
     nodes = engine.nodes_behind(gradients, lambda node: node in ends or engine.is_accumulator(node))
     reaching = {edge.node for edge in wanted or ()}
     for node in reversed(nodes) if wanted is not None else ():
         if any(edge.node in reaching for edge in engine.next_edges(node)):
             reaching.add(node)
-    needed = [n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))]
+    needed = [
+        n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))
+    ]
     if not m.spent_nodes.isdisjoint(needed):
         raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
     m.recorder.keeps_autograd = False
     captured = {}
     with engine.backward_mode(create_graph):
         for node in needed:
-            captured.update((edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients)
+            captured.update(
+                (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
+            )
             engine.propagate([node], gradients)
     m.spent_nodes.update(() if (create_graph if retain_graph is None else retain_graph) else needed)
     return gradients | captured
@@ -172,7 +207,12 @@ def _require_no_hooks(m: Tracer) -> None:
 
 @lookaside(torch.autograd.backward)
 def _backward(
-    m: Tracer, tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **others: Any
+    m: Tracer,
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    **others: Any,
 ) -> None:
     if create_graph or any(value is not None for value in others.values()):
         raise Abort("`backward` is given create_graph or inputs; torch.autograd.grad can be traced")

@@ -69,7 +69,9 @@ class Tracer(Machine, Host):
         self.natives = Natives(self)
         self.ambient = Ambient(self)
         self.roles: dict[Proxy, str] = {}
-        self.hooked: list[tuple[torch.Tensor, Any]] = []  # each with its place in autograd's graph at the time
+        self.hooked: list[
+            tuple[torch.Tensor, Any]
+        ] = []  # each with its place in autograd's graph at the time
         self.spent_nodes: set[Any] = set()
         self.results_of_effects: dict[int, Any] = {}  # by position in the journal
         self._trusted: list[Any] = []
@@ -134,7 +136,11 @@ class Tracer(Machine, Host):
             return {key: self.freeze(item) for key, item in self.invoke(dict.items, value)}
         if type(value) in (list, tuple, set, frozenset):
             return type(value)(map(self.freeze, self.invoke(list, value)))
-        state = [self.instance_dict(value), self.slot_values(value), list(value) if isinstance(value, tuple) else None]
+        state = [
+            self.instance_dict(value),
+            self.slot_values(value),
+            list(value) if isinstance(value, tuple) else None,
+        ]
         if leaves(self.freeze(state), torch.Tensor):
             raise Abort(f"a tensor subclass keeps a tensor inside a {type(value).__name__}")
         return copy.deepcopy(value)
@@ -301,7 +307,11 @@ class Tracer(Machine, Host):
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
             raise Abort(f"{cls.__name__} has a finalizer, which would run while tracing")
         run = functools.partial(super().instantiate, cls, args, kwargs)
-        return self.recorder.tensors.construct(cls, run, args, kwargs) if issubclass(cls, torch.Tensor) else run()
+        return (
+            self.recorder.tensors.construct(cls, run, args, kwargs)
+            if issubclass(cls, torch.Tensor)
+            else run()
+        )
 
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if fn is type.__setattr__ or fn is type.__delattr__:

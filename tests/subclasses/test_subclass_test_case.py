@@ -25,11 +25,19 @@ class TestTwoTensor(SubclassTestCase):
 
 
 class TestTorchaoFloat8(SubclassTestCase):
-    TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = quantization.Float8Tensor, quantization.Float8Tensor.from_hp, 28
+    TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = (
+        quantization.Float8Tensor,
+        quantization.Float8Tensor.from_hp,
+        28,
+    )
 
 
 class TestTorchaoInt8(SubclassTestCase):
-    TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = quantization.Int8Tensor, quantization.Int8Tensor.from_hp, 38
+    TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = (
+        quantization.Int8Tensor,
+        quantization.Int8Tensor.from_hp,
+        38,
+    )
     kwargs = {"granularity": quantization.PerRow()}  # noqa: RUF012
 
 
@@ -61,7 +69,11 @@ def mishandling(operator, handler):
 
         @classmethod
         def __torch_dispatch__(cls, func, types, args, kwargs=None):
-            return handler(cls, args[0]) if func is operator else super().__torch_dispatch__(func, types, args, kwargs)
+            return (
+                handler(cls, args[0])
+                if func is operator
+                else super().__torch_dispatch__(func, types, args, kwargs)
+            )
 
     return Broken
 
@@ -75,7 +87,11 @@ aten = torch.ops.aten
         (ForgetsScale, 38, "test_flatten_round_trip"),
         (ForgetsScale, 38, "test_constructor_inside_a_jitted_function"),
         (CountsFlattens, 38, "test_flatten_is_repeatable_and_has_no_side_effects"),
-        (mishandling(aten._to_copy.default, lambda cls, t: cls(t.codes, t.scale)), 38, "test_moving_between_devices"),
+        (
+            mishandling(aten._to_copy.default, lambda cls, t: cls(t.codes, t.scale)),
+            38,
+            "test_moving_between_devices",
+        ),
         (mishandling(aten.t.default, lambda cls, t: cls(t.codes, t.scale)), 38, "test_transpose"),
         (Int8Weight, 60, "test_linear"),
     ],
@@ -97,9 +113,13 @@ def test_unwrapping_nested_shared_and_buffer_subclasses():
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.packed = torch.nn.Parameter(PackedInt4.quantize(torch.randn(8, 32), interleaved=True), requires_grad=False)
+            self.packed = torch.nn.Parameter(
+                PackedInt4.quantize(torch.randn(8, 32), interleaved=True), requires_grad=False
+            )
             self.tied = self.packed
-            self.register_buffer("nested", ScaleTensorSubclass(quantize(torch.randn(4, 8)), torch.tensor(2.0)))
+            self.register_buffer(
+                "nested", ScaleTensorSubclass(quantize(torch.randn(4, 8)), torch.tensor(2.0))
+            )
 
         def forward(self, x):
             return (F.linear(x, self.packed) + F.linear(x, self.tied)) @ self.nested.plain.t()

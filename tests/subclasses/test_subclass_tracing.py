@@ -82,7 +82,13 @@ def test_a_traced_wrapper_answers_as_the_real_one():
     def fn(x, scale, given):
         made = ScaleTensorSubclass(x, scale)
         return [
-            (type(t) is ScaleTensorSubclass, isinstance(t, torch.Tensor), t.shape, t.plain, hasattr(t, "nope"))
+            (
+                type(t) is ScaleTensorSubclass,
+                isinstance(t, torch.Tensor),
+                t.shape,
+                t.plain,
+                hasattr(t, "nope"),
+            )
             for t in (made, given, made.t())
         ]
 

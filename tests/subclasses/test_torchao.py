@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import ran_by, verify_traces
 from torchao import quantization
-from torchao.prototype._nf4tensor_api import nf4_weight_only
+from torchao.prototype._nf4tensor_api import NF4WeightOnlyConfig
 from torchao.prototype.mx_formats import MXDynamicActivationMXWeightConfig
 from torchao.quantization.quantize_.common import KernelPreference
 
@@ -14,7 +14,7 @@ CONFIGS = {
     "int4_groups": lambda: quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32)),
     "int8_dynamic_int4": quantization.Int8DynamicActivationIntxWeightConfig,
     "float8": quantization.Float8WeightOnlyConfig,
-    "nf4": nf4_weight_only,
+    "nf4": NF4WeightOnlyConfig,
     "mxfp8": lambda: MXDynamicActivationMXWeightConfig(kernel_preference=KernelPreference.EMULATED),
     "mxfp4": lambda: MXDynamicActivationMXWeightConfig(
         activation_dtype=torch.float4_e2m1fn_x2,
