@@ -4,6 +4,7 @@ A lookaside takes the machine and then the call's arguments.
 """
 
 from __future__ import annotations
+import __future__
 
 import abc
 import builtins
@@ -78,7 +79,19 @@ def _calls_special_method(fn: Any, name: str, arity: range = ONE) -> None:
     lookaside(fn, arity=arity)(lambda m, *args: operations.unary(m, fn, name, *args))
 
 
-for _fn in (abs, hash, int, float, complex, operator.neg, operator.pos, operator.invert, operator.index):
+def _converts(fn: Any, m: Machine, value: Any) -> Any:
+    name = f"__{fn.__name__}__"
+    if (method := m.override(value, name)) is None or (fn is operator.index and isinstance(value, int)):
+        return m.call_native(fn, (value,), {})
+    result = m.call_special(method, value)
+    if type(result) is fn:
+        return result
+    return fn(type(type(value).__name__, (), {name: lambda self: result})())  # CPython checks and narrows it
+
+
+for _fn in (hash, int, float, complex, operator.index):
+    lookaside(_fn, arity=ONE)(functools.partial(_converts, _fn))
+for _fn in (abs, operator.neg, operator.pos, operator.invert):
     _calls_special_method(_fn, f"__{_fn.__name__}__")
 for _fn in (math.floor, math.ceil, math.trunc):
     _calls_special_method(_fn, f"__{_fn.__name__}__")
@@ -279,7 +292,26 @@ def _evaluates(
 ) -> Any:
     if globals_ is None:
         globals_, locals_ = _frame(m).globals, _locals(m) if locals_ is None else locals_
+    if isinstance(source, (str, bytes)):
+        source = _compile(m, source.lstrip() if fn is eval else source, "<string>", fn.__name__)
     return m.call_native(fn, (source, globals_, locals_), kwargs)
+
+
+@lookaside(compile)
+def _compile(
+    m: Machine,
+    /,
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: Any = False,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """`from __future__` imports are inherited from the program's frame, and not from the interpreter's."""
+    flags |= 0 if dont_inherit else _frame(m).code.co_flags & __future__.annotations.compiler_flag
+    return m.call_native(compile, (source, filename, mode, flags, True, *more), options)
 
 
 lookaside(eval)(functools.partial(_evaluates, eval))

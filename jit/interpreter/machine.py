@@ -116,7 +116,7 @@ class Machine:
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         """Find a name in a class and its bases, or in those that come after one of them."""
-        classes = mro(cls)
+        classes = mro(cls) or cls.__mro__  # some of CPython's classes are set up by the first look at them
         for base in classes if after is None else classes[classes.index(after) + 1 :]:
             if (entry := self.class_entry(base, name)) is not MISSING:
                 return entry
@@ -190,11 +190,14 @@ class Machine:
         frame.caller, self.frame = self.frame, frame
         self._depth += 1
         try:
+            if error is not None and frame.handling is not None:
+                self._chain(error)
             while True:
                 if error is not None and not self._unwind(frame, error):
                     frame.stack.clear()
                     frame.variables.clear()
                     raise error
+                error = None  # or it would outlive the program's handler
                 try:
                     outcome = self._run_instructions(frame)
                     if self.swallowed is not None:
@@ -237,7 +240,9 @@ class Machine:
         if handled is None or handled is error or error.__context__ is not None:
             return
         link: Any = handled
-        while link is not None:
+        seen = set()
+        while link is not None and id(link) not in seen:
+            seen.add(id(link))
             if link.__context__ is error:
                 link.__context__ = None
             link = link.__context__

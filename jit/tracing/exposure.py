@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sferic.interpreter.iteration_lookasides import Callback
-from sferic.interpreter.native import is_builtin_class
+from sferic.interpreter.native import class_dict, is_builtin_class, mro
 from sferic.ir.errors import Abort
 from sferic.tracing import kinds
 from sferic.tracing.provenance import contents
@@ -30,6 +32,18 @@ _VALUE_HOOKS = {
     "__int__": 0,
 }
 _VIEWS = {type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items())}  # type: ignore[var-annotated]
+_ARITHMETIC = ("__add__", "__sub__", "__mul__", "__or__")
+_GUARDED_BASES = {
+    object,
+    types.FunctionType,
+    *kinds.PARTS,
+    *kinds.SCALAR_BASES,
+    *kinds.COMPARED_BY_ATTRIBUTES,
+}
+
+
+def _unguardable(value: Any) -> Abort:
+    return Abort(f"a {type(value).__name__} from outside the call has state that cannot be guarded")
 
 
 class Exposure:
@@ -52,7 +66,7 @@ class Exposure:
             return
         for name in ("__iter__", "__getitem__", "__float__", "__index__"):
             if hasattr(self._tracer.lookup(cls, name), "__objclass__"):
-                raise Abort(f"a {cls.__name__} from outside the call has state that cannot be guarded")
+                raise _unguardable(value)
 
     def deeply(self, value: Any, formats: bool = False, seen: dict[int, Any] | None = None) -> None:
         """For C that compares, converts or formats the value."""
@@ -103,9 +117,14 @@ class Exposure:
             return [value.start, value.stop, value.step]
         if isinstance(value, BaseException):
             return [self._tracer.read_field(value, "args")]
+        if isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords] if formats else []
+        if type(value) is types.MethodType:
+            return [value.__func__, value.__self__]
         if kinds.is_pinned(value):
             return []
         hooks = _FORMAT_HOOKS if formats else _VALUE_HOOKS
+        self._refuse_native_state(value, (*hooks, *_ARITHMETIC))
         overridden = [name for name in hooks if self._tracer.override(value, name)]
         if formats and "__repr__" not in overridden:
             self.address(value)
@@ -114,6 +133,14 @@ class Exposure:
         if overridden or type(value) in kinds.COMPARED_BY_ATTRIBUTES:
             return [self._tracer.instance_dict(value), *self._tracer.slot_values(value)]
         return []
+
+    def _refuse_native_state(self, value: Any, methods: tuple[str, ...]) -> None:
+        """A `datetime`, say, is compared and printed by fields that no guard reads."""
+        if self._provenance.find(value) is None:
+            return
+        for base in filter(is_builtin_class, mro(type(value))):
+            if base not in _GUARDED_BASES and any(name in class_dict(base) for name in methods):
+                raise _unguardable(value)
 
     def _rehearse(self, value: Any, name: str, operands: tuple[Any, ...]) -> None:
         """C will run this method natively. Interpreting it first guards its reads and finds its effects."""

@@ -169,6 +169,9 @@ class Natives:
             self._refuse_class_hooks(*args[-2:])
             self._exposure.shallowly(args)
             return fn(*args, **kwargs)
+        if name in ("add", "mul") and all(type(arg) in (list, tuple, int) for arg in args):
+            self._exposure.shallowly(args)  # joining and repeating do not look into the elements
+            return fn(*args, **kwargs)
         if fn is hash and args:
             self._exposure.address(args[0])
         self.expose((args, kwargs), formats=name in _FORMATTING)

@@ -116,9 +116,9 @@ class Provenance:
 
     def _check_equal(self, value: Any, source: Source) -> None:
         kind = type(value)
-        is_inexact = isinstance(value, (float, complex)) or kinds.is_numpy_scalar(value)
+        is_inexact = isinstance(value, (float, complex, range)) or kinds.is_numpy_scalar(value)
         if is_inexact and not (kind is float and value and not math.isnan(value)):
-            text = repr(value)  # tells -0.0 from 0.0, and finds NaN equal to itself
+            text = repr(value)  # tells -0.0 from 0.0 and one empty range from another, and NaN matches NaN
             self.check("type({}) is {} and repr({}) == {}", source, kind, source, text, label="{0} is {3}")
         else:
             self.check("type({}) is {} and {} == {}", source, kind, source, value, label="{0} == {3}")

@@ -4,6 +4,7 @@ import abc
 import collections
 import contextvars
 import dataclasses
+import datetime
 import enum
 import functools
 import itertools
@@ -13,6 +14,7 @@ import os
 import re
 import threading
 import types
+import warnings
 import weakref
 from functools import partial
 from unittest import mock
@@ -368,6 +370,38 @@ def test_modes_of_the_caller(jit):
 def test_array_from_outside(jit):
     array = np.ones(2)
     return between(jit(lambda x: x * float(array[0])), partial(array.fill, 3))
+
+
+@pytest.mark.parametrize("read", [str, lambda day: day < datetime.date(2001, 1, 1), lambda day: day.year])
+def test_object_written_in_c(read):
+    f = sferic.jit(lambda day: read(day))
+    with warnings.catch_warnings(action="ignore"):
+        for year in (2000, 2001, 2002):
+            assert f(datetime.date(year, 1, 1)) == read(datetime.date(year, 1, 1))
+
+
+@traces
+def test_equal_ranges(jit):
+    f = jit(lambda numbers: numbers.stop)
+    return f(range(0, 3, 2)), f(range(0, 4, 2))
+
+
+@traces
+def test_slot_reached_through_its_descriptor(jit):
+    class Slotted:
+        __slots__ = ("k",)
+
+    box = Slotted()
+    box.k = 1
+    f = jit(lambda x: Slotted.k.__set__(box, Slotted.k.__get__(box) + 1))
+    return between(f, watch=lambda: box.k)
+
+
+@traces
+def test_name_added_to_an_empty_table(jit):
+    table = {}
+    f = jit(lambda x: x * table.get("a", 1) + table.get("b", 0))
+    return between(f, partial(table.update, b=2), partial(table.update, a=3), table.clear)
 
 
 def test_what_is_not_read_causes_no_compilation():

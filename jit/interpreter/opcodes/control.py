@@ -70,11 +70,12 @@ def _finish(f: Frame, value: Any) -> tuple[bool, Any]:
 
 @replaces(1, "GET_YIELD_FROM_ITER")
 def get_yield_from_iter(m: Machine, i: Instruction, value: Any) -> Any:
-    return (
-        value
-        if isinstance(value, (types.GeneratorType, types.CoroutineType))
-        else operations.iterate(m, value)
-    )
+    if not isinstance(value, types.CoroutineType):
+        return value if isinstance(value, types.GeneratorType) else operations.iterate(m, value)
+    assert m.frame is not None
+    if not m.frame.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE):
+        raise TypeError("cannot 'yield from' a coroutine object in a non-coroutine generator")
+    return value
 
 
 @opcode("SEND")
@@ -109,14 +110,28 @@ def _special(m: Machine, value: Any, name: str, complaint: str) -> Any:
     return m.call_special(method, value)
 
 
+def _is_coroutine(value: Any) -> bool:
+    if isinstance(value, types.GeneratorType):
+        return bool(value.gi_code.co_flags & inspect.CO_ITERABLE_COROUTINE)
+    return isinstance(value, types.CoroutineType)
+
+
+_NOT_AWAITABLE = (
+    "object {} can't be used in 'await' expression",
+    "'async with' received an object from __aenter__ that does not implement __await__: {}",
+    "'async with' received an object from __aexit__ that does not implement __await__: {}",
+)
+
+
 @replaces(1, "GET_AWAITABLE")
 def get_awaitable(m: Machine, i: Instruction, value: Any) -> Any:
-    is_generator_based = (
-        isinstance(value, types.GeneratorType) and value.gi_code.co_flags & inspect.CO_ITERABLE_COROUTINE
-    )
-    if isinstance(value, types.CoroutineType) or is_generator_based:
+    if isinstance(value, types.CoroutineType) and value.cr_await is not None:
+        raise RuntimeError("coroutine is being awaited already")
+    if _is_coroutine(value):
         return value
-    iterator = _special(m, value, "__await__", "object {} can't be used in 'await' expression")
+    iterator = _special(m, value, "__await__", _NOT_AWAITABLE[i.arg])
+    if _is_coroutine(iterator):
+        raise TypeError("__await__() returned a coroutine")
     if m.lookup(type(iterator), "__next__") is MISSING:
         raise TypeError(f"__await__() returned non-iterator of type '{type(iterator).__name__}'")
     return iterator
@@ -130,4 +145,10 @@ def get_aiter(m: Machine, i: Instruction, value: Any) -> Any:
 @opcode("GET_ANEXT")
 def get_anext(f: Frame, i: Instruction) -> None:
     complaint = "'async for' received an object from __aiter__ that does not implement __anext__: {}"
-    f.stack.append(get_awaitable(f.machine, i, _special(f.machine, f.stack[-1], "__anext__", complaint)))
+    step = _special(f.machine, f.stack[-1], "__anext__", complaint)
+    try:
+        f.stack.append(get_awaitable(f.machine, i, step))
+    except Exception as error:
+        raise TypeError(
+            f"'async for' received an invalid object from __anext__: {type(step).__name__}"
+        ) from error
