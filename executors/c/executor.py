@@ -35,10 +35,9 @@ class CExecutor(KernelExecutor):
 
     def can_print(self, prim: BoundSymbol) -> bool:
         result = prim.output
-        is_slow = (
-            expressions.calls_library(prim.sym.name, result.dtype) and result.numel() > _MOST_LIBRARY_CALLS
+        return result.numel() <= _MOST_LIBRARY_CALLS or not expressions.calls_library(
+            prim.sym.name, result.dtype
         )
-        return not is_slow and result.dtype not in expressions.LOAD_ONLY
 
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         pointers = "".join(f"{name}.data_ptr(), " for name in kernel.names.values())

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.executors.kernels.form import Expr
+from sferic.executors.kernels.form import TRANSCENDENTAL, Expr
 from sferic.ir.layout import dtype_name
 
 # The types of a dtype in a variable and in memory. Booleans are as wide as floats, so that both share lanes.
@@ -25,7 +25,6 @@ TYPES = {
     torch.uint8: ("u8", "u8"),
     torch.bool: ("i32", "u8"),
 }
-LOAD_ONLY = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _ANY_TYPE = {
     "neg": "-{0}",
@@ -63,14 +62,13 @@ _INSTRUCTIONS = {
     "trunc": "trunc",
     "round": "rint",
 }
-_IN_PRELUDE = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")
 _BINARY_LIBRARY_CALLS = ("pow", "atan2", "fmod")
 
 _DOUBLE = _ANY_TYPE | {
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
     "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
     **{op: f"__builtin_{name}({{0}})" for op, name in _INSTRUCTIONS.items()},
-    **{op: f"__builtin_{op}({{0}})" for op in _IN_PRELUDE},
+    **{op: f"__builtin_{op}({{0}})" for op in TRANSCENDENTAL},
     **{op: f"__builtin_{op}({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
 }
 _FLOAT = _ANY_TYPE | {
@@ -78,14 +76,14 @@ _FLOAT = _ANY_TYPE | {
     "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
     **{op: f"__builtin_{name}f({{0}})" for op, name in _INSTRUCTIONS.items()},
-    **{op: f"{op}_f32({{0}})" for op in _IN_PRELUDE},
+    **{op: f"{op}_f32({{0}})" for op in TRANSCENDENTAL},
     **{op: f"__builtin_{op}f({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
 }
 
 
 def calls_library(op: str, dtype: torch.dtype) -> bool:
     """Whether the operation takes a call to libm for each element."""
-    if dtype is torch.float64 and op in _IN_PRELUDE:
+    if dtype is torch.float64 and op in TRANSCENDENTAL:
         return True
     return dtype.is_floating_point and op in _BINARY_LIBRARY_CALLS
 
@@ -101,13 +99,8 @@ def literal(number: Any, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
         if number == -(2**63):
             return "(-9223372036854775807 - 1)"
-        return (
-            f"(i64){int(number)}"
-            if dtype is torch.int64
-            else f"({int(number)})"
-            if number < 0
-            else str(int(number))
-        )
+        text = f"({int(number)})" if number < 0 else str(int(number))
+        return f"(i64){text}" if dtype is torch.int64 else text
     if dtype is not torch.float64:
         number = torch.tensor(number, dtype=torch.float64, device="cpu").float().item()
     text = repr(abs(float(number))) + ("" if dtype is torch.float64 else "f")
@@ -123,6 +116,10 @@ def cast(expr: Expr, operand: str) -> str:
     source, target = expr.args[0].dtype, expr.dtype
     if target is torch.bool:
         return f"{operand} != 0"
+    if target is torch.float8_e4m3fn:
+        # It has no infinity. Some releases of torch give NaN instead, and others the largest number.
+        overflow = torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(target).item()
+        return f"round_f8_e4m3fn({operand}, {literal(overflow, target)})"
     if _is_narrow(target):
         return f"round_{dtype_name(target)}({operand})"
     if source.is_floating_point and target.itemsize < 4:

@@ -77,9 +77,22 @@ INLINE u16 to_f16(float x) {
 }
 
 INLINE float from_f8_e5m2(u8 x) { return from_f16((u16)x << 8); }
+INLINE float round_f8_e5m2(float x) {
+    float magnitude = round_magnitude(__builtin_fabsf(x), 15, 2);
+    return __builtin_copysignf(choose(magnitude > 57344.0f, INF, magnitude), x);
+}
+INLINE u8 to_f8_e5m2(float x) { return to_f16(x) >> 8; }
+
 INLINE float from_f8_e4m3fn(u8 x) {
     u32 magnitude = x & 0x7f;
     return from_bits(bits(choose(magnitude == 0x7f, NAN, widen(magnitude, 7, 3))) | (u32)(x & 0x80) << 24);
+}
+INLINE float round_f8_e4m3fn(float x, float overflow) {
+    float magnitude = round_magnitude(__builtin_fabsf(x), 7, 3);
+    return __builtin_copysignf(choose(magnitude > 448.0f, overflow, magnitude), x);
+}
+INLINE u8 to_f8_e4m3fn(float x) {
+    return choose_bits(x != x, 0x7f, narrow(__builtin_fabsf(x), 7, 3)) | (bits(x) >> 24 & 0x80);
 }
 
 /* ----- Elementary functions of floats */
@@ -88,23 +101,34 @@ INLINE float from_f8_e4m3fn(u8 x) {
 #define LN2_HIGH 0.693145751953125f
 #define LN2_LOW 1.42860682030941723e-6f
 
+/* For r from -ln 2 / 2 to ln 2 / 2. */
+INLINE float small_expm1(float r) {
+    float p = FMA(1.394655445e-03f, r, 8.366643946e-03f);
+    p = FMA(FMA(FMA(p, r, 4.166628063e-02f), r, 1.666654255e-01f), r, 0.5f);
+    return FMA(p * r, r, r);
+}
 /* x = n ln 2 + r. Gives e**r - 1, and n. */
 INLINE float reduced_expm1(float x, i32 *n) {
     float shifted = FMA(x, 1.44269504088896341f, ROUNDER), whole = shifted - ROUNDER;
-    float r = FMA(whole, -LN2_LOW, FMA(whole, -LN2_HIGH, x));
-    float p = FMA(1.394655445e-03f, r, 8.366643946e-03f);
-    p = FMA(FMA(FMA(p, r, 4.166628063e-02f), r, 1.666654255e-01f), r, 0.5f);
     *n = (i32)(bits(shifted) - bits(ROUNDER));
-    return FMA(p * r, r, r);
+    return small_expm1(FMA(whole, -LN2_LOW, FMA(whole, -LN2_HIGH, x)));
 }
 INLINE float power_of_two(i32 n) { return from_bits((u32)(n + 127) << 23); }
+/* In two steps, to reach the subnormals and the largest floats. */
+INLINE float times_power_of_two(float x, i32 n) { return x * power_of_two(n >> 1) * power_of_two(n - (n >> 1)); }
 
 INLINE float exp_f32(float x) {
     /* Masked logits are common, and computing their zero by underflow would be slow. */
     i32 vanishes = x < -104.0f, n;
     float e = reduced_expm1(choose(vanishes, 0.0f, choose(x > 89.0f, 89.0f, x)), &n) + 1.0f;
-    /* In two steps, to reach the subnormals and the largest floats. */
-    return choose(vanishes, 0.0f, e * power_of_two(n >> 1) * power_of_two(n - (n >> 1)));
+    return choose(vanishes, 0.0f, times_power_of_two(e, n));
+}
+
+/* Exact for whole numbers. */
+INLINE float exp2_f32(float x) {
+    x = choose(x < -151.0f, -151.0f, choose(x > 129.0f, 129.0f, x));
+    float shifted = x + ROUNDER, e = small_expm1((x - (shifted - ROUNDER)) * 0.693147180559945309f) + 1.0f;
+    return times_power_of_two(e, (i32)(bits(shifted) - bits(ROUNDER)));
 }
 
 /* For x from -87 to 87. */
@@ -134,16 +158,30 @@ INLINE float erf_f32(float x) {
     return __builtin_copysignf(moderate_expm1(-a * q), x);
 }
 
-/* x = 2**n (1 + f), with 1 + f between the roots of 1/2 and 2, and log(1 + f) = 2 atanh(f / (2 + f)). */
-INLINE float log_f32(float x) {
+/* x = 2**n (1 + f), with 1 + f between the roots of 1/2 and 2, and log(1 + f) = 2 atanh(f / (2 + f)).
+ * Gives log(1 + f), or the whole answer if that is not finite, and n. */
+INLINE float reduced_log(float x, float *n) {
     i32 is_subnormal = x < 0x1p-126f;
     u32 scaled = bits(choose(is_subnormal, x * 0x1p23f, x));
     i32 exponent = (i32)(scaled - 0x3f3504f3) >> 23;
-    float f = from_bits(scaled - ((u32)exponent << 23)) - 1.0f, n = (float)(exponent - (-is_subnormal & 23));
+    float f = from_bits(scaled - ((u32)exponent << 23)) - 1.0f;
     float s = f / (2.0f + f), z = s * s;
     float tail = z * FMA(FMA(2.987459624e-01f, z, 3.997744346e-01f), z, 6.666677710e-01f);
-    float result = FMA(n, LN2_HIGH, FMA(n, LN2_LOW, FMA(s, tail - f, f)));
-    return choose(x < 0.0f, NAN, choose(x == 0.0f, -INF, choose(x < INF, result, x)));
+    *n = (float)(exponent - (-is_subnormal & 23));
+    return choose(x < 0.0f, NAN, choose(x == 0.0f, -INF, choose(x < INF, FMA(s, tail - f, f), x)));
+}
+INLINE float log_f32(float x) {
+    float n, rest = reduced_log(x, &n);
+    return FMA(n, LN2_HIGH, FMA(n, LN2_LOW, rest));
+}
+/* These two are exact for powers of their base, since programs round them to count digits. */
+INLINE float log2_f32(float x) {
+    float n, rest = reduced_log(x, &n);
+    return FMA(rest, 1.44269504088896341f, n);
+}
+INLINE float log10_f32(float x) {
+    float n, rest = reduced_log(x, &n);
+    return (float)(n * 0.301029995663981195 + rest * 0.434294481903251828);
 }
 
 /* The second term puts back what rounding 1 + x lost. */

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from sferic.executors.kernels.form import Expr, Exprs
-from sferic.executors.kernels.index import Affine, NotAffine, Split, Var, divide, is_below
+from sferic.executors.kernels.index import Affine, Atom, NotAffine, Split, Var, divide, is_below
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol
@@ -64,6 +64,12 @@ def fresh_index(shape: Sequence[int]) -> Index:
     return tuple(Affine.of(Var(size)) for size in shape)
 
 
+def _restricted(index: Index, var: Var, piece: Affine) -> Index:
+    """The index over one piece of a variable. Its other variables are new too, as no two loops share any."""
+    renaming: dict[Atom, Affine] = {other: Affine.of(Var(other.extent)) for other in variables_of(index)}
+    return tuple(part.substitute(renaming | {var: piece}) for part in index)
+
+
 class Elements:
     """Tensors in `in_memory`, and those from outside the region, are loaded. The rest are computed."""
 
@@ -72,6 +78,7 @@ class Elements:
         self.exprs = Exprs()
         self.visits: dict[TensorProxy, dict[Index, Expr]] = collections.defaultdict(dict)
         self.origin: dict[Expr, TensorProxy] = {}
+        self.checked_for: dict[Expr, list[TensorProxy]] = collections.defaultdict(list)
         self._in_memory = in_memory
         self._splitter: TensorProxy | None = None
 
@@ -85,7 +92,7 @@ class Elements:
             except Split as split:
                 if split.var not in variables_of(index):
                     raise
-                waiting += [tuple(i.substitute({split.var: p}) for i in index) for p in split.pieces[::-1]]
+                waiting += [_restricted(index, split.var, piece) for piece in split.pieces[::-1]]
                 if len(done) + len(waiting) > _MOST_PIECES:
                     assert self._splitter is not None
                     raise Cut(self._splitter) from None
@@ -191,6 +198,6 @@ class Elements:
         checked = self.exprs.make(
             "checked", torch.int64, self.at(picks, index), detail=error, extent=x.shape[dim]
         )
-        self.origin[checked] = out
+        self.checked_for[checked].append(out)
         element = self.at(x, (*index[:dim], Affine.of(checked), *index[dim + 1 :]))
         return element if checked in element.inputs else self.exprs.make("after", x.dtype, element, checked)

@@ -15,6 +15,8 @@ import torch
 from sferic.executors.kernels.index import Affine, Atom, Var, iterations
 from sferic.ir.proxies import TensorProxy
 
+TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erf")
+
 
 class Expr(Atom):
     """A scalar. `op` is the name of an elementwise prim, applied to `args`, or one of these:
@@ -131,6 +133,7 @@ class Kernel:
     inputs: list[TensorProxy]
     outputs: list[TensorProxy]
     nests: list[Nest]
+    gathered: frozenset[TensorProxy] = frozenset()  # results of gathers whose indices it checks
 
     @property
     def errors(self) -> list[type[Exception]]:

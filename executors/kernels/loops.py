@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from sferic.executors.kernels.form import Expr, Exprs, Loop, Nest, Store, reachable
+from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Exprs, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, Atom, Var, iterations
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
@@ -138,6 +138,7 @@ class _Placer:
                 return
         for part in expr.inputs:
             self.place(part, loop)
+        assert expr.free <= self._outer.union(loop.variables if loop else ()), "a variable is out of scope"
         (self._nest.body if loop is None else loop.body).append(expr)
         self._placed[expr] = loop
 
@@ -156,9 +157,7 @@ def _is_worth_keeping(expr: Expr, loop: Loop) -> bool:
     return is_strided or len(loads) > 1 or len(parts) > 3 or any(part.op in EXPENSIVE for part in parts)
 
 
-EXPENSIVE = frozenset(
-    {"exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "sqrt", "fmod"}
-)
+EXPENSIVE = frozenset({*TRANSCENDENTAL, "pow", "atan2", "sqrt", "fmod"})
 
 
 def _runs(variables: Sequence[Var], indices: Sequence[Affine]) -> list[list[Var]]:

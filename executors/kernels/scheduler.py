@@ -23,6 +23,7 @@ from sferic.executors.kernels.elements import (
 from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
+from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
 
@@ -32,12 +33,15 @@ _NEGLIGIBLE_WORK = 2**12
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], longest_kept_row: int) -> list[Kernel]:
     needed, kernels = set(outputs), []
+    unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
         kernel = _KernelPlanner(dataflow, ordered, longest_kept_row).plan()
         needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
+        unchecked -= kernel.gathered
         kernels.append(kernel)
-    return kernels[::-1]
+    # Eager raises for a bad index even if nothing reads the elements that were looked up.
+    return schedule(dataflow, [*outputs, *unchecked], longest_kept_row) if unchecked else kernels[::-1]
 
 
 class _KernelPlanner:
@@ -47,6 +51,8 @@ class _KernelPlanner:
 
     def plan(self) -> Kernel:
         anchors = [self._needed[-1]]
+        if not anchors[0].numel():
+            return Kernel([], anchors, [])
         kernel = self._plan_with_cuts(anchors[0])
         for tensor in self._needed[-2::-1][:_MOST_COMPANIONS]:
             is_alike = (tensor.shape, tensor.strides) == (anchors[0].shape, anchors[0].strides)
@@ -89,7 +95,9 @@ class _KernelPlanner:
             for tensor in outputs:
                 if tensor in self._dataflow.ancestors.get(earlier, ()):
                     raise Cut(tensor)  # a kernel that runs before this one is made from it
-        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests)
+        exprs = reachable(store.value for piece in pieces for store in piece.stores)
+        gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
+        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests, gathered)
 
     def _piece(
         self, elements: Elements, anchors: list[TensorProxy], index: Index, values: list[Expr]
@@ -97,13 +105,16 @@ class _KernelPlanner:
         variables, exprs = variables_of(index), reachable(values)
         stores = [Store(anchor, address(anchor, index), value) for anchor, value in zip(anchors, values)]
         for check in (expr for expr in exprs if expr.op == "checked"):
-            gathered = elements.origin[check]
-            if gathered not in anchors and iterations(check.free) < self._distinct_picks(gathered):
-                raise Cut(gathered)  # eager checks every index, also those whose result is unused
+            for gathered in elements.checked_for[check]:
+                if gathered not in anchors and iterations(check.free) < self._distinct_picks(gathered):
+                    raise Cut(gathered)  # eager checks every index, also those whose result is unused
         reductions = [expr for expr in exprs if expr.op == "reduce"]
         if not reductions:
             return Piece(variables, None, stores)
-        outer = max((r.free for r in reductions[::-1] if r.free <= set(variables)), key=iterations)
+        # The anchor's own reduction cannot be cut, so it decides what a row is.
+        own = [r.free for r in reductions if elements.origin[r] is anchors[0]]
+        widest = max((r.free for r in reductions[::-1] if r.free <= set(variables)), key=iterations)
+        outer = frozenset().union(*own) if own else widest
         for reduction in reductions:
             is_serial = iterations(outer) == 1 and iterations(variables) >= LONG_REDUCTION
             if elements.origin[reduction] is not anchors[0] and (reduction.free != outer or is_serial):

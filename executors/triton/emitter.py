@@ -100,10 +100,12 @@ class _NestEmitter:
             self._lines.add(
                 f"{partials[reduction]} = {constant(starts[reduction], reduction.dtype, '[XBLOCK, RBLOCK]')}"
             )
-        header = f"for {counter}_first in range(0, {loop.length}, RBLOCK):"
+        # The loop counts blocks, because its own counter may have only 32 bits.
+        header = f"for {counter}_block in range(({loop.length - 1} + RBLOCK) // RBLOCK):"
         with self._lines.indented(header) if is_long else nullcontext():
-            block = f"tl.arange(0, {'RBLOCK' if is_long else next_power_of_two(loop.length)})[None, :]{self._widen}"
-            self._lines.add(f"{counter} = {counter}_first + {block}" if is_long else f"{counter} = {block}")
+            width = "RBLOCK" if is_long else next_power_of_two(loop.length)
+            first = f"tl.full([1, 1], RBLOCK, tl.int32){self._widen} * {counter}_block + " if is_long else ""
+            self._lines.add(f"{counter} = {first}tl.arange(0, {width})[None, :]{self._widen}")
             self._count_over(counter, loop.variables, loop.length)
             for statement in loop.body:
                 self._statement(statement, f"x_mask & {counter}_mask")
@@ -144,6 +146,9 @@ class _NestEmitter:
                 return f"({index}).to(tl.int64)"
             masking = f", {self._mask(expr.free)}, other=0" if expr.free else ""
             value = f"tl.load({self._tensors[expr.detail]} + ({index}){masking})"
+            if expr.dtype in expressions.FROM_BYTES:
+                self._lines.add(f"{(byte := self._fresh('byte'))} = {value}")
+                return expressions.FROM_BYTES[expr.dtype].format(byte)
             return f"{value} != 0" if expr.dtype is torch.bool else expressions.held(value, expr.dtype)
         if expr.op == "checked":
             is_valid, number = self._fresh("valid"), self._errors.index(expr.detail) + 1

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.triton.emitter import LONGEST_BLOCK, emit
-from sferic.executors.triton.expressions import TYPES
+from sferic.executors.triton.expressions import FROM_BYTES, TYPES
 from sferic.ir import prims, torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol
@@ -40,7 +40,7 @@ class TritonExecutor(KernelExecutor):
         return is_wanted and tensor.dtype in TYPES and _is_installed()
 
     def can_print(self, prim: BoundSymbol) -> bool:
-        return prim.sym.fn is not prims.prod
+        return prim.sym.fn is not prims.prod and prim.output.dtype not in FROM_BYTES
 
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         from sferic.executors.triton import launching
@@ -48,9 +48,10 @@ class TritonExecutor(KernelExecutor):
         functions, is_cuda = emit(kernel), kernel.outputs[0].device.type == "cuda"
         prepare = launching.on_gpu if is_cuda else launching.on_cpu
         namespace: dict[str, Any] = {f"run{i}": prepare(function) for i, function in enumerate(functions)}
-        arguments = ", ".join([*kernel.names.values(), *["error"] * bool(kernel.errors)])
+        tensors = [f"{n}.view(torch.uint8)" if t.dtype in FROM_BYTES else n for t, n in kernel.names.items()]
+        arguments = ", ".join([*tensors, *["error"] * bool(kernel.errors)])
         lines = [f"run{i}({arguments})" for i in range(len(functions))]
-        if is_cuda:
+        if is_cuda and lines:
             lines = [f"with torch.cuda.device(device): {'; '.join(lines)}"]
         if kernel.errors:
             # On a GPU eager reports a bad index with an assertion on the device, which needs no waiting.
@@ -66,3 +67,13 @@ class TritonExecutor(KernelExecutor):
         )
         launcher.functions = functions
         return launcher
+
+    def finish(self, claimed: Sequence[BoundSymbol]) -> None:
+        if any(bound.sym.fn.kernel.outputs[0].device.type == "cuda" for bound in claimed):
+            from sferic.executors.triton import launching
+
+            try:
+                launching.start_driver()
+            except Exception as error:
+                reason = f"its driver, which needs a C compiler and Python's headers, did not start ({error})"
+                raise ExecutorUnavailableError(self, reason) from error

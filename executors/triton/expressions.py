@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sferic.executors.kernels.form import TRANSCENDENTAL
+
 # The types of a dtype in a kernel's text and in its signature.
 TYPES = {
     torch.float64: ("tl.float64", "fp64"),
@@ -19,6 +21,15 @@ TYPES = {
     torch.int8: ("tl.int8", "i8"),
     torch.uint8: ("tl.uint8", "u8"),
     torch.bool: ("tl.int1", "i1"),
+    torch.float8_e4m3fn: ("tl.uint8", "u8"),
+    torch.float8_e5m2: ("tl.uint8", "u8"),
+}
+
+# Not every GPU has these types, so kernels get their bytes, and move the bits to their places in a float16.
+FROM_BYTES = {
+    torch.float8_e5m2: "({0}.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)",
+    torch.float8_e4m3fn: 'tl.where(({0} & 127) == 127, float("nan"), 256.0 * '
+    "(({0}.to(tl.uint16) + ({0} & 128)) << 7).to(tl.float16, bitcast=True).to(tl.float32))",
 }
 
 _ANY_TYPE = {
@@ -61,16 +72,11 @@ _DOUBLE = _ANY_TYPE | {
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     **{op: f"tl.{op}({{0}})" for op in ("floor", "ceil")},
-    **{
-        op: f"libdevice.{op}({{0}})"
-        for op in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "trunc")
-    },
+    **{op: f"libdevice.{op}({{0}})" for op in (*TRANSCENDENTAL, "trunc")},
     **{op: f"libdevice.{op}({{0}}, {{1}})" for op in ("pow", "atan2", "fmod")},
 }
-_FLOAT = _DOUBLE | {
-    "div": "tl.div_rn({0}, {1})",
-    "sqrt": "tl.sqrt_rn({0})",
-}  # the plain forms are approximate
+# The plain forms of these are approximate.
+_FLOAT = _DOUBLE | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
 
 def variable_type(dtype: torch.dtype) -> str:
@@ -119,4 +125,5 @@ def reduction(combine: str, dtype: torch.dtype, block: str) -> str:
     if combine == "add":
         return f"tl.sum({block}, 1)[:, None]"
     # tl.max and tl.min pass over NaN, and torch does not.
-    return f"({function}({block}, 1) + tl.sum(tl.where({block} != {block}, {block}, 0.0), 1))[:, None]"
+    has_nan = f"tl.max(({block} != {block}).to(tl.int32), 1) != 0"
+    return f'tl.where({has_nan}, float("nan"), {function}({block}, 1))[:, None]'

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
@@ -16,15 +17,14 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from sferic.executors.kernels.form import Kernel
-from sferic.executors.triton import interpreting
 from sferic.executors.triton.emitter import LONGEST_BLOCK, Function, next_power_of_two
 from sferic.executors.triton.expressions import TYPES
 
 # The interpreter patches triton.language for the whole process while it runs.
 _lock = threading.RLock()
 
-# Fused multiply-adds would round differently from eager.
-_OPTIONS = {"enable_fp_fusion": False}
+# Fused multiply-adds would round differently from eager, and eager does not flush subnormals to zero.
+_OPTIONS = {"enable_fp_fusion": False} | ({} if torch.version.hip else {"enable_reflect_ftz": False})
 
 
 class Blocks(NamedTuple):
@@ -56,6 +56,10 @@ def _define(function: Function, math_library: Any) -> Callable[..., None]:
     return namespace["kernel"]
 
 
+def start_driver() -> None:
+    triton.runtime.driver.active.get_current_target()
+
+
 def on_gpu(function: Function) -> Callable[..., None]:
     blocks = gpu_blocks(function)
     launch = triton.jit(_define(function, libdevice))[(math.ceil(function.rows / blocks.rows),)]
@@ -68,6 +72,8 @@ def on_gpu(function: Function) -> Callable[..., None]:
 
 
 def on_cpu(function: Function) -> Callable[..., None]:
+    from sferic.executors.triton import interpreting  # needs numpy, which compiled kernels do not
+
     blocks = interpreter_blocks(function)
     launch = interpreting.interpreted(
         _define(function, interpreting.Libdevice()), math.ceil(function.rows / blocks.rows)

@@ -86,6 +86,25 @@ def flip(out: Layout, x: Value, dims: Sequence[int]) -> Value:
     return apply(prims.flip, x, tuple(dim % x.ndim for dim in dims)) if x.ndim else x
 
 
+@rule("roll.default")
+def roll(out: Layout, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    require(len(dims) <= 2 and x.ndim)
+    x = x if dims else x.reshape((out.numel,))
+    for shift, dim in zip(shifts, dims or [0]):
+        size = x.shape[dim]
+        if shift := shift % size:
+            parts = [x.narrow(dim, size - shift, shift), x.narrow(dim, 0, size - shift)]
+            x = apply(prims.cat, parts, dim % x.ndim)
+    return x
+
+
+@rule("repeat.default")
+def repeat(out: Layout, x: Value, times: Sequence[int]) -> Value:
+    x = x.expand((1,) * (len(times) - x.ndim) + x.shape)
+    shape = [n for pair in zip(times, x.shape) for n in pair]
+    return x.view(shape, [n for stride in x.proxy.strides for n in (0, stride)])
+
+
 def _diagonal_offsets(x: Value) -> Value:
     return iota(x.shape[-1], x.device) - iota(x.shape[-2], x.device).along(0, 2)
 
@@ -94,7 +113,7 @@ rule("tril.default")(lambda out, x, diagonal=0: where(_diagonal_offsets(x) <= di
 rule("triu.default")(lambda out, x, diagonal=0: where(_diagonal_offsets(x) >= diagonal, x, 0))
 
 
-def lookup(x: Value, dim: int, index: Value) -> Value:
+def lookup(x: Value, dim: int, index: Value, error: type[Exception] = IndexError) -> Value:
     """`x`, with dimension `dim` replaced by the dimensions of the positions in `index`."""
     require(x.proxy.numel() and x.ndim)
     index = index.to(torch.int64) if index.ndim else index.to(torch.int64).reshape((1,))
@@ -102,10 +121,18 @@ def lookup(x: Value, dim: int, index: Value) -> Value:
     table = x.reshape((*before, *(1,) * extra, *x.shape[dim:]))
     table = table.expand((*before, *index.shape[:-1], *x.shape[dim:]))
     index = index.reshape((*index.shape, *(1,) * len(after))).expand((*before, *index.shape, *after))
-    return apply(prims.gather, table, dim + extra, index, IndexError)
+    return apply(prims.gather, table, dim + extra, index, error)
 
 
 rule("embedding.default")(lambda out, weight, indices, *options: lookup(weight, 0, indices))
+
+
+@rule("index_select.default")
+def index_select(out: Layout, x: Value, dim: int, index: Value) -> Value:
+    require(x.ndim)
+    dim %= x.ndim
+    # Eager has a separate path for this case, which reports a bad index in another way.
+    return lookup(x, dim, index, RuntimeError if dim == 1 else IndexError)
 
 
 @rule("index.Tensor")

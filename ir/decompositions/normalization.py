@@ -110,8 +110,17 @@ def nll_loss(out: Layout, x: Value, target: Value, weight: Any, reduction: int, 
     return loss / total_weight if reduction == MEAN else loss, total_weight
 
 
+def _reduced(losses: Value, reduction: int) -> Value:
+    return losses if reduction == NO_REDUCTION else (mean if reduction == MEAN else total)(losses, None)
+
+
 @rule("mse_loss.default")
 def mse_loss(out: Layout, x: Value, target: Value, reduction: int = MEAN) -> Value:
     error = x.to(out.dtype).widened() - target.to(out.dtype).widened()
-    squares = error * error
-    return squares if reduction == NO_REDUCTION else (mean if reduction == MEAN else total)(squares, None)
+    return _reduced(error * error, reduction)
+
+
+@rule("huber_loss.default")
+def huber_loss(out: Layout, x: Value, target: Value, reduction: int = MEAN, delta: float = 1) -> Value:
+    error = (x.to(out.dtype).widened() - target.to(out.dtype).widened()).abs()
+    return _reduced(where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)

@@ -35,6 +35,7 @@ def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula
         @rule(*names)
         def promoting(out: Layout, *args: Any, **kwargs: Any) -> Value:
             require(on_bool or out.dtype is not torch.bool)
+            require(any(isinstance(arg, Value) for arg in args))
             return formula(*(_promoted(arg, out.dtype) for arg in args), **kwargs)
 
         return formula
@@ -44,6 +45,18 @@ def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula
 
 def _scaled(x: Any, alpha: Any) -> Any:
     return x if alpha == 1 else x * alpha
+
+
+def _dtype(*operands: Any) -> torch.dtype:
+    """Either operand of an arithmetic operator may be a number."""
+    return next(operand.dtype for operand in operands if isinstance(operand, Value))
+
+
+def _add(a: Any, b: Any, alpha: Any = 1) -> Value:
+    if _dtype(a, b) is torch.bool:
+        require(alpha)
+        return elementwise(prims.bitwise_or, a, b)
+    return a + _scaled(b, alpha)
 
 
 def sigmoid(x: Value) -> Value:
@@ -78,12 +91,34 @@ def _on_floats(prim: prims.Prim) -> Formula:
     return lambda x: elementwise(prim, x) if x.dtype.is_floating_point else x
 
 
-_SAME_NAME = ("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "atan2")
+def _sinh(x: Value) -> Value:
+    # Halving the exponent first reaches results close to the largest float.
+    grown, root = x.abs().expm1(), (x.abs() * 0.5).exp()
+    size = where(x.abs() < 20, (grown + grown / (grown + 1)) * 0.5, root * 0.5 * root)
+    return where(x.eq(0), x, where(x < 0, -size, size))
+
+
+def _cosh(x: Value) -> Value:
+    root = (x.abs() * 0.5).exp()
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+def log_sigmoid(x: Value) -> Value:
+    return x.minimum(0) - (-x.abs()).exp().log1p()
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    return where(a.eq(b) & a.abs().eq(math.inf), a, a.maximum(b) + (-(a - b).abs()).exp().log1p())
+
+
+_SAME_NAME = (
+    *("neg", "abs", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sqrt", "sin", "cos", "tanh", "erf", "atan2"),
+)
 
 _FORMULAS: dict[str, Formula] = {
     **{f"{name}.default": functools.partial(elementwise, getattr(prims, name)) for name in _SAME_NAME},
     **{f"{name}.default": _on_floats(getattr(prims, name)) for name in ("floor", "ceil", "trunc", "round")},
-    "add.Tensor add.Scalar": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
     "div.Tensor div.Scalar": lambda a, b: a / b,
@@ -92,8 +127,12 @@ _FORMULAS: dict[str, Formula] = {
     "lerp.Scalar lerp.Tensor": _lerp,
     "reciprocal.default": lambda x: 1 / x,
     "rsqrt.default": lambda x: 1 / x.sqrt(),
-    "log2.default": lambda x: x.log() * (1 / math.log(2)),
-    "log10.default": lambda x: x.log() * (1 / math.log(10)),
+    "sinh.default": _sinh,
+    "cosh.default": _cosh,
+    "logaddexp.default": _logaddexp,
+    "xlogy.Tensor": lambda a, b: where(a.eq(0) & b.eq(b), 0, a * b.log()),
+    "fmax.default": lambda a, b: where((a > b) | b.ne(b), a, b),
+    "fmin.default": lambda a, b: where((a < b) | b.ne(b), a, b),
     "frac.default": lambda x: x - x.trunc(),
     "sign.default sgn.default": sign,
     "clamp.default clamp.Tensor": clamp,
@@ -105,6 +144,7 @@ _FORMULAS: dict[str, Formula] = {
     "mish.default": lambda x: x * x.exp().log1p().tanh(),
     "relu.default": lambda x: where(x < 0, 0, x),
     "leaky_relu.default": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "_prelu_kernel.default": lambda x, slope: where(x > 0, x, x * slope),
     "threshold.default": lambda x, threshold, value: where(x <= threshold, value, x),
     "hardsigmoid.default": lambda x: clamp(x + 3, 0, 6) / 6,
     "hardswish.default": lambda x: x * clamp(x + 3, 0, 6) / 6,
@@ -114,7 +154,10 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 _ON_BOOL_TOO: dict[str, Formula] = {
-    "mul.Tensor mul.Scalar": lambda a, b: a & b if a.dtype is torch.bool else a * b,
+    "add.Tensor add.Scalar": _add,
+    "mul.Tensor mul.Scalar": lambda a, b: elementwise(
+        prims.bitwise_and if _dtype(a, b) is torch.bool else prims.mul, a, b
+    ),
     "maximum.default": lambda a, b: a.maximum(b),
     "minimum.default": lambda a, b: a.minimum(b),
     "bitwise_not.default": lambda x: ~x,
@@ -136,6 +179,18 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     return x * 0.5 * (1 + (x * SQRT_HALF).erf())
 
 
+@rule("glu.default")
+def glu(out: Layout, x: Value, dim: int = -1) -> Value:
+    value, gate = (x.narrow(dim, start, out.shape[dim]).widened() for start in (0, out.shape[dim]))
+    return value / (1 + (-gate).exp())
+
+
+@rule("log_sigmoid_forward.default")
+def log_sigmoid_and_buffer(out: Layout, x: Value) -> Any:
+    x = x.widened()
+    return log_sigmoid(x), (-x.abs()).exp() if x.device.type == "cpu" else None
+
+
 _POWERS: dict[float, Formula] = {
     1: lambda x: x,
     2: lambda x: x * x,
@@ -152,7 +207,9 @@ _POWERS: dict[float, Formula] = {
 def power(base: Any, exponent: Any) -> Value:
     if not isinstance(exponent, Value) and exponent in _POWERS:
         return _POWERS[exponent](base)
-    require((base if isinstance(base, Value) else exponent).dtype.is_floating_point)
+    if not isinstance(base, Value) and base == 2 and exponent.dtype.is_floating_point:
+        return elementwise(prims.exp2, exponent)
+    require(_dtype(base, exponent).is_floating_point)
     return elementwise(prims.pow, base, exponent)
 
 

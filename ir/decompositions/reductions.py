@@ -37,7 +37,7 @@ def reduce(prim: prims.Reduction, x: Value, dims: Dims) -> Value:
     require(x.proxy.numel())
     dims, length = normalized(x, dims), count(x, dims)
     if length == 1:
-        return x
+        return x + 0 if prim is prims.sum else x  # a sum starts from 0, and so is never -0.0
     wanted = _ENOUGH_ROWS.get(x.device.type, 1) // (x.proxy.numel() // length)
     longest = max(dims, key=lambda dim: x.shape[dim])
     size, stride = x.shape[longest], x.proxy.strides[longest]
@@ -84,9 +84,16 @@ for _prim, _names in (
 ):
     rule(*_names)(functools.partial(_combining, _prim))
 
-rule("any.default", "any.dim")(lambda out, x, dim=None, keepdim=False: largest(x.to(torch.bool), dim))
-rule("all.default", "all.dim")(
-    lambda out, x, dim=None, keepdim=False: reduce(prims.amin, x.to(torch.bool), dim)
+
+def _logical(prim: prims.Reduction, out: Layout, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    x = x.to(torch.bool)
+    return x if dims in ([], ()) else reduce(prim, x, dims)  # for these two, no dimensions means none
+
+
+rule("any.default", "any.dim", "any.dims")(functools.partial(_logical, prims.amax))
+rule("all.default", "all.dim", "all.dims")(functools.partial(_logical, prims.amin))
+rule("aminmax.default")(
+    lambda out, x, dim=None, keepdim=False: [reduce(p, x.widened(), dim) for p in (prims.amin, prims.amax)]
 )
 rule("mean.default", "mean.dim")(
     lambda out, x, dims=None, keepdim=False, dtype=None: mean(x.to(out.dtype).widened(), dims)
@@ -100,6 +107,12 @@ def var_mean(out: Layout, x: Value, dims: Dims = None, correction: Any = None, k
 
 rule("var.correction")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
 rule("std.correction")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0].sqrt())
+
+
+@rule("std_mean.correction")
+def std_mean(*args: Any, **kwargs: Any) -> Any:
+    variance, center = var_mean(*args, **kwargs)
+    return variance.sqrt(), center
 
 
 @rule("linalg_vector_norm.default")

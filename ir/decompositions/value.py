@@ -113,6 +113,10 @@ class Value:
             self if tuple(shape) == self.shape else self.view(shape, [0] * (len(shape) - self.ndim) + strides)
         )
 
+    def narrow(self, dim: int, start: int, length: int) -> Value:
+        shape = [length if d == dim % self.ndim else size for d, size in enumerate(self.shape)]
+        return self.view(shape, self.proxy.strides, start * self.proxy.strides[dim])
+
     def reshape(self, shape: Sequence[int]) -> Value:
         moving = [stride for size, stride in zip(self.shape, self.proxy.strides) if size != 1]
         if [size for size in shape if size != 1] == [size for size in self.shape if size != 1]:
