@@ -246,9 +246,9 @@ class Builder:
         operands = [values[name] for name in names.values()]
         if form.gain is None and any(map(self.reference.error, operands)):
             return
-        if len(operands) > 1 and operands[0].numel() * operands[1].numel() > 2**24:
-            if operands[0].shape != operands[1].shape or form in MOVES[-3:]:
-                return
+        is_large = math.prod(operand.numel() for operand in operands) > 2**24
+        if is_large and (len({operand.shape for operand in operands}) > 1 or form in MOVES[-3:]):
+            return  # the result could exhaust memory
         if form in WRITES and "a" in names and not _is_defined_write(*operands):
             return
         if "out={a}" in form.text and len({operand.shape for operand in operands}) > 1:

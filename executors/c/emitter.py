@@ -34,7 +34,7 @@ def emit(kernel: Kernel) -> str:
         f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict {n}" for t, n in names.items()
     ]
     with lines.indented(f"NOT_INLINE int compute({', '.join(pointers)}, i64 part, i64 parts) {{", "}"):
-        lines.add("int error = 0;")
+        lines.add("int error = 0;", *["i64 zero = unknown_zero;"] * bool(kernel.errors))
         for nest in kernel.nests:
             (_ByColumns if _runs_by_columns(nest) else _ByRows)(kernel, nest, lines).emit()
         lines.add("return error;")
@@ -135,7 +135,7 @@ class _NestEmitter:
         if expr.op == "checked":
             is_valid = f"(u64){operands[0]} < {expr.extent}"
             self.lines.add(f"error |= {is_valid} ? 0 : {self._errors.index(expr.detail) + 1};")
-            return f"{is_valid} ? {operands[0]} : 0"
+            return f"({is_valid} ? {operands[0]} : 0) | zero"
         if expr.op == "cast":
             return expressions.cast(expr, operands[0])
         return operation(expr.op, expr.args[-1].dtype, *operands)
@@ -145,9 +145,10 @@ class _NestEmitter:
             combine, dtype = reduction.detail[0], reduction.dtype
             is_long_sum = combine == "add" and dtype is torch.float32 and terms_per_lane > _LONGEST_FLOAT_SUM
             partial = self.variable(reduction, "partial")
+            start = literal(identity(combine, dtype), dtype)
             self.lines.add(
                 f"{'double' if is_long_sum else TYPES[dtype][0]} {partial}[{lanes}];",
-                f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {literal(identity(combine, dtype), dtype)};",
+                f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {start};",
             )
 
     def accumulate(self, reduction: Expr, value: str) -> str:
@@ -217,9 +218,8 @@ class _ByColumns(_NestEmitter):
         self._width = width = min(fast.extent, _COLUMN_TILE if self.nest.loops else _ELEMENTWISE_TILE)
         with self.tasks([*slow, Var(-(-fast.extent // width), "tile")]):
             left = f"{fast.extent} - {width} * tile"
-            self.lines.add(
-                f"i64 width = {width if fast.extent % width == 0 else f'{left} < {width} ? {left} : {width}'};"
-            )
+            ragged = f"{left} < {width} ? {left} : {width}"
+            self.lines.add(f"i64 width = {ragged if fast.extent % width else width};")
             straight: list[Expr | Store] = []
             for statement in self.nest.body:
                 if isinstance(statement, Loop):

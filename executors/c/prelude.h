@@ -31,6 +31,9 @@ INLINE float from_bits(u32 x) { union { float f; u32 u; } both = {.u = x}; retur
 INLINE u32 choose_bits(i32 condition, u32 a, u32 b) { return (-(u32)condition & a) | (~-(u32)condition & b); }
 INLINE float choose(i32 condition, float a, float b) { return from_bits(choose_bits(condition, bits(a), bits(b))); }
 
+/* GCC 12 vectorizes a lookup at an index that it knows to be a boolean as one at 0 or -1. This hides that. */
+static volatile i64 unknown_zero __attribute__((unused));
+
 /* ----- Narrow floats, which are held as floats between a load and a store */
 
 INLINE float from_bf16(u16 x) { return from_bits((u32)x << 16); }

@@ -1,4 +1,4 @@
-"""What the C and Triton executors share: choosing operations, scheduling, and the launcher around a kernel."""
+"""What the C and Triton executors share: choosing operations, scheduling, and a kernel's launcher."""
 
 from __future__ import annotations
 

@@ -22,10 +22,7 @@ GELU_CUBIC = 0.044715
 
 
 def _promoted(x: Any, dtype: torch.dtype) -> Any:
-    if not isinstance(x, Value):
-        return x
-    # Eager keeps the precision of a 0-dim operand of a half-precision operator, as it does a number's.
-    return x.to(compute_dtype(dtype)) if x.ndim == 0 and x.dtype.is_floating_point else x.to(dtype).widened()
+    return x.to(dtype).widened() if isinstance(x, Value) else x
 
 
 def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula]:
@@ -35,7 +32,6 @@ def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula
         @rule(*names)
         def promoting(out: Layout, *args: Any, **kwargs: Any) -> Value:
             require(on_bool or out.dtype is not torch.bool)
-            require(any(isinstance(arg, Value) for arg in args))
             return formula(*(_promoted(arg, out.dtype) for arg in args), **kwargs)
 
         return formula
@@ -43,20 +39,60 @@ def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula
     return register
 
 
+def binary(
+    *names: str, precise_on_cpu: bool = False, precise_on_gpu: bool = False
+) -> Callable[[Formula], Formula]:
+    """Like `pointwise`, for two operands of which either may be a number.
+
+    In half precision eager rounds such a number first, except in the operators marked as precise: on a
+    GPU for either operand, and on the CPU for the second, be it a number or a tensor of no dimensions.
+    """
+
+    def operand(x: Any, out: Layout, is_second: bool) -> Any:
+        on_cpu = out.device.type == "cpu"
+        is_precise = precise_on_cpu and is_second if on_cpu else precise_on_gpu
+        if isinstance(x, Value):
+            return _promoted(
+                x, compute_dtype(out.dtype) if is_precise and on_cpu and not x.ndim else out.dtype
+            )
+        return x if is_precise or compute_dtype(out.dtype) is out.dtype else number_as(x, out.dtype)
+
+    def register(formula: Formula) -> Formula:
+        @rule(*names)
+        def promoting(out: Layout, a: Any, b: Any, *args: Any, **kwargs: Any) -> Value:
+            require(isinstance(a, Value) or isinstance(b, Value))
+            if "alpha" in kwargs:
+                kwargs["alpha"] = operand(kwargs["alpha"], out, False)
+            return formula(operand(a, out, False), operand(b, out, True), *args, **kwargs)
+
+        return formula
+
+    return register
+
+
+def _dtype(*operands: Any) -> torch.dtype:
+    return next(operand.dtype for operand in operands if isinstance(operand, Value))
+
+
 def _scaled(x: Any, alpha: Any) -> Any:
     return x if alpha == 1 else x * alpha
 
 
-def _dtype(*operands: Any) -> torch.dtype:
-    """Either operand of an arithmetic operator may be a number."""
-    return next(operand.dtype for operand in operands if isinstance(operand, Value))
-
-
-def _add(a: Any, b: Any, alpha: Any = 1) -> Value:
+@binary("add.Tensor", "add.Scalar", precise_on_gpu=True)
+def add(a: Any, b: Any, alpha: Any = 1) -> Value:
     if _dtype(a, b) is torch.bool:
         require(alpha)
         return elementwise(prims.bitwise_or, a, b)
     return a + _scaled(b, alpha)
+
+
+@binary("mul.Tensor", "mul.Scalar", precise_on_cpu=True, precise_on_gpu=True)
+def multiply(a: Any, b: Any) -> Value:
+    return elementwise(prims.bitwise_and if _dtype(a, b) is torch.bool else prims.mul, a, b)
+
+
+binary("sub.Tensor", "sub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: a - _scaled(b, alpha))
+binary("rsub.Tensor", "rsub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: b - _scaled(a, alpha))
 
 
 def sigmoid(x: Value) -> Value:
@@ -119,9 +155,6 @@ _SAME_NAME = (
 _FORMULAS: dict[str, Formula] = {
     **{f"{name}.default": functools.partial(elementwise, getattr(prims, name)) for name in _SAME_NAME},
     **{f"{name}.default": _on_floats(getattr(prims, name)) for name in ("floor", "ceil", "trunc", "round")},
-    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: a - _scaled(b, alpha),
-    "rsub.Tensor rsub.Scalar": lambda a, b, alpha=1: b - _scaled(a, alpha),
-    "div.Tensor div.Scalar": lambda a, b: a / b,
     "addcmul.default": lambda a, b, c, value=1: a + _scaled(b, value) * c,
     "addcdiv.default": lambda a, b, c, value=1: a + _scaled(b, value) / c,
     "lerp.Scalar lerp.Tensor": _lerp,
@@ -154,10 +187,6 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 _ON_BOOL_TOO: dict[str, Formula] = {
-    "add.Tensor add.Scalar": _add,
-    "mul.Tensor mul.Scalar": lambda a, b: elementwise(
-        prims.bitwise_and if _dtype(a, b) is torch.bool else prims.mul, a, b
-    ),
     "maximum.default": lambda a, b: a.maximum(b),
     "minimum.default": lambda a, b: a.minimum(b),
     "bitwise_not.default": lambda x: ~x,
@@ -203,8 +232,9 @@ _POWERS: dict[float, Formula] = {
 }
 
 
-@pointwise("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+@binary("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def power(base: Any, exponent: Any) -> Value:
+    require(_dtype(base, exponent) is not torch.bool)
     if not isinstance(exponent, Value) and exponent in _POWERS:
         return _POWERS[exponent](base)
     if not isinstance(base, Value) and base == 2 and exponent.dtype.is_floating_point:
@@ -215,7 +245,8 @@ def power(base: Any, exponent: Any) -> Value:
 
 def _truncating_remainder(a: Value, b: Any) -> Value:
     # An integer divisor that is not known here could be 0 or -1, on which the processor traps.
-    require(isinstance(a, Value) and (a.dtype.is_floating_point or (type(b) is int and b not in (0, -1))))
+    require(isinstance(a, Value) and a.dtype is not torch.bool)
+    require(a.dtype.is_floating_point or (type(b) is int and b not in (0, -1)))
     return elementwise(prims.fmod, a, b)
 
 
@@ -223,16 +254,20 @@ def _has_wrong_sign(remainder: Value, divisor: Any) -> Value:
     return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
 
 
-pointwise("fmod.Tensor", "fmod.Scalar")(_truncating_remainder)
+binary("fmod.Tensor", "fmod.Scalar")(_truncating_remainder)
 
 
-@pointwise("remainder.Tensor", "remainder.Scalar")
+@binary("remainder.Tensor", "remainder.Scalar")
 def remainder(a: Value, b: Any) -> Value:
     rest = _truncating_remainder(a, b)
     return where(_has_wrong_sign(rest, b), rest + b, rest)
 
 
-@pointwise("div.Tensor_mode", "div.Scalar_mode")
+@binary(
+    *("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"),
+    precise_on_cpu=True,
+    precise_on_gpu=True,
+)
 def divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return a / b
@@ -241,7 +276,7 @@ def divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     return quotient if rounding_mode == "trunc" else where(_has_wrong_sign(rest, b), quotient - 1, quotient)
 
 
-pointwise("floor_divide.default", "floor_divide.Scalar")(lambda a, b: divide(a, b, "floor"))
+binary("floor_divide.default", "floor_divide.Scalar")(lambda a, b: divide(a, b, "floor"))
 
 
 def _shift(prim: prims.Prim, x: Value, distance: Any) -> Value:
