@@ -3,7 +3,9 @@
     python tools/opinfo.py --executor c --dtype float32 bfloat16 int64
 
 An operator is *wrong* if any sample gives another result than eager or crashes, else *unsupported* if
-any raises UnsupportedError, else *passed*. Tolerances are those of `torch.testing.assert_close`.
+any raises UnsupportedError, else *passed*. Tolerances are those of `torch.testing.assert_close`. Kernels
+keep intermediates in float32 where eager may round them to half precision, so a result that is out of
+tolerance of eager's, but within tolerance of eager's in float64, is counted apart as *more accurate*.
 """
 
 import argparse
@@ -52,6 +54,23 @@ def compare(got, expected, compares_values):
             assert all(n == 1 or s == t for n, s, t in zip(b.shape, a.stride(), b.stride())), "strides differ"
 
 
+class MoreAccurate(Exception):
+    pass
+
+
+def matches_float64(fn, sample, got):
+    def widened(tensor):
+        return tensor.double() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, widened, ((sample.input, *sample.args), sample.kwargs))
+    try:
+        for a, b in zip(pytree.tree_leaves(got), pytree.tree_leaves(fn(*args, **kwargs)), strict=True):
+            torch.testing.assert_close(a, b.to(a.dtype), equal_nan=True)
+    except Exception:
+        return False
+    return True
+
+
 def check_sample(op, sample, twin, executor):
     """Whether the executor ran any of it."""
     fn = op.op
@@ -63,7 +82,11 @@ def check_sample(op, sample, twin, executor):
     jitted = sferic.jit(lambda *args, **kwargs: fn(*args, **kwargs), executors=[executor], strict=True)
     torch.manual_seed(1)
     got = jitted(sample.input, *sample.args, **sample.kwargs)
-    compare(got, expected, op.name not in UNINITIALIZED)
+    try:
+        compare(got, expected, op.name not in UNINITIALIZED)
+    except AssertionError as difference:
+        compare(got, expected, compares_values=False)
+        raise (MoreAccurate(difference) if matches_float64(fn, twin, got) else difference) from None
     written, rightly = (pytree.tree_leaves((s.input, s.args, s.kwargs)) for s in (sample, twin))
     compare(*([t for t in leaves if isinstance(t, torch.Tensor)] for leaves in (written, rightly)), True)
     traces = sferic.last_traces(jitted)
@@ -89,6 +112,8 @@ def check_operator(name, dtype, executor, count):
                     verdict = "claimed", ""
             except sferic.UnsupportedError as error:
                 verdict = "unsupported", str(error).splitlines()[0].split(": ", 1)[-1]
+            except MoreAccurate as error:
+                verdict = "more accurate", " ".join(str(error).split())
             except AssertionError as error:
                 return "wrong", f"{twin.summary()}\n{str(error) or traceback.format_exc(-2)}"
             except Exception:
@@ -113,7 +138,8 @@ def main():
                     print(f"{verdict}: {name} in {dtype}: {reason}", flush=True)
         print(
             f"{dtype} through {options.executor}: {counts['passed'] + counts['claimed']} passed"
-            f" ({counts['claimed']} claimed), {counts['unsupported']} unsupported, {counts['wrong']} wrong",
+            f" ({counts['claimed']} claimed), {counts['more accurate']} more accurate,"
+            f" {counts['unsupported']} unsupported, {counts['wrong']} wrong",
             flush=True,
         )
         is_any_wrong |= bool(counts["wrong"])

@@ -12,7 +12,7 @@ import torch
 
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.c import expressions
-from sferic.executors.c.compiler import CompilerError, find_compiler
+from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler
 from sferic.executors.c.emitter import emit
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
@@ -22,6 +22,9 @@ from sferic.ir.symbols import BoundSymbol
 
 # Above this many elements, torch's vectorized libraries beat one call to libm for each element.
 _MOST_LIBRARY_CALLS = 2**13
+
+# A broken compiler words each failure differently, and the user is warned once for each reason.
+_first_failures: dict[Compiler, str] = {}
 
 
 class CExecutor(KernelExecutor):
@@ -49,6 +52,7 @@ class CExecutor(KernelExecutor):
         launchers = [bound.sym.fn for bound in claimed]
         if not launchers:
             return
+        compiler = None
         try:
             compiler, folder = find_compiler(), cache_folder(self.name)
             sources = list(dict.fromkeys(launcher.source for launcher in launchers))
@@ -57,7 +61,8 @@ class CExecutor(KernelExecutor):
                     zip(sources, pool.map(lambda source: compiler.load(source, folder), sources))
                 )
         except CompilerError as error:
-            raise ExecutorUnavailableError(self, str(error)) from error
+            reason = str(error) if compiler is None else _first_failures.setdefault(compiler, str(error))
+            raise ExecutorUnavailableError(self, reason) from error
         for launcher in launchers:
             native = libraries[launcher.source].kernel
             native.argtypes = [ctypes.c_void_p] * len(launcher.kernel.names) + [ctypes.c_int]
