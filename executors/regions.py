@@ -18,7 +18,7 @@ from sferic.ir.proxies import Proxy
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import RETURN
 
-# Bounds the size of a kernel's source, and the depth to which its builder recurses.
+# Bounds the time that an executor takes to plan one region.
 _MOST_OPERATIONS = 64
 
 

@@ -63,12 +63,15 @@ def tensor_operands(args: Any, kwargs: Any) -> list[TensorProxy]:
 
 def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
     """Raises what the operator raises on made-up data, which the real data may not provoke."""
-    key = (op, torch.get_default_dtype(), signature((args, kwargs), _describe))
+    operands = tensor_operands(args, kwargs)
+    first_positions = {proxy: position for position, proxy in reversed(list(enumerate(operands)))}
+    repeats = tuple(first_positions[proxy] for proxy in operands)  # `out` may or may not be an input too
+    key = (op, torch.get_default_dtype(), signature((args, kwargs), _describe), repeats)
     if key not in _memo:
         if len(_memo) >= _MEMO_SIZE:
             _memo.clear()
         on_meta = _only_makes_views(op) or op.namespace != "aten"
-        devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
+        devices = [tensor.device for tensor in operands]
         with preserved_random_state(op, args, kwargs, devices):
             _memo[key] = _observe(op, args, kwargs, _meta_tensor if on_meta else _zeros)
     return _memo[key]

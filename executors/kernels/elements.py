@@ -19,14 +19,19 @@ Index = tuple[Affine, ...]
 T = TypeVar("T")
 
 _MOST_PIECES = 24
-_MOST_VISITS = 64  # a stencil applied again and again would otherwise grow exponentially
+_MOST_VISITS = 2000  # a stencil applied again and again would otherwise grow exponentially
+_MOST_DEPTH = 96  # each level takes five of Python's frames
 
 
 class Cut(Exception):
-    """`tensor` cannot be computed on the fly here: an earlier kernel must write it to memory."""
+    """`tensors` cannot be computed on the fly here: an earlier kernel must write them to memory."""
 
-    def __init__(self, tensor: TensorProxy) -> None:
-        self.tensor = tensor
+    def __init__(self, *tensors: TensorProxy) -> None:
+        self.tensors = tensors
+
+
+class TooLarge(Exception):
+    """The kernel has to start from tensors closer to its result."""
 
 
 class Dataflow:
@@ -50,6 +55,14 @@ class Dataflow:
     def sources(self, tensor: TensorProxy) -> list[TensorProxy]:
         """The tensors of the region that a tensor is directly made from."""
         return [base for base in map(self.base, self.producer[tensor].operands) if base in self.producer]
+
+    def distances(self, tensor: TensorProxy) -> dict[TensorProxy, int]:
+        """For each tensor that leads to this one, the number of prims on the longest way there."""
+        distances = {tensor: 0}
+        for later in reversed(self.producer):
+            for source in self.sources(later) if later in distances else ():
+                distances[source] = max(distances.get(source, 0), distances[later] + 1)
+        return distances
 
 
 def address(tensor: TensorProxy, index: Index, offset: int = 0) -> Affine:
@@ -79,8 +92,10 @@ class Elements:
         self.visits: dict[TensorProxy, dict[Index, Expr]] = collections.defaultdict(dict)
         self.origin: dict[Expr, TensorProxy] = {}
         self.checked_for: dict[Expr, list[TensorProxy]] = collections.defaultdict(list)
+        self.nested: set[TensorProxy] = set()  # reductions that would run inside another's loop: to be cut
+        self._reduced_over: set[Var] = set()
         self._in_memory = in_memory
-        self._splitter: TensorProxy | None = None
+        self._visit_count = self._depth = 0
 
     def cover(self, index: Index, evaluate: Callable[[Index], T]) -> list[tuple[Index, T]]:
         """Evaluate over all values of the index's variables, splitting their loops as often as needed."""
@@ -94,8 +109,7 @@ class Elements:
                     raise
                 waiting += [_restricted(index, split.var, piece) for piece in split.pieces[::-1]]
                 if len(done) + len(waiting) > _MOST_PIECES:
-                    assert self._splitter is not None
-                    raise Cut(self._splitter) from None
+                    raise TooLarge from None
         return done
 
     def at(self, tensor: TensorProxy, index: Index) -> Expr:
@@ -108,9 +122,14 @@ class Elements:
             index = self._index_at(base, position)
         visits = self.visits[base]
         if index not in visits:
-            if len(visits) >= _MOST_VISITS:
-                raise Cut(base)
-            visits[index] = self._compute(self.dataflow.producer[base], index)
+            if self._visit_count >= _MOST_VISITS or self._depth >= _MOST_DEPTH:
+                raise TooLarge
+            self._visit_count += 1
+            self._depth += 1
+            try:
+                visits[index] = self._compute(self.dataflow.producer[base], index)
+            finally:
+                self._depth -= 1
             self.origin.setdefault(visits[index], base)
         return visits[index]
 
@@ -151,8 +170,12 @@ class Elements:
     def _reduce(self, part: BoundSymbol, index: Index) -> Expr:
         x, dims = part.args
         combine = part.sym.fn.combine.symbol.name
+        if any(position.free & self._reduced_over for position in index):
+            self.nested.add(part.output)  # noted rather than raised, so that one attempt finds them all
+            return self.exprs.make("load", x.dtype, index=address(part.output, index), detail=part.output)
 
         def element(inner: Index) -> Expr:
+            self._reduced_over.update(variables_of(inner))
             along = dict(zip(dims, inner))
             return self.at(x, tuple(along.get(dim, i) for dim, i in enumerate(index)))
 
@@ -184,9 +207,6 @@ class Elements:
                 is_inside = is_below(position, tensor.shape[dim])
             except NotAffine:
                 raise Cut(out) from None
-            except Split:
-                self._splitter = out
-                raise
             if is_inside:
                 break
             position = position.shifted(-tensor.shape[dim])

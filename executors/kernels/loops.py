@@ -10,6 +10,7 @@ from sferic.executors.kernels.index import Affine, Atom, Var, iterations
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
 _LONGEST_INNER_LOOP = 2**14
+_MOST_KEPT_ROWS = 4  # of the longest that may be kept
 
 
 @dataclasses.dataclass
@@ -125,6 +126,11 @@ class _Placer:
         self._nest.body.append(loop)
         self._placed.update(dict.fromkeys(loop.reductions))
 
+    def _has_room(self, loop: Loop) -> bool:
+        """Kept rows live on a thread's stack, or in a GPU's registers."""
+        kept = sum(len(earlier.keeps) * earlier.length for earlier in self._nest.loops)
+        return loop.length <= self._longest_kept_row and kept < _MOST_KEPT_ROWS * self._longest_kept_row
+
     def place(self, expr: Expr, loop: Loop | None) -> None:
         if expr.free <= self._outer:
             loop = None
@@ -132,7 +138,7 @@ class _Placer:
             earlier = self._placed[expr]
             if earlier is None or loop is None or earlier is loop or expr in loop.reuses:
                 return
-            if loop.length <= self._longest_kept_row and _is_worth_keeping(expr, loop):
+            if expr in earlier.keeps or (self._has_room(loop) and _is_worth_keeping(expr, loop)):
                 earlier.keeps += [] if expr in earlier.keeps else [expr]
                 loop.reuses.append(expr)
                 return

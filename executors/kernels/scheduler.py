@@ -16,6 +16,7 @@ from sferic.executors.kernels.elements import (
     Dataflow,
     Elements,
     Index,
+    TooLarge,
     address,
     fresh_index,
     variables_of,
@@ -60,7 +61,7 @@ class _KernelPlanner:
                 try:
                     kernel = self._attempt([*anchors, tensor])
                     anchors.append(tensor)
-                except Cut:
+                except (Cut, TooLarge):
                     pass
         return kernel
 
@@ -69,15 +70,21 @@ class _KernelPlanner:
             try:
                 return self._attempt([anchor])
             except Cut as cut:
-                cuts = set(self._dataflow.sources(anchor) if cut.tensor is anchor else [cut.tensor])
-                assert not cuts <= self._in_memory, f"cannot schedule {self._dataflow.producer[anchor]}"
-                self._in_memory |= cuts
+                cuts = set(self._dataflow.sources(anchor) if anchor in cut.tensors else cut.tensors)
+            except TooLarge:
+                distances = self._dataflow.distances(anchor)
+                reach = max(far for tensor, far in distances.items() if tensor not in self._in_memory)
+                cuts = {tensor for tensor, far in distances.items() if far > reach // 2}
+            assert not cuts <= self._in_memory, f"cannot schedule {self._dataflow.producer[anchor]}"
+            self._in_memory |= cuts
 
     def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
         elements = Elements(self._dataflow, self._in_memory)
         covered = elements.cover(
             fresh_index(anchors[0].shape), lambda i: [elements.at(a, i) for a in anchors]
         )
+        if elements.nested:
+            raise Cut(*elements.nested)
         pieces = [self._piece(elements, anchors, index, values) for index, values in covered]
         outputs = list(anchors)
         for tensor in self._needed:
@@ -115,10 +122,9 @@ class _KernelPlanner:
         own = [r.free for r in reductions if elements.origin[r] is anchors[0]]
         widest = max((r.free for r in reductions[::-1] if r.free <= set(variables)), key=iterations)
         outer = frozenset().union(*own) if own else widest
-        for reduction in reductions:
-            is_serial = iterations(outer) == 1 and iterations(variables) >= LONG_REDUCTION
-            if elements.origin[reduction] is not anchors[0] and (reduction.free != outer or is_serial):
-                raise Cut(elements.origin[reduction])
+        is_serial = iterations(outer) == 1 and iterations(variables) >= LONG_REDUCTION
+        if misfits := {elements.origin[r] for r in reductions if r.free != outer or is_serial} - {anchors[0]}:
+            raise Cut(*misfits)
         return Piece(variables, tuple(var for var in variables if var in outer), stores)
 
     def _distinct_picks(self, gathered: TensorProxy) -> int:

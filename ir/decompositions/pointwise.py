@@ -100,8 +100,12 @@ def sigmoid(x: Value) -> Value:
 
 
 def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+    # Comparisons leave the sign of a zero alone, as eager does, but would pass over a bound that is NaN.
+    if min is not None:
+        x = x.maximum(min) if isinstance(min, Value) or math.isnan(min) else where(x < min, min, x)
+    if max is not None:
+        x = x.minimum(max) if isinstance(max, Value) or math.isnan(max) else where(x > max, max, x)
+    return x
 
 
 def sign(x: Value) -> Value:
@@ -170,8 +174,8 @@ _FORMULAS: dict[str, Formula] = {
     "sign.default sgn.default": sign,
     "clamp.default clamp.Tensor": clamp,
     "hardtanh.default": lambda x, low=-1, high=1: clamp(x, low, high),
-    "clamp_min.default clamp_min.Tensor": lambda x, low: x.maximum(low),
-    "clamp_max.default clamp_max.Tensor": lambda x, high: x.minimum(high),
+    "clamp_min.default clamp_min.Tensor": clamp,
+    "clamp_max.default clamp_max.Tensor": lambda x, high: clamp(x, None, high),
     "sigmoid.default": sigmoid,
     "silu.default": lambda x: x / (1 + (-x).exp()),
     "mish.default": lambda x: x * x.exp().log1p().tanh(),

@@ -23,7 +23,17 @@ from sferic.ir.tree import map_leaves
 
 aten = torch.ops.aten
 
-_UNTAGGED_POINTWISE = {"copy_", "fill_", "zero_", "masked_fill_", "tril_", "triu_", "gelu_", "hardswish_"}
+_UNTAGGED_POINTWISE = {
+    "copy_",
+    "fill_",
+    "zero_",
+    "masked_fill_",
+    "tril_",
+    "triu_",
+    "gelu_",
+    "hardswish_",
+    "floor_divide_",
+}
 
 
 def functionalize(trace: Trace) -> Trace:
@@ -35,11 +45,12 @@ def functionalize(trace: Trace) -> Trace:
 @functools.cache
 def _functional_twin(op: OpOverload) -> OpOverload | None:
     name = operators.operator_name(op)
-    if op.namespace != "aten" or not (torch.Tag.pointwise in op.tags or name in _UNTAGGED_POINTWISE):
-        return None
-    packet = getattr(aten, name[:-1], None) if name.endswith("_") else None
-    twins = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((twin for twin in twins if _parameters(twin) == _parameters(op)), None)
+    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name.endswith("_") else None
+    for twin in [getattr(packet, overload) for overload in packet.overloads()] if packet else []:
+        is_pointwise = torch.Tag.pointwise in (*op.tags, *twin.tags) or name in _UNTAGGED_POINTWISE
+        if is_pointwise and _parameters(twin) == _parameters(op):
+            return twin
+    return None
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:

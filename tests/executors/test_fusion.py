@@ -148,3 +148,20 @@ def test_a_bad_index_raises_as_in_eager(target, name):
         with pytest.raises(eager.type):
             jitted(x, indices)
     torch.testing.assert_close(jitted(x, good), fn(x, good))
+
+
+CHAINS = {
+    "deep": lambda x: F.mish(x.half()).sinh().cosh().log().float().clamp(0, 1) + 0.25,
+    "alternating reductions": lambda x: x.softmax(0).softmax(1),
+    "stencil": lambda x: (x.roll(1, 0) + x.roll(-1, 1)) / 2,
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_long_chain_is_cut_into_kernels(interpreted_triton, name):
+    def fn(x):
+        for _ in range(12):
+            x = CHAINS[name](x)
+        return x
+
+    assert len(interpreted_triton.check(fn, lambda: [torch.randn(16, 16)])) > 1

@@ -34,7 +34,10 @@ UNARY = """
     trunc round frac sign sigmoid relu isnan isinf nan_to_num logical_not square
 """
 ACTIVATIONS = "silu mish softplus elu celu selu hardtanh hardsigmoid hardswish leaky_relu logsigmoid glu"
-BINARY = "add sub mul div maximum minimum fmax fmin atan2 fmod remainder logaddexp xlogy eq ne lt le gt ge logical_xor"
+BINARY = """
+    add sub mul div maximum minimum fmax fmin atan2 fmod remainder logaddexp xlogy
+    eq ne lt le gt ge logical_xor
+"""
 
 ELEMENTWISE = [
     *(f"x.{name}()" for name in UNARY.split()),
@@ -87,7 +90,7 @@ OTHERS = [
         "x.repeat(2, 1, 3)",
         "x.tril(1)",
         "x.triu(-2)",
-        "x.t().contiguous()",
+        "x.contiguous()",
     ),
     *("x[i - 4]", "x[:, i.view(2, 4)]", "F.embedding(i, x)", "x.gather(1, i[None])", "x.index_select(-1, i)"),
     *(

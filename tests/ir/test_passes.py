@@ -146,3 +146,11 @@ def test_a_deleted_tensor_is_really_freed():
     watcher.register_operator("sine", fn=sine, replaces=torch.sin)
     sferic.jit(lambda x: torch.sin(torch.sin(torch.sin(torch.sin(x)))), [watcher], strict=True)(torch.ones(3))
     assert alive == [0, 1, 1, 1]
+
+
+def test_a_result_is_the_out_argument_whether_or_not_that_is_also_an_operand():
+    def fn(x, y, z):
+        torch.ops.aten.hypot.out(x, y, out=x)
+        return torch.ops.aten.hypot.out(x, y, out=z) * 2
+
+    compiled(fn, 3)
