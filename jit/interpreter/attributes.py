@@ -136,7 +136,7 @@ _FORWARDING = {types.GenericAlias, types.UnionType, *weakref.ProxyTypes}
 
 def find_with(getattribute: Any, m: Machine, value: Any, name: str) -> Any:
     """Do what a `__getattribute__` does, but give MISSING where it finds nothing."""
-    if type(getattribute) is not types.WrapperDescriptorType:
+    if type(getattribute) is not types.WrapperDescriptorType or getattribute.__name__ != "__getattribute__":
         return m.call_special(getattribute, value, name)
     owner = getattribute.__objclass__
     if owner in _FORWARDING or owner.__name__ == "instancemethod":
@@ -182,7 +182,8 @@ def found_or_raise(m: Machine, found: Any, value: Any, name: str) -> Any:
 def assign(m: Machine, value: Any, name: str, content: Any) -> None:
     """`setattr`, or `delattr` if the content is MISSING."""
     hook = m.lookup(m.type_of(value), "__delattr__" if content is MISSING else "__setattr__")
-    if type(hook) is types.WrapperDescriptorType:
+    # A class may borrow another method, as in `__setattr__ = dict.__setitem__`.
+    if type(hook) is types.WrapperDescriptorType and hook.__name__ in ("__setattr__", "__delattr__"):
         assign_with(hook, m, value, name, content)
     else:
         m.call_special(hook, value, name, *_given(content))

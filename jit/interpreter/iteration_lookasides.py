@@ -101,6 +101,9 @@ for _fn in (zip, itertools.chain, itertools.product, itertools.zip_longest):
     _takes_iterables(_fn, ALL)
 for _fn in (list.extend, list.__iadd__, list.__init__, set.update, collections.deque.extend, str.join):
     _takes_iterables(_fn, REST)
+for _name in ("union", "intersection", "difference", "issubset", "issuperset", "isdisjoint"):
+    _takes_iterables(getattr(set, _name), REST)
+_takes_iterables(tuple.__new__, SECOND)
 for _fn in (sorted, min, max, list.sort):
     _takes_iterables(_fn, FIRST, ("key",))
 for _fn in (bisect.bisect_left, bisect.bisect_right, bisect.insort_left, bisect.insort_right):
@@ -124,6 +127,8 @@ def _takes_items(fn: Any, position: int) -> None:
                 items: Any = operations.mapping_items(m, source)
             else:
                 items = [tuple(each(m, item)) for item in each(m, source)]
+            for item in items:  # hashes each key where the tracer sees it
+                m.call_native(dict.__contains__, ({}, item[0] if item else None), {})
             args = (*args[:position], items)
         if position and fn.__objclass__ is not dict and not is_builtin_class(type(args[0])):
             for key, value in [*(args[1] if len(args) > 1 else ()), *kwargs.items()]:

@@ -16,6 +16,7 @@ from sferic.interpreter.native import class_dict, is_builtin_class, mro
 from sferic.ir.errors import Abort
 from sferic.tracing import kinds
 from sferic.tracing.provenance import contents
+from sferic.tracing.tripwire import Tripwire
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -49,11 +50,14 @@ def _unguardable(value: Any) -> Abort:
 class Exposure:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._provenance = tracer, tracer.provenance
+        self.tripwire = Tripwire()
         self._rehearsed: dict[tuple[int, str], Any] = {}
 
     def shallowly(self, values: Any) -> None:
         """For C that looks at the elements of these values, and not into them."""
         for value in values:
+            if not kinds.is_tensor(value) and not kinds.is_pinned(value):
+                self.tripwire.watch(type(value))
             outside = self._provenance.find(value)
             if outside is not None and kinds.container_base(value):
                 self._provenance.read_all(outside)
@@ -150,6 +154,8 @@ class Exposure:
         tracer = self._tracer
         effects = len(tracer.journal.calls)
         method = tracer.override(value, name)
+        if type(method) is types.FunctionType:
+            self.tripwire.allowed.add(method.__code__)
         if name == "__repr__":  # a decorator that guards against recursion has effects that cancel out
             method = getattr(method, "__wrapped__", method)
         with contextlib.suppress(Exception):  # the real call raises it, if it happens at all

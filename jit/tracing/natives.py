@@ -77,6 +77,7 @@ _STATELESS = _FORMATTING | _COMPARISONS | _words("__init__ __get__ __subclassche
 # Methods of containers, by how far they look into the container and their other arguments.
 _COMPARING = _COMPARISONS | _words("index count remove sort __contains__")
 _KEYED = _words("__getitem__ get __contains__ __setitem__ __delitem__ pop setdefault")
+_INDEXED = _words("__getitem__ __setitem__ __delitem__ insert pop")
 _APPENDING = _words("append appendleft add extend extendleft __iadd__")
 _CHANGING = _words(
     "__setitem__ __delitem__ __init__ __imul__ __ior__ __iand__ __isub__ __ixor__ pop popleft popitem insert "
@@ -131,11 +132,16 @@ class Natives:
             self._provenance.distinguish(part)
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        owner, name = getattr(fn, "__objclass__", None), getattr(fn, "__name__", "")
         if is_torch_operator(fn):
-            if name.endswith("etitem__") and any(type(leaf).__name__ == "ndarray" for leaf in leaves(args)):
+            is_indexing = fn is torch.Tensor.__getitem__ or fn is torch.Tensor.__setitem__
+            if is_indexing and any(type(leaf).__name__ == "ndarray" for leaf in leaves(args)):
                 raise Abort("a tensor is indexed with a NumPy array")
             return self._tracer.call_torch(fn, args, kwargs)
+        with self._exposure.tripwire.around_call():
+            return self._call(fn, args, kwargs)
+
+    def _call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        owner, name = getattr(fn, "__objclass__", None), getattr(fn, "__name__", "")
         if owner is not None and args and type(fn) is not types.ClassMethodDescriptorType:
             return self._call_method(fn, name, args, kwargs)
         bound_to = getattr(fn, "__self__", None) if type(fn) is types.BuiltinFunctionType else None
@@ -151,6 +157,10 @@ class Natives:
             return fn(*args) or (is_outside and self._provenance.poll(fn, args, {}))
         if maker is itertools.chain and name == "from_iterable" and len(args) == 1:
             return fn(each(self._tracer, row) for row in each(self._tracer, args[0]))
+        if id(maker) in _SHALLOW and name == "fromkeys" and args:
+            args = (list(each(self._tracer, args[0])), *args[1:])
+            for key in args[0]:
+                self.expose_key(key)
         if _is_pure(maker, module, name) or (module, name) == ("_collections", "_count_elements"):
             return self._call_pure(fn, maker, name, args, kwargs)
         if id(maker) in _SHALLOW or (module == "itertools" and callable(fn)):
@@ -203,9 +213,11 @@ class Natives:
                 self._exposure.address(receiver)
         elif issubclass(owner, (set, frozenset)):
             self.expose(args[1:])
-        elif name not in ("append", "appendleft", "insert"):
-            is_one_item = name == "__setitem__" and type(args[1]) is not slice
-            self._exposure.shallowly(args[1:2] if is_one_item else args[1:])
+        elif name in _INDEXED:
+            self.expose(args[1:2])
+            self._exposure.shallowly(args[2:] if len(args) > 1 and type(args[1]) is slice else ())
+        elif name not in ("append", "appendleft"):
+            self._exposure.shallowly(args[1:])
 
         if outside is None or issubclass(owner, (tuple, frozenset, *kinds.SCALAR_BASES)):
             return fn(*args, **kwargs)

@@ -12,6 +12,7 @@ import math
 import operator
 import os
 import re
+import sys
 import threading
 import types
 import warnings
@@ -245,6 +246,75 @@ def test_special_methods_that_c_calls(jit):
     return between(f, partial(setattr, settings, "sign", -1), partial(setattr, settings, "name", "b"))
 
 
+class Live:
+    """Each special method reads a list that changes."""
+
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        yield from self.numbers
+
+    def __index__(self):
+        return len(self.numbers)
+
+    def __rmul__(self, other):
+        return len(self.numbers)
+
+    __divmod__ = __rmul__
+
+
+def _assigned_to_a_slice(live):
+    items = []
+    items[:] = live
+    return len(items)
+
+
+@pytest.mark.parametrize(
+    ("expectation", "read"),
+    [
+        (traces, lambda live: [5, 6, 7][live]),
+        (traces, lambda live: len("abc"[:live]) + len([5, 6, 7][:live])),
+        (traces, lambda live: len({0}.union(live))),
+        (traces, lambda live: len(dict.fromkeys(live))),
+        (traces, lambda live: len(type("Row", (tuple,), {})(live))),
+        (falls_back, _assigned_to_a_slice),
+        (falls_back, lambda live: divmod(live, 1)),
+        (falls_back, lambda live: math.prod([live])),
+    ],
+)
+def test_protocols_that_c_uses(expectation, read):
+    def scenario(jit):
+        live = Live([1])
+        return between(jit(lambda x: x + read(live)), partial(live.numbers.append, 2))
+
+    debugger = sys.gettrace()
+    expectation(scenario)()
+    assert sys.gettrace() is debugger
+
+
+@pytest.mark.parametrize("make", [set, dict.fromkeys, lambda keys: dict(zip(keys, keys))])
+def test_keys_that_become_one_object(make):
+    def scenario(jit):
+        keys = [Box(), Box()]
+        return between(jit(lambda x: x + len(make(keys))), partial(keys.__setitem__, 1, keys[0]))
+
+    traces(scenario)()
+
+
+@traces
+def test_dict_with_attribute_access(jit):
+    class Settings(dict):
+        __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+    settings = Settings(k=1)
+
+    def f(x):
+        settings.last = x * settings.k
+
+    return between(jit(f), partial(settings.update, k=3), watch=lambda: dict(settings))
+
+
 @traces
 def test_default_repr_and_hash(jit):
     f, boxes = jit(lambda box: repr(box)), [Box(), Box()]
@@ -328,9 +398,8 @@ def test_cache_made_during_the_call(jit):
 @traces
 def test_changes_to_a_module(jit):
     model, handles = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), []
-    f = jit(model)
     return between(
-        lambda x: f(x[None]),
+        jit(model),
         model.eval,
         lambda: model[0].weight.data.mul_(2),
         lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(4, 4))),

@@ -14,6 +14,8 @@ from sferic.ir.errors import Abort
 if TYPE_CHECKING:
     from sferic.interpreter.machine import Machine
 
+_CAUSE = BaseException.__dict__["__cause__"]
+
 opcode("LOAD_ASSERTION_ERROR")(lambda f, i: f.stack.append(AssertionError))
 
 
@@ -41,7 +43,7 @@ def raise_varargs(f: Frame, i: Instruction) -> None:
     if isinstance(error, m.uncatchable):
         raise Abort(f"the program raises {type(error).__name__}")
     for cause in causes:
-        error.__cause__ = None if cause is None else _instance(m, cause, "exception causes")
+        m.write_field(error, _CAUSE, None if cause is None else _instance(m, cause, "exception causes"))
     if m.handled_exception() not in (None, error):
         error.__context__ = None  # the main loop links it anew
     raise error

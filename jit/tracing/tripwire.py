@@ -1,0 +1,58 @@
+"""Stop tracing if C calls a special method that the interpreter has not seen.
+
+Such a method could read or change anything, unguarded. Lookasides prevent the usual cases, and this
+catches the rest before the method's first line runs.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sferic.interpreter.native import class_dict, is_builtin_class, mro
+from sferic.interpreter.operations import BINARY
+from sferic.ir.errors import Abort
+
+_CALLED_BY_C = (
+    *("__iter__", "__next__", "__reversed__", "__len__", "__bool__", "__contains__", "__missing__", "keys"),
+    *("__getitem__", "__setitem__", "__index__", "__int__", "__float__", "__bytes__", "__hash__", "__array__"),
+    *("__divmod__", "__rdivmod__", "__round__", "__abs__"),
+    *(name for op in BINARY.values() for name in (op.method, op.reflected) if name),
+)
+
+
+class Tripwire:
+    def __init__(self) -> None:
+        self.allowed: set[types.CodeType] = set()
+        self._methods: dict[type, set[types.CodeType]] = {}
+        self._watched: set[types.CodeType] | None = None
+
+    @contextmanager
+    def around_call(self) -> Iterator[None]:
+        outer, self._watched, previous = self._watched, set(), sys.gettrace()
+        try:
+            yield
+        finally:
+            if self._watched:
+                sys.settrace(previous)
+            self._watched = outer
+
+    def watch(self, cls: type) -> None:
+        """C is about to be given an instance of this class."""
+        if self._watched is None or is_builtin_class(cls):
+            return
+        if cls not in self._methods:
+            entries = (class_dict(base).get(name) for base in mro(cls) for name in _CALLED_BY_C)
+            self._methods[cls] = {entry.__code__ for entry in entries if type(entry) is types.FunctionType}
+        if unseen := self._methods[cls] - self.allowed:
+            self._watched |= unseen
+            sys.settrace(self._on_call)
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        code, caller = frame.f_code, frame.f_back
+        is_from_c = caller is not None and caller.f_globals.get("__name__") == f"{__package__}.natives"
+        if is_from_c and self._watched and code in self._watched and code not in self.allowed:
+            raise Abort(f"a function written in C calls `{code.co_qualname}`")
