@@ -5,16 +5,19 @@ if it passes there. Each module gets a process of its own, since a failure can b
 """
 
 import argparse
+import gc
 import importlib.util
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import types
 import unittest
 import warnings
+
+import sferic
 
 MODULES = """
     asyncgen augassign binop bool class compare contains contextlib coroutines dataclasses decorators
@@ -22,7 +25,7 @@ MODULES = """
     isinstance iter keywordonlyarg listcomps named_expressions opcodes patma positional_only_arg property
     raise richcmp scope setcomps subclassinit super type_params unary unpack with yield_from
 """
-SECONDS_PER_TEST = 20
+SECONDS_PER_TEST = 5
 
 
 class TooSlow(KeyboardInterrupt):
@@ -51,7 +54,6 @@ def failure(case, name, wrap):
 
 def run_module(module, report, done):
     """Appends a line to the report before each test and after it, so that a crash can be pinned on one."""
-    import sferic
 
     def too_slow(*_):
         raise TooSlow
@@ -71,26 +73,39 @@ def read(path):
         return dict(map(json.loads, report))
 
 
+def run_quietly(module, folder):
+    os.chdir(folder)
+    with open("output", "w") as output, open("report", "a") as report:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+        run_module(f"test.test_{module}", report, read("report"))
+
+
 def results(module):
+    """After a crash, another process carries on with the next test."""
     with tempfile.TemporaryDirectory() as folder:
-        path, count = os.path.join(folder, "report"), -1
-        command = [sys.executable, os.path.abspath(__file__), "--report-to", path, module]
-        while (child := subprocess.run(command, cwd=folder, capture_output=True, text=True)).returncode:
-            if count == (count := len(read(path))):
-                sys.exit(f"test_{module} cannot be run:\n{child.stderr}")
-        return read(path)
+        count = 0
+        while True:
+            child = multiprocessing.get_context("fork").Process(target=run_quietly, args=(module, folder))
+            child.start()
+            child.join()
+            outcomes = read(os.path.join(folder, "report"))
+            if not child.exitcode:
+                return outcomes
+            if len(outcomes) == count:
+                with open(os.path.join(folder, "output")) as output:
+                    sys.exit(f"test_{module} cannot be run:\n{output.read()}")
+            count = len(outcomes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modules", nargs="*", help="such as `generators`; by default, all the language tests")
     parser.add_argument("-v", "--verbose", action="store_true", help="list the tests that fail")
-    parser.add_argument("--report-to", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.report_to:
-        with open(options.report_to, "a") as report:
-            run_module(f"test.test_{options.modules[0]}", report, read(options.report_to))
-        return
+    if unknown := [module for module in options.modules or ["grammar"] if not exists(module)]:
+        parser.error(f"this Python has no test.test_{unknown[0]}")
+    gc.freeze()  # many tests collect garbage, and would walk all of torch each time
     passed = total = 0
     for module in options.modules or filter(exists, MODULES.split()):
         outcomes = results(module)
