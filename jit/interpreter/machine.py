@@ -196,6 +196,8 @@ class Machine:
                 if error is not None and not self._unwind(frame, error):
                     frame.stack.clear()
                     frame.variables.clear()
+                    if frame.caller is not None:
+                        frame.caller.reraising = error  # its context is settled
                     raise error
                 error = None  # or it would outlive the program's handler
                 try:

@@ -35,6 +35,24 @@ def exceptions_chain_and_finally_runs():
 
 
 @program
+def cleared_context_stays_cleared():
+    def fail():
+        error = KeyError()
+        try:
+            raise error
+        finally:
+            error.__context__ = None
+
+    try:
+        raise ValueError
+    except ValueError:
+        try:
+            fail()
+        except KeyError as error:
+            return error.__context__
+
+
+@program
 def exception_groups():
     log = []
     try:

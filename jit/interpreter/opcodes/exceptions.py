@@ -44,6 +44,7 @@ def raise_varargs(f: Frame, i: Instruction) -> None:
         raise Abort(f"the program raises {type(error).__name__}")
     for cause in causes:
         m.write_field(error, _CAUSE, None if cause is None else _instance(m, cause, "exception causes"))
+    f.reraising = None
     if m.handled_exception() not in (None, error):
         error.__context__ = None  # the main loop links it anew
     raise error
