@@ -225,7 +225,7 @@ def _derives(m: Machine, cls: Any, base: type) -> bool:
 def _is_of_class(m: Machine, value: Any, expected: type) -> bool:
     if _derives(m, m.type_of(value), expected):
         return True
-    is_disguised = m.lookup(type(value), "__class__") is not _CLASS
+    is_disguised = m.lookup(type(value), "__class__") is not _CLASS or m.override(value, "__getattribute__")
     claimed = attributes.find(m, value, "__class__") if is_disguised else None
     return isinstance(claimed, type) and _derives(m, claimed, expected)
 
@@ -234,6 +234,13 @@ _CLASS = object.__dict__["__class__"]
 lookaside(isinstance, arity=TWO)(functools.partial(_checks_class, isinstance, "__instancecheck__"))
 lookaside(issubclass, arity=TWO)(functools.partial(_checks_class, issubclass, "__subclasscheck__"))
 lookaside(type.__instancecheck__, arity=TWO)(lambda m, cls, value: cls in mro(m.type_of(value)))
+
+
+@lookaside(abc.ABCMeta.__instancecheck__, arity=TWO)
+def _abstract_instance_check(m: Machine, cls: Any, value: Any) -> bool:
+    if m.class_entry(cls, "_is_protocol") is True:  # its hook looks for the `abc` module among its callers
+        return abc.ABCMeta.__instancecheck__(cls, value)
+    return _is_of_class(m, value, cls)
 
 
 @lookaside(builtins.__build_class__)
@@ -293,7 +300,8 @@ def _evaluates(
     if globals_ is None:
         globals_, locals_ = _frame(m).globals, _locals(m) if locals_ is None else locals_
     if isinstance(source, (str, bytes)):
-        source = _compile(m, source.lstrip() if fn is eval else source, "<string>", fn.__name__)
+        blanks: Any = " \t" if isinstance(source, str) else b" \t"
+        source = _compile(m, source.lstrip(blanks) if fn is eval else source, "<string>", fn.__name__)
     return m.call_native(fn, (source, globals_, locals_), kwargs)
 
 

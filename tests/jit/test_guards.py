@@ -15,6 +15,7 @@ import re
 import sys
 import threading
 import types
+import typing
 import warnings
 import weakref
 from functools import partial
@@ -380,6 +381,19 @@ def test_class_registered_with_an_abstract_base(jit):
 
     box = types.SimpleNamespace()
     return between(jit(lambda x: x + isinstance(box, Marked)), partial(Marked.register, type(box)))
+
+
+@pytest.mark.xfail(
+    sys.version_info >= (3, 13), reason="`inspect` makes weak references", raises=sferic.UnsupportedError
+)
+@traces
+def test_protocol(jit):
+    @typing.runtime_checkable
+    class Sized(typing.Protocol):
+        size: int
+
+    box = Box()
+    return between(jit(lambda x: x + isinstance(box, Sized)), partial(setattr, box, "size", 1))
 
 
 @traces

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import operator
 import types
 import typing
@@ -80,15 +81,17 @@ def _with_type_parameters(m: Machine, fn: Any, parameters: Any) -> Any:
     return fn
 
 
+_type_variable: Any = functools.partial(typing.TypeVar, infer_variance=True)  # type: ignore[call-arg]
+
 _INTRINSICS: dict[str, Any] = {
     "STOPITERATION_ERROR": lambda m, error: error,  # the real generator that drives the frame converts it
     "ASYNC_GEN_WRAP": lambda m, value: AsyncYield(value),
     "UNARY_POSITIVE": lambda m, value: operations.unary(m, operator.pos, "__pos__", value),
     "LIST_TO_TUPLE": lambda m, items: tuple(items),
     "PREP_RERAISE_STAR": lambda m, original, raised: prepare_reraise(m, None, original, raised),
-    "TYPEVAR": lambda m, name: typing.TypeVar(name, infer_variance=True),  # type: ignore[call-arg]
-    "TYPEVAR_WITH_BOUND": lambda m, name, bound: typing.TypeVar(name, bound=m.invoke(bound)),
-    "TYPEVAR_WITH_CONSTRAINTS": lambda m, name, options: typing.TypeVar(name, *m.invoke(options)),
+    "TYPEVAR": lambda m, name: _type_variable(name),
+    "TYPEVAR_WITH_BOUND": lambda m, name, bound: _type_variable(name, bound=m.invoke(bound)),
+    "TYPEVAR_WITH_CONSTRAINTS": lambda m, name, options: _type_variable(name, *m.invoke(options)),
     "PARAMSPEC": lambda m, name: typing.ParamSpec(name),
     "TYPEVARTUPLE": lambda m, name: typing.TypeVarTuple(name),
     "SUBSCRIPT_GENERIC": lambda m, parameters: typing.Generic.__class_getitem__(parameters),
