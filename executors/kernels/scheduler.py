@@ -29,6 +29,7 @@ from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
 
 _MOST_COMPANIONS = 8
+_MOST_RECOMPUTED = 48  # prims
 _NEGLIGIBLE_WORK = 2**12
 
 
@@ -71,12 +72,19 @@ class _KernelPlanner:
                 return self._attempt([anchor])
             except Cut as cut:
                 cuts = set(self._dataflow.sources(anchor) if anchor in cut.tensors else cut.tensors)
+                cuts.update(*map(self._long_chains_into, cuts))
             except TooLarge:
                 distances = self._dataflow.distances(anchor)
                 reach = max(far for tensor, far in distances.items() if tensor not in self._in_memory)
                 cuts = {tensor for tensor, far in distances.items() if far > reach // 2}
             assert not cuts <= self._in_memory, f"cannot schedule {self._dataflow.producer[anchor]}"
             self._in_memory |= cuts
+
+    def _long_chains_into(self, tensor: TensorProxy) -> list[TensorProxy]:
+        """What a reduction reads, if so much lies behind it that each kernel should not compute it anew."""
+        is_reduction = isinstance(self._dataflow.producer[tensor].sym.fn, prims.Reduction)
+        is_long = len(self._dataflow.ancestors[tensor]) > _MOST_RECOMPUTED
+        return self._dataflow.sources(tensor) if is_reduction and is_long else []
 
     def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
         elements = Elements(self._dataflow, self._in_memory)
