@@ -33,7 +33,8 @@ _collected: contextvars.ContextVar[list[BoundSymbol] | None] = contextvars.Conte
 @contextmanager
 def collect() -> Iterator[list[BoundSymbol]]:
     """Gather the bound symbols of the prims that are called inside the block."""
-    token = _collected.set(bound_symbols := [])
+    bound_symbols: list[BoundSymbol] = []
+    token = _collected.set(bound_symbols)
     try:
         yield bound_symbols
     finally:

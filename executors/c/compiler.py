@@ -49,7 +49,7 @@ class Compiler:
             library = ctypes.CDLL(str(path))
         except OSError as error:
             raise CompilerError(f"a kernel could not be built and loaded: {error}") from error
-        (ctypes.c_void_p * 3).in_dll(library, "openmp")[:] = _openmp_functions()
+        (ctypes.c_void_p * 3).in_dll(library, "openmp")[:] = [*_openmp_functions()]
         return library
 
     def _build(self, text: str, path: Path) -> None:

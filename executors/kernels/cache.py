@@ -46,5 +46,5 @@ def _temporary(instead_of: Path, reason: str) -> Path:
         stacklevel=2,
     )
     folder, owner = tempfile.mkdtemp(prefix="sferic-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return Path(folder)

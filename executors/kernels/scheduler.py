@@ -156,13 +156,14 @@ def _store_on_the_way(tensor: TensorProxy, elements: Elements, pieces: list[Piec
 
 def _wastefully_repeated(nest: Nest) -> list[Expr]:
     """Expensive values that are broadcast, and so would be computed many times over."""
-    blocks = [(nest.rows, nest.body), *((nest.rows * loop.length, loop.body) for loop in nest.loops)]
+    blocks: list[tuple[int, Sequence[object]]] = [
+        (nest.rows, nest.body),
+        *((nest.rows * loop.length, loop.body) for loop in nest.loops),
+    ]
     return [
         expr
         for runs, body in blocks
         for expr in body[::-1]
-        if isinstance(expr, Expr)
-        and expr.op in EXPENSIVE
-        and runs > _NEGLIGIBLE_WORK + 3 * iterations(expr.free)
-        if expr.free
+        if isinstance(expr, Expr) and expr.op in EXPENSIVE and expr.free
+        if runs > _NEGLIGIBLE_WORK + 3 * iterations(expr.free)
     ]
