@@ -39,7 +39,7 @@ class Int8Weight(torch.Tensor):
 
 def quantize(weight):
     scale = weight.abs().amax(dim=1, keepdim=True) / 127
-    return Int8Weight((weight / scale).round().to(torch.int8), scale)
+    return Int8Weight((weight / scale).round().clamp(-127, 127).to(torch.int8), scale)
 
 
 def main():

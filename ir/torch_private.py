@@ -187,3 +187,21 @@ def hidden_from_dynamo(fn: Any) -> bool:
 def context_class(function: Any) -> type:
     """The class of the `ctx` of an autograd.Function."""
     return function._backward_cls
+
+
+IS_ANOTHER_COMPILERS_TENSOR = (
+    torch._is_functional_tensor,
+    _C._functorch.is_functorch_wrapped_tensor,
+    _C._functorch.is_legacy_batchedtensor,
+    _C._functorch.is_batchedtensor,
+)
+
+
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, such as those of an enclosing checkpoint, must not see stand-ins."""
+    was_tracing = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

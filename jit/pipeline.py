@@ -39,7 +39,7 @@ class Compiled:
 def compile_traces(traced: Traced, options: Options) -> Compiled:
     traces = [traced.computation]
     if traced.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
-        traces.append(flatten_subclasses(traces[0], [p for p in traced.loaded if isinstance(p, TensorProxy)]))
+        traces.append(flatten_subclasses(traces[0], traced.loaded))
     # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
     uses_autograd = traced.needs_autograd or (traced.backward is not None and bool(options.transforms))
     if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):

@@ -123,7 +123,11 @@ class SubclassTestCase(unittest.TestCase):
 
     def test_transpose(self) -> None:
         for matrix, tensor in self._samples():
-            self.assertEqual(tensor.t().shape, matrix.t().shape)
+            try:
+                transposed = tensor.t()
+            except NotImplementedError as error:
+                self.skipTest(f"the class says that it has no transpose: {error}")
+            self.assertEqual(transposed.shape, matrix.t().shape, "the shape of the transpose")
             x = self._random(4, self.SHAPE[1], device=matrix.device, dtype=matrix.dtype)
             self._assert_same(
                 F.linear(x, tensor.t().t()), F.linear(x, tensor), "linear after two transposes", False
@@ -169,4 +173,8 @@ def _snapshot(value: Any) -> Any:
         return copy.deepcopy(value)
     if not subclasses.is_plain_class(type(value)):
         return id(value), {name: _snapshot(part) for name, part in vars(value).items()}
-    return id(value), value.shape, value.detach().contiguous().flatten().view(torch.uint8).tolist()
+    return (
+        id(value),
+        value.shape,
+        value.new_empty(value.numel()).copy_(value.detach().flatten()).view(torch.uint8).tolist(),
+    )

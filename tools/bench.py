@@ -5,6 +5,7 @@ order, and each figure is the median of its turns. Both compilers start with emp
 """
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -26,6 +27,7 @@ CONTENDERS = {
     "torch.compile": torch.compile,
     "sferic": lambda fn: sferic.jit(fn, strict=True),
 }
+UNQUANTIZED = "unquantized eager"
 SECONDS_PER_TURN = 0.02
 
 
@@ -61,8 +63,26 @@ def prepare(workload, options):
     """For each contender, a function that does the work once and returns what is to be checked."""
     torch.manual_seed(0)
     torch.set_grad_enabled(workload.needs_grad)
-    fn, args = workload.build(options.device, getattr(torch, options.dtype))
-    return {name: (lambda wrapped=wrap(fn): wrapped(*args)) for name, wrap in CONTENDERS.items()}  # noqa: B008
+    fn, args, *unquantized = workload.build(options.device, getattr(torch, options.dtype))
+    run = functools.partial(forward_and_backward(fn, args) if workload.needs_grad else forward, args=args)
+    runnables = {name: wrap(fn) for name, wrap in CONTENDERS.items()} | dict(zip([UNQUANTIZED], unquantized))
+    return {name: functools.partial(run, runnable) for name, runnable in runnables.items()}
+
+
+def forward(fn, args):
+    return fn(*args)
+
+
+def forward_and_backward(fn, args):
+    learned = [t for t in (fn.parameters() if isinstance(fn, torch.nn.Module) else args) if t.requires_grad]
+    with torch.no_grad():
+        seed = torch.randn_like(fn(*args))
+
+    def run(fn, args):
+        result = fn(*args)
+        return result.detach(), *torch.autograd.grad(result, learned, seed)
+
+    return run
 
 
 def check(name, result, expected, tolerance):
@@ -80,7 +100,8 @@ def measure(workload, options):
     tolerance = workload.tolerance if options.dtype == "float32" else 5e-2
     for name, call in calls.items():
         first_call[name] = seconds_per_call(call, options.device)
-        check(name, call(), calls["eager"](), tolerance)
+        if name != UNQUANTIZED:
+            check(name, call(), calls["eager"](), tolerance)
     batch = {
         name: max(1, int(SECONDS_PER_TURN / seconds_per_call(c, options.device, 2)))
         for name, c in calls.items()
@@ -123,6 +144,7 @@ def print_group(group, results):
     print("| first call, s (torch.compile / Sferic) | peak MB (eager / torch.compile / Sferic) |")
     print("| --- " * 8 + "|")
     for name, row in results.items():
+        row = {contender: row[contender] for contender in CONTENDERS}
         eager, peer, ours = row.values()
         cells = [
             name,
@@ -137,9 +159,15 @@ def print_group(group, results):
         for peer in ("eager", "torch.compile")
     ]
     print(f"| geometric mean | | | | {means[0]:.2f}x | {means[1]:.2f}x | | |", flush=True)
+    for name, row in results.items():
+        if UNQUANTIZED in row:
+            seconds = row[UNQUANTIZED]["seconds"]
+            print(f"\n{name}: the unquantized model takes {seconds * 1e3:.3g} ms in eager, ", end="")
+            print(f"{seconds / row['sferic']['seconds']:.2f}x Sferic's time", flush=True)
 
 
 def main():
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "-k", nargs="*", default=[""], help="only workloads whose name or group contains one of these"

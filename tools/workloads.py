@@ -1,5 +1,6 @@
 """What the benchmark runs. Each workload builds a function and its arguments on a device."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -14,7 +15,7 @@ ROWS, WIDTH = 1536, 1280
 class Workload:
     name: str
     group: str
-    build: Callable  # (device, dtype) -> (fn, args)
+    build: Callable  # (device, dtype) -> (fn, args), and for a quantized model also its unquantized twin
     tolerance: float = 1e-4
     needs_grad: bool = False
 
@@ -120,14 +121,61 @@ def narrow_llama(device, dtype):
     return Logits(llama(32, 12).to(device, dtype).eval(), use_cache=False), (_tokens(1, 1, device),)
 
 
+def int8_llama(tokens):
+    def build(device, dtype):
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        model = llama(1024, 4).to(device, dtype).eval()
+        unquantized = Logits(copy.deepcopy(model), use_cache=False)
+        quantize_(model, Int8WeightOnlyConfig())
+        return Logits(model, use_cache=False), (_tokens(1, tokens, device),), unquantized
+
+    return build
+
+
+class Loss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids, labels=ids, use_cache=False).loss
+
+
+def llama_training(device, dtype, width=256, layers=4, tokens=(4, 128), vocabulary=8000):
+    model = llama(width, layers, vocabulary).to(device, dtype).train()
+    return Loss(model), (torch.randint(vocabulary, tokens, device=device),)
+
+
+def _kernel_with_gradients(fn):
+    def build(device, dtype):
+        args = kernel_arguments(device, dtype)[fn]()
+        learned = 1 if fn is rotary else len(args)
+        return fn, [arg.requires_grad_(arg.is_floating_point() and i < learned) for i, arg in enumerate(args)]
+
+    return build
+
+
 def two_operations(device, dtype):
     return (lambda a, b: a * 2 + b), tuple(torch.randn(2, 8, 8, device=device, dtype=dtype))
 
 
 WORKLOADS = [
     *(Workload(fn.__name__, "fused kernels, forward", _kernel(fn)) for fn in KERNELS),
+    *(
+        Workload(
+            f"{fn.__name__}_backward",
+            "fused kernels, forward and backward",
+            _kernel_with_gradients(fn),
+            needs_grad=True,
+        )
+        for fn in KERNELS
+    ),
     Workload("gpt2", "models", gpt2, tolerance=1e-3),
     Workload("bert", "models", bert, tolerance=1e-3),
+    Workload("llama_training", "models", llama_training, needs_grad=True),
+    Workload("int8_llama_1_token", "int8 weights", int8_llama(1), tolerance=1e-3),
+    Workload("int8_llama_8_tokens", "int8 weights", int8_llama(8), tolerance=1e-3),
     Workload("two_operations", "cost of a call", two_operations),
     Workload("narrow_llama", "cost of a call", narrow_llama),
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
+from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.proxies import Proxy, SubclassTensorProxy
 from sferic.ir.subclasses import CTOR, INNER
 from sferic.ir.symbols import BoundSymbol, Level
@@ -34,8 +35,12 @@ def flattened(bound_symbols: Iterable[BoundSymbol]) -> Iterator[BoundSymbol]:
 
 
 def flatten_subclasses(trace: Trace, inputs: Sequence[Proxy]) -> Trace:
-    """`inputs` are the trace's plain arguments and the inner tensors of the others."""
+    """`inputs` are the plain tensors, inner ones included, and then the subclasses that hold some of them.
+
+    The subclasses stay arguments only if one of them is returned, alone or inside another.
+    """
     body = list(flattened(trace.bound_symbols))
-    return dataclasses.replace(
-        trace, args=tuple(inputs), bound_symbols=body, origin="Made by flattening subclasses"
-    )
+    used = {proxy for bound in live_bound_symbols(body) for proxy in bound.operands}
+    plain = tuple(proxy for proxy in inputs if type(proxy) is not SubclassTensorProxy)
+    args = plain if used.isdisjoint(inputs[len(plain) :]) else tuple(inputs)
+    return dataclasses.replace(trace, args=args, bound_symbols=body, origin="Made by flattening subclasses")

@@ -25,7 +25,8 @@ def verify(trace: Trace) -> None:
         raise InvalidTraceError(f"invalid trace ({trace.origin}): {error}") from None
 
 
-def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy]) -> None:
+def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_nested: bool = False) -> None:
+    """Among subsymbols, a subclass's inner tensors are at hand without being fetched."""
     deleted: set[Proxy] = set()
     for bound in bound_symbols:
         for proxy in bound.operands:
@@ -41,9 +42,9 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy]) -> 
             _verify_prim(bound, bound.sym.fn)
         if bound.subsymbols:
             inside = set(with_inner(bound.operands))
-            _verify_block(bound.subsymbols, inside)
+            _verify_block(bound.subsymbols, inside, is_nested=True)
             _require(inside.issuperset(bound.results), bound, "has a result that its subsymbols do not make")
-        defined.update(bound.results)
+        defined.update(with_inner(bound.results) if is_nested else bound.results)
         if bound.sym is DELETE:
             deleted.update(bound.operands)
 

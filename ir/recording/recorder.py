@@ -65,7 +65,7 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with _FunctionMode(self), _DispatchMode(self):
+            with torch_private.no_saved_tensor_hooks(), _FunctionMode(self), _DispatchMode(self):
                 yield
         finally:
             with self.unrecorded():

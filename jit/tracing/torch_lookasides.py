@@ -66,6 +66,9 @@ def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) ->
         return m.recorder.tensors.visible(torch_private.correct_aliasing()(func, args, kwargs, out))
 
 
+# Libraries ask these to learn whether another compiler is tracing. A stand-in must pass for a real tensor.
+lookaside(*torch_private.IS_ANOTHER_COMPILERS_TENSOR)(lambda m, tensor: False)
+
 # The tracer's own mode must stay on, so both of these turn off subclasses' handlers alone.
 lookaside(torch_private.no_torch_function, torch_private.no_subclass_function)(
     lambda m: torch_private.no_subclass_function()
