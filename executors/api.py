@@ -15,6 +15,7 @@ from sferic.ir.operators import canonical_function
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.symbols import BoundSymbol, Symbol, composite
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 
@@ -33,6 +34,10 @@ class Executor:
         if not isinstance(name, str) or not name:
             raise TypeError(f"an executor's name must be a non-empty string, got {name!r}")
         self.name = name
+
+    def prepare(self, trace: Trace) -> Trace:
+        """Called with the whole trace before anything in it is claimed. The result must compute the same."""
+        return trace
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
         """The bound symbol that takes the place of `bound`, or None to leave it to others."""
@@ -155,9 +160,9 @@ class FusionExecutor(Executor):
     """Runs regions of operations at once. Subclass it, and define `can_fuse` and `fuse`."""
 
     def can_fuse(self, bound: BoundSymbol) -> bool:
-        """Whether the operation may be part of a region. If a call is refused, its ATen operators are offered.
+        """Whether the operation may be part of a region.
 
-        `sferic.ir.decompose` gives the prims of an ATen operator.
+        If a call is refused, its ATen operators are offered. `sferic.ir.decompose` gives their prims.
         """
         raise NotImplementedError(f"{type(self).__name__} must define can_fuse")
 

@@ -14,6 +14,8 @@ from sferic.ir.trace import RETURN, Trace
 def claim(trace: Trace, executors: Sequence[Executor]) -> Trace:
     """`executors` ends with one that takes anything."""
     *choosy, last_resort = executors
+    for executor in choosy:
+        trace = executor.prepare(trace)
     assignments: list[Assignment] = []
     for bound in trace.bound_symbols:
         is_offered = bound.sym is not RETURN and not bound.differentiable

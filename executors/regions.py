@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sferic.executors.api import FusionExecutor, Region
-from sferic.ir.proxies import Proxy
+from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import RETURN
 
@@ -96,7 +96,8 @@ class _Planner:
         for operand in bound.operands:
             if not all(map(fuser.can_fuse, self._views_to(operand))):
                 self._demand(operand)
-        for operand in bound.operands:
+        # If not all operands can join, the largest have most to gain.
+        for operand in sorted(bound.operands, key=lambda p: -p.numel() if isinstance(p, TensorProxy) else 0):
             other = self._group_of.get(self._base(operand))
             if other is None or other is group:
                 continue

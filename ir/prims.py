@@ -222,6 +222,14 @@ gather = Prim(
 """`torch.gather`, raising `error` for an index out of range."""
 
 
+product = Prim(
+    "product",
+    lambda x, weight: _new((x.shape[0], weight.shape[0]), _common_dtype([x, weight]), x.device),
+    lambda x, weight: x @ weight.t(),
+)
+"""Each row of a contiguous matrix `x`, times each row of `weight`."""
+
+
 class Reduction(Prim):
     """Combines the elements along `dims` with an elementwise prim. Those dimensions keep size 1."""
 

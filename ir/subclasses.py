@@ -95,7 +95,8 @@ def checked_parts(wrapper: Any, flattened: Any) -> tuple[dict[str, torch.Tensor]
             known = [key for key, value in vars(wrapper).items() if isinstance(value, torch.Tensor)]
             came = type(getattr(wrapper, name)).__name__ if hasattr(wrapper, name) else "no such attribute"
             raise BrokenSubclassError(
-                f"{method} names the attribute {name!r}: expected a tensor, got {came} (its tensors are {known})"
+                f"{method} names the attribute {name!r}: expected a tensor, got {came}"
+                f" (its tensors are {known})"
             )
     return {name: getattr(wrapper, name) for name in flattened[0]}, flattened[1]
 

@@ -144,10 +144,10 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 no_autocast = _C._DisableAutocast
 
 
-def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, Any]:
     """The shape, dtype and device of the gradient that a node expects for one of its forward results."""
     expected = node._input_metadata[slot]
-    return tuple(expected.shape), expected.dtype, getattr(expected, "device", None)
+    return tuple(expected.shape), expected.dtype, getattr(expected, "device", None)  # new in later releases
 
 
 def sequence_number(node: Any) -> int:

@@ -97,7 +97,8 @@ class Program:
         self._bound_symbols = [bound for _, bound in lines]
         source = "".join(f"{line}\n" for line, _ in lines)
         if consumes_arguments:
-            source += "    yield  # never reached: a generator, unlike a call, holds the only reference to its arguments\n"
+            # Never reached. A generator, unlike a call, can hold the only reference to its arguments.
+            source += "    yield\n"
         filename = f"<sferic {trace.name} {next(_serial_numbers)}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         defined: dict[str, Any] = {}

@@ -51,7 +51,7 @@ class Entry(Guarded):
         self._input_count, self._tensor_count = len(final.args), len(traced.loaded)
         self._generators = randomness.generators_used(final.bound_symbols)
         self._saved_inputs, self._can_take_back = _inputs_to_save(final, traced.catches_operator_errors)
-        self.training = compiled.training and Training(compiled.training, self._generators)
+        self.training = None if compiled.training is None else Training(compiled.training, self._generators)
         if traced.has_subclasses:
             self._compute = _without_handlers(self._compute)
 
@@ -59,7 +59,7 @@ class Entry(Guarded):
         """`loaded` comes from the prologue. GuardExit and RunEagerly leave no trace of the attempt."""
         random_state = randomness.save(self._generators) if self._generators else ()
         saved = [(loaded[i], _copy(loaded[i])) for i in self._saved_inputs] if self._saved_inputs else ()
-        call = self.training and self.training.begin(loaded[: self._tensor_count])
+        call = None if self.training is None else self.training.begin(loaded[: self._tensor_count])
         try:
             output = self._compute(*loaded[: self._input_count])
         except GuardExit:

@@ -75,9 +75,7 @@ def explain(jitted: Any) -> Explanation:
     """Who ran what in the last compiled call, why each compilation happened, and why any call ran eagerly."""
     function = _function(jitted)
     counts = function.stats
-    lines = [
-        f"{counts.compiles} compiled, {counts.hits} cache hits, {len(counts.fallbacks)} reasons to run eagerly"
-    ]
+    lines = [f"{counts.compiles} compiled, {counts.hits} cache hits, {len(counts.fallbacks)} fallbacks"]
     for number, compilation in enumerate(function.compilations, 1):
         times = (
             f"{compilation.tracing_seconds:.2f} s to trace, {compilation.optimizing_seconds:.2f} s to compile"
@@ -104,6 +102,7 @@ def _who_ran_what(traces: list[Trace], verb: str) -> list[str]:
         lines += [f"  {count:4} x {name}" for name, count in operations.most_common()]
     if tracked := sum(bound.differentiable for bound in bound_symbols):
         lines.append(
-            f"{tracked} operations stay with torch's autograd, because of a transform or a write to an input that needs gradients"
+            f"{tracked} operations stay with torch's autograd, "
+            "because of a transform or a write to an input that needs gradients"
         )
     return lines

@@ -44,7 +44,8 @@ def compile_traces(traced: Traced, options: Options) -> Compiled:
     uses_autograd = traced.needs_autograd or (traced.backward is not None and bool(options.transforms))
     if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):
         raise UnsupportedError(
-            "transforms cannot be applied to a call that needs gradients through a subclass, a custom function or a backward pass of its own"
+            "transforms cannot be applied to a call that needs gradients through a subclass, "
+            "a custom function or a backward pass of its own"
         )
     for transform in options.transforms:
         traces.append(_transformed(traces[-1], transform, uses_autograd))

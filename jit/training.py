@@ -215,7 +215,7 @@ def _recreate(kind: type[Exception], message: str) -> Exception:
 
 
 class _Replay(Function):
-    """The detour for gradients that a backward trace cannot take: for a second derivative, or of another class.
+    """The detour for a second derivative, and for gradients of a class that was not traced.
 
     It runs the interpreted trace again under torch's autograd, and differentiates that.
     """
@@ -240,20 +240,21 @@ def _differentiate_again(call: _Call, gradients: Sequence[Any]) -> Sequence[Any]
     training, plan = call.training, call.training.plan
     if plan.replay is None or any(plan.number[source] >= len(call.inputs) for source in training.sources):
         raise UnsupportedError(
-            "this jitted function supports neither create_graph=True nor gradients of an unexpected tensor class, "
+            "this jitted function supports neither create_graph=True nor gradients of another class, "
             "because it cannot be run again without repeating an effect; call it without sferic.jit"
         )
     inputs, create_graph = list(call.inputs), torch.is_grad_enabled()
     for i, tensor in enumerate(inputs):
         if i not in call.before_writes and torch_private.version(tensor) != call.versions[i]:
             raise RuntimeError(
-                "an input of a jitted function that is needed for gradient computation has been modified by an inplace operation"
+                "an input of a jitted function that is needed for gradient computation "
+                "has been modified by an inplace operation"
             )
     current = randomness.save(training.generators)
     randomness.restore(call.random_state)
     try:
         with torch.enable_grad(), torch_private.no_autocast():
-            # Views keep apart inputs that were computed from each other, and leave their hooks to the real graph.
+            # Views keep apart inputs that were computed from each other, and do not run their hooks.
             for i in (
                 plan.number[proxy] for proxy in plan.replay.args if not isinstance(proxy, SubclassTensorProxy)
             ):

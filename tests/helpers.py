@@ -43,7 +43,7 @@ def assert_same(got, expected, **tolerance):
 
 
 def check(fn, make_args, executors=None, calls=3, **tolerance):
-    """Compare results and mutated arguments with eager on new values each call. Returns the jitted function."""
+    """Compare results and mutated arguments with eager, on new values each call. Returns the jitted one."""
     jitted = sferic.jit(fn, executors=executors, strict=True)
     for seed in range(calls):
         torch.manual_seed(seed)

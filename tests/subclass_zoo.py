@@ -49,7 +49,7 @@ class ScaleTensorSubclass(torch.Tensor):
 
 
 class PackedInt4(torch.Tensor):
-    """Two codes in each byte and a scale for each group. The halves of a row are side by side, or interleaved."""
+    """Two codes in each byte, from neighbours or from a row's two halves, and a scale for each group."""
 
     def __new__(cls, packed, scales, interleaved):
         shape = packed.shape[0], 2 * packed.shape[1]

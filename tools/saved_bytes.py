@@ -4,7 +4,7 @@ import torch
 
 
 def saved_activation_bytes(forward, inputs):
-    """The bytes of the distinct storages that autograd is given, those of `inputs` left out; and the result."""
+    """The bytes of the storages that autograd saves, without those of `inputs`; and the result."""
     storages = {}
 
     def note(tensor):

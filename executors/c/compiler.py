@@ -30,8 +30,8 @@ class CompilerError(Exception):
 
 
 @functools.cache
-def prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text()
+def header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Compiler:
     identity: str  # its predefined macros, which name its version and the processor's features
 
     def load(self, source: str, folder: Path) -> ctypes.CDLL:
-        text = f"{prelude()}\n{source}"
+        text = f"{header('prelude.h')}\n{source}"
         key = hashlib.sha256(repr((text, self.command, self.identity)).encode()).hexdigest()[:32]
         path = folder / f"{key}.so"
         try:

@@ -14,15 +14,17 @@ from typing import Any
 import torch
 
 from sferic.executors.c import expressions
+from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
-from sferic.executors.kernels.index import Var, iterations
+from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, without_reuse
 from sferic.executors.kernels.text import Lines, format_index, identity, unflatten
 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
 _ELEMENTWISE_TILE = 2048
 _COLUMN_TILE = 128
+_TILE_ROWS = 4  # as in product.h
 _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 _WORK_PER_THREAD = 2**15  # cheap operations on elements; fewer are not worth waking a thread for
 
@@ -36,17 +38,26 @@ def emit(kernel: Kernel) -> str:
     with lines.indented(f"NOT_INLINE int compute({', '.join(pointers)}, i64 part, i64 parts) {{", "}"):
         lines.add("int error = 0;", *["i64 zero = unknown_zero;"] * bool(kernel.errors))
         for nest in kernel.nests:
-            (_ByColumns if _runs_by_columns(nest) else _ByRows)(kernel, nest, lines).emit()
+            emitter = _ByTiles if kernel.product else _ByColumns if _runs_by_columns(nest) else _ByRows
+            emitter(kernel, nest, lines).emit()
         lines.add("return error;")
     lines.add("")
     with lines.indented("static int compute_part(void *const *t, i64 part, i64 parts) {", "}"):
         lines.add(f"return compute({''.join(f't[{i}], ' for i in range(len(names)))}part, parts);")
     lines.add("")
     with lines.indented(f"int kernel({''.join(f'void *{n}, ' for n in names.values())}int threads) {{", "}"):
-        most_threads = min(1024, max(1, sum(map(_work, kernel.nests)) // _WORK_PER_THREAD))
+        most_threads = min(
+            1024,
+            max(
+                1,
+                sum(map(_work, kernel.nests))
+                * (kernel.product.rows if kernel.product else 1)
+                // _WORK_PER_THREAD,
+            ),
+        )
         lines.add(f"void *const tensors[] = {{{', '.join(names.values())}}};")
         lines.add(f"return run(compute_part, tensors, threads, {most_threads});")
-    return str(lines)
+    return (header("product.h") + "\n" if kernel.product else "") + str(lines)
 
 
 def _work(nest: Nest) -> int:
@@ -166,11 +177,14 @@ class _NestEmitter:
 class _ByRows(_NestEmitter):
     def emit(self) -> None:
         with self.tasks(self.nest.outer):
-            for statement in self.nest.body:
-                if isinstance(statement, Loop):
-                    self._loop(statement)
-                else:
-                    self.statement(statement)
+            self.row()
+
+    def row(self) -> None:
+        for statement in self.nest.body:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            else:
+                self.statement(statement)
 
     def _loop(self, loop: Loop) -> None:
         for kept in loop.keeps:
@@ -210,6 +224,45 @@ class _ByRows(_NestEmitter):
         self.lines.add(
             *(f"{self.variable(kept, 'row')}[{position}] = {self.name(kept)};" for kept in loop.keeps)
         )
+
+
+class _ByTiles(_ByRows):
+    """Computes a few rows of a product's weight into a buffer that stays in the cache, and multiplies."""
+
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines) -> None:
+        super().__init__(kernel, nest, lines)
+        self._kernel = kernel
+
+    def emit(self) -> None:
+        product, names = self._kernel.product, self._tensors
+        assert product is not None
+        columns, length = product.columns, product.length
+        self.lines.add(f"float weights[{_TILE_ROWS} * {length}] __attribute__((aligned(64)));")
+        with self.tasks([Var(-(-columns // _TILE_ROWS), "tile")]):
+            with self.block(f"for (i64 row = 0; row < {_TILE_ROWS}; row++)"):
+                n = f"{_TILE_ROWS} * tile + row"
+                self.lines.add(f"i64 n = {n} < {columns} ? {n} : {columns - 1};")
+                self.lines.add(
+                    *(f"i64 {v.name} = {value};" for v, value in unflatten("n", self.nest.outer, "/"))
+                )
+                self.row()
+            packed = max(
+                self._kernel.inputs, key=lambda t: t.layout.span * t.dtype.itemsize * (t is not product.x)
+            )
+            stride = _TILE_ROWS * (packed.layout.span // columns)
+            self.lines.add(
+                f"multiply_tile({product.rows}, {names[product.x]} + {product.offset}, weights, {length},",
+                f"    out0 + {_TILE_ROWS} * tile, {columns}, {columns} - {_TILE_ROWS} * tile,",
+                f"    {names[packed]} + {stride} * (tile + 1), {stride * packed.dtype.itemsize});",
+            )
+
+    def statement(self, statement: Expr | Store) -> None:
+        if not isinstance(statement, Store):
+            return super().statement(statement)
+        assert self._kernel.product is not None
+        along_row = statement.index.substitute(dict.fromkeys(self.nest.outer, Affine()))
+        position = f"{self._kernel.product.length} * row + {format_index(along_row, self.name)}"
+        self.lines.add(f"weights[{position}] = {self.name(statement.value)};")
 
 
 class _ByColumns(_NestEmitter):

@@ -17,6 +17,7 @@ from sferic.executors.c.emitter import emit
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.scheduler import Limits
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol
 
@@ -28,7 +29,8 @@ _first_failures: dict[Compiler, str] = {}
 
 
 class CExecutor(KernelExecutor):
-    longest_kept_row = 2**13
+    limits = Limits(longest_kept_row=2**13, longest_tiled_row=2**15)
+    most_product_rows = 48
 
     def __init__(self) -> None:
         super().__init__("c")

@@ -120,6 +120,9 @@ def cast(expr: Expr, operand: str) -> str:
         # It has no infinity. Some releases of torch give NaN instead, and others the largest number.
         overflow = torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(target).item()
         return f"round_f8_e4m3fn({operand}, {literal(overflow, target)})"
+    origin = expr.args[0].args[0].dtype if expr.args[0].op == "cast" else source
+    if _is_narrow(target) and target.itemsize == 2 and origin.itemsize == 1:
+        return operand  # every 8-bit number is exact in 16 bits
     if _is_narrow(target):
         return f"round_{dtype_name(target)}({operand})"
     if source.is_floating_point and target.itemsize < 4:

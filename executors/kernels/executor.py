@@ -11,10 +11,13 @@ import torch
 from sferic.executors.api import FusionExecutor, Region, conform
 from sferic.executors.kernels.elements import Dataflow
 from sferic.executors.kernels.form import Kernel
-from sferic.executors.kernels.scheduler import schedule
+from sferic.executors.kernels.scheduler import Limits, schedule
+from sferic.ir import prims
 from sferic.ir.decompositions import decompose
+from sferic.ir.decompositions.products import open_dequantized_products
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, signature
 
 _MOST_NAMES = 4
@@ -43,7 +46,8 @@ class _Step:
 class KernelExecutor(FusionExecutor):
     """A subclass says which prims it can print, and turns a Kernel into a function."""
 
-    longest_kept_row: int
+    limits: Limits
+    most_product_rows: int  # beyond this, a library's product is worth writing the weight out for
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -58,8 +62,8 @@ class KernelExecutor(FusionExecutor):
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         raise NotImplementedError
 
-    def forget_kernels(self) -> None:
-        self._plans.clear()
+    def prepare(self, trace: Trace) -> Trace:
+        return open_dequantized_products(trace)
 
     def can_fuse(self, bound: BoundSymbol) -> bool:
         tensors = [*bound.operands, *bound.results]
@@ -72,6 +76,7 @@ class KernelExecutor(FusionExecutor):
             isinstance(part.output, TensorProxy)
             and self.accepts(part.output)
             and (part.is_view or not part.output.numel() or self.can_print(part))
+            and (part.sym.fn is not prims.product or part.output.shape[0] <= self.most_product_rows)
             for part in parts
         )
 
@@ -90,7 +95,7 @@ class KernelExecutor(FusionExecutor):
             tuple(number[output] for output in region.outputs),
         )
         if key not in self._plans:
-            kernels = schedule(Dataflow(all_prims), leaves(region.outputs), self.longest_kept_row)
+            kernels = schedule(Dataflow(all_prims), leaves(region.outputs), self.limits)
             self._plans[key] = [
                 _Step(self.build(k), [number[t] for t in k.inputs], [number[t] for t in k.outputs])
                 for k in kernels

@@ -128,12 +128,24 @@ class Nest:
             yield from statement.body if isinstance(statement, Loop) else [statement]
 
 
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """The output is `rows` rows of `x` times the `columns` rows that the kernel's one nest "stores"."""
+
+    x: TensorProxy
+    offset: int  # of the first row of `x`
+    rows: int
+    columns: int
+    length: int  # of a row of either
+
+
 @dataclasses.dataclass(eq=False)
 class Kernel:
     inputs: list[TensorProxy]
     outputs: list[TensorProxy]
     nests: list[Nest]
     gathered: frozenset[TensorProxy] = frozenset()  # results of gathers whose indices it checks
+    product: Product | None = None
 
     @property
     def errors(self) -> list[type[Exception]]:

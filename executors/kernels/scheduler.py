@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sferic.executors.kernels.elements import (
     Cut,
@@ -24,6 +25,7 @@ from sferic.executors.kernels.elements import (
 from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
+from sferic.executors.kernels.products import plan_product
 from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
@@ -33,30 +35,41 @@ _MOST_RECOMPUTED = 48  # prims
 _NEGLIGIBLE_WORK = 2**12
 
 
-def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], longest_kept_row: int) -> list[Kernel]:
+class Limits(NamedTuple):
+    """What a back end can hold while it works on a row."""
+
+    longest_kept_row: int  # of values that a later loop reuses
+    longest_tiled_row: int  # of a weight, for a product in tiles
+
+
+def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
     needed, kernels = set(outputs), []
     unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
-        kernel = _KernelPlanner(dataflow, ordered, longest_kept_row).plan()
+        kernel = _KernelPlanner(dataflow, ordered, limits).plan()
         needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
         unchecked -= kernel.gathered
         kernels.append(kernel)
     # Eager raises for a bad index even if nothing reads the elements that were looked up.
-    return schedule(dataflow, [*outputs, *unchecked], longest_kept_row) if unchecked else kernels[::-1]
+    return schedule(dataflow, [*outputs, *unchecked], limits) if unchecked else kernels[::-1]
 
 
 class _KernelPlanner:
-    def __init__(self, dataflow: Dataflow, needed: list[TensorProxy], longest_kept_row: int) -> None:
-        self._dataflow, self._needed, self._longest_kept_row = dataflow, needed, longest_kept_row
-        self._in_memory: set[TensorProxy] = set()
+    def __init__(self, dataflow: Dataflow, needed: list[TensorProxy], limits: Limits) -> None:
+        self._dataflow, self._needed, self._limits = dataflow, needed, limits
+        # A product is a kernel of its own, which reads its first operand again and again.
+        self._products = {t: part for t, part in dataflow.producer.items() if part.sym.fn is prims.product}
+        self._in_memory = set(self._products) - {needed[-1]}
+        if needed[-1] in self._products:
+            self._in_memory.add(dataflow.base(self._products[needed[-1]].args[0]))
 
     def plan(self) -> Kernel:
         anchors = [self._needed[-1]]
         if not anchors[0].numel():
             return Kernel([], anchors, [])
         kernel = self._plan_with_cuts(anchors[0])
-        for tensor in self._needed[-2::-1][:_MOST_COMPANIONS]:
+        for tensor in [] if anchors[0] in self._products else self._needed[-2::-1][:_MOST_COMPANIONS]:
             is_alike = (tensor.shape, tensor.strides) == (anchors[0].shape, anchors[0].strides)
             if is_alike and tensor not in kernel.outputs and tensor not in self._in_memory:
                 try:
@@ -88,6 +101,8 @@ class _KernelPlanner:
 
     def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
         elements = Elements(self._dataflow, self._in_memory)
+        if anchors[0] in self._products:
+            return plan_product(elements, anchors[0], self._limits.longest_tiled_row)
         covered = elements.cover(
             fresh_index(anchors[0].shape), lambda i: [elements.at(a, i) for a in anchors]
         )
@@ -100,7 +115,7 @@ class _KernelPlanner:
                 _store_on_the_way(tensor, elements, pieces)
                 outputs.append(tensor)
 
-        builder = LoopBuilder(self._longest_kept_row)
+        builder = LoopBuilder(self._limits.longest_kept_row)
         nests = builder.nests(pieces)
         for expr in (expr for nest in nests for expr in _wastefully_repeated(nest)):
             raise Cut(elements.origin[builder.source[expr]])

@@ -10,6 +10,7 @@ from typing import Any
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.triton.emitter import LONGEST_BLOCK, emit
 from sferic.executors.triton.expressions import FROM_BYTES, TYPES
 from sferic.ir import prims, torch_private
@@ -25,7 +26,8 @@ def _is_installed() -> bool:
 class TritonExecutor(KernelExecutor):
     """With `on_cpu`, it also takes CPU tensors, and runs their kernels in Triton's slow interpreter."""
 
-    longest_kept_row = LONGEST_BLOCK
+    limits = Limits(longest_kept_row=LONGEST_BLOCK, longest_tiled_row=0)
+    most_product_rows = 16
 
     def __init__(self, on_cpu: bool) -> None:
         super().__init__("triton")

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from typing import Any
 
 import torch
 from torch.autograd import Function
 
 from sferic.ir import torch_private
+from sferic.ir.errors import Abort
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.recorder import Recorder
-from sferic.ir.symbols import Symbol
+from sferic.ir.recording.stand_in import stand_in_for
+from sferic.ir.symbols import Effect, Symbol
 from sferic.ir.tree import leaves
 
+_OWN_ATTRIBUTES = ("set_materialize_grads", "wants_zeros", "result_layouts")
 _CONSTANT = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Tensor, type)
+
+
+class UntraceableBackward(Abort):
+    """A backward has Python effects, or needs values. Tracing starts again, and leaves it as one operation."""
+
+    def __init__(self, function: type) -> None:
+        super().__init__(f"the backward of {function.__name__} cannot be traced")
+        self.function = function
 
 
 def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -48,7 +62,17 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
 
     def run_backward(ctx: Any, *gradients: Any) -> Any:
         name = "backward" if host.attribute(cls, "vjp") is Function.vjp else "vjp"
-        result = host.invoke(host.attribute(cls, name), ctx, *tensors.visible(gradients))
+        if cls in host.opaque_backwards:
+            return _record_opaque_backward(recorder, getattr(cls, name), ctx, gradients)
+        effects, is_after_the_call = host.effect_count(), not recorder.has_values
+        try:
+            result = host.invoke(host.attribute(cls, name), ctx, *tensors.visible(gradients))
+        except Abort:
+            if not is_after_the_call:
+                raise
+            raise UntraceableBackward(cls) from None
+        if is_after_the_call and host.effect_count() != effects:
+            raise UntraceableBackward(cls)
         return tuple(
             _stand_in(recorder, value) for value in (result if isinstance(result, tuple) else [result])
         )
@@ -69,6 +93,42 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
         return recorder.record(symbol, run, host.freeze(args), {})
     recorder.keeps_autograd = False
     return run()
+
+
+def _record_opaque_backward(recorder: Recorder, backward: Any, ctx: Any, gradients: Any) -> Any:
+    kept = {name: value for name, value in vars(ctx).items() if name not in _OWN_ATTRIBUTES}
+    if not all(
+        not isinstance(value, (list, dict)) and all(isinstance(leaf, _CONSTANT) for leaf in leaves(value))
+        for value in kept.values()
+    ):
+        recorder.abort(
+            "a backward that cannot be traced gets an object other than a tensor or a number from ctx"
+        )
+    kept |= {"saved_tensors": ctx.saved_tensors, "needs_input_grad": ctx.needs_input_grad}
+    if recorder.tensors.has_wrappers_in((kept, gradients)):
+        recorder.abort("a backward that cannot be traced is given a tensor subclass")
+    slots = [torch_private.gradient_slot(*edge) for edge in ctx.next_functions if edge[0] is not None]
+    layouts = [Layout.contiguous(*slot) for slot in slots]
+    symbol = Symbol(backward.__qualname__, functools.partial(_run_backward, backward, layouts))
+    arguments = recorder.tensors.proxies((kept, *gradients))
+    bound = symbol.bind(*arguments, output=[TensorProxy(layout) for layout in layouts])
+    others = {name: value for name, value in arguments[0].items() if name != "saved_tensors"}
+    recorder.emit(bound.replace(effects=Effect.OPAQUE, writes=tuple(leaves(others, TensorProxy))))
+    results = iter(map(stand_in_for, bound.output))
+    return tuple(next(results) if is_needed else None for is_needed in ctx.needs_input_grad)
+
+
+def _run_backward(
+    backward: Any, layouts: list[Layout], kept: dict[str, Any], *gradients: Any
+) -> list[torch.Tensor]:
+    results = backward(types.SimpleNamespace(**kept), *gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    needed = [result for result, is_needed in zip(results, kept["needs_input_grad"]) if is_needed]
+    copies = [torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device) for layout in layouts]
+    return [
+        copy if result is None else copy.copy_(result.sum_to_size(copy.shape))
+        for copy, result in zip(copies, needed, strict=True)
+    ]
 
 
 def _stand_in(recorder: Recorder, value: Any) -> Any:

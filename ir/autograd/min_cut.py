@@ -24,7 +24,7 @@ _SEARCH_STEPS = 14
 
 
 class ForwardGraph:
-    """`durable` are inputs, such as parameters, that nobody is expected to overwrite before the backward pass."""
+    """`durable` are inputs, such as parameters, that nobody overwrites before the backward pass."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ def is_fusible(op: BoundSymbol) -> bool:
 
 
 def choose_saved(graph: ForwardGraph, needed: Iterable[Proxy], budget: float) -> set[Proxy]:
-    """With budget 1, the fastest choice. Below that, one that saves at most that share of its bytes, if any does."""
+    """With budget 1, the fastest choice. Below that, one that saves at most that share of its bytes."""
     network = _Network(graph, {graph.base(proxy): None for proxy in needed})
     best = network.cut(None)
     if budget == 1 or not _activation_bytes(best):
@@ -172,7 +172,7 @@ class _Network:
             return 0
         if rate is None:
             return max(map(_bytes, op.results)) // _CHEAP_SHARE
-        # Equal layers would all change sides at the same rate. This tilt lets the search find the ones between.
+        # Equal layers would all change sides at the same rate, and the tilt lets them go one by one.
         return int(rate * _time(op) * (1 + self._graph.position[op] / len(self._graph.operators) / 2))
 
     def _cost_of_saving(self, tensor: Any, rate: float | None) -> int:

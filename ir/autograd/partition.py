@@ -36,7 +36,7 @@ class Policy:
 
 @dataclasses.dataclass
 class Partition:
-    """The forward trace returns the outputs and then what it saves. A backward trace takes `saved`, then tangents."""
+    """`forward` returns the outputs, then what it saves. A backward trace takes `saved`, then tangents."""
 
     forward: Trace
     backwards: list[Trace]
@@ -121,6 +121,7 @@ class _BackwardBuilder:
         self.packing: list[BoundSymbol] = []  # and at its end
         self.tangents = set(with_inner(tangents))
         self._graph, self._segments = graph, segments
+        self._inputs = trace.args
         self._saved: set[Proxy] = set()
         self._recipes: dict[Proxy, list[BoundSymbol]] = {}
         # Functionalization may have one segment use a view that another has made.
@@ -131,9 +132,7 @@ class _BackwardBuilder:
         needed = [p for p in dict.fromkeys(used) if p not in self._shared and p not in self.tangents]
         self._saved = min_cut.choose_saved(self._graph, needed, policy.budget)
         written = {t.storage for segment in self._segments for bound in segment for t in bound.writes}
-        for tensor in sorted(
-            self._saved, key=lambda p: self._graph.position.get(self._graph.producer.get(p), -1)
-        ):
+        for tensor in [p for p in (*self._inputs, *self._graph.producer) if p in self._saved]:
             assert isinstance(tensor, TensorProxy)
             if (
                 policy.quantization
@@ -163,7 +162,8 @@ class _BackwardBuilder:
         """Each forward value is computed again just before its first use, so that it is short-lived."""
         tangents = [p for p in with_inner(segment.tangents) if isinstance(p, TensorProxy)]
         saved: list[Proxy] = []
-        defined, body = set(tangents), []  # type: ignore[var-annotated]
+        defined: set[Proxy] = set(tangents)
+        body: list[BoundSymbol] = []
         waiting = _live(bound_symbols)[::-1]
         while waiting:
             missing = next((p for p in waiting[-1].operands if p not in defined), None)

@@ -35,7 +35,7 @@ def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol
             parts = with_boolean_masks(bound.subsymbols)
             rewritten += [bound] if tuple(parts) == bound.subsymbols else parts
         elif bound.sym.fn is aten.bernoulli_.float and _is_plain_draw(bound):
-            target, probability = (*bound.args, 0.5)[:2]
+            target, probability = bound.args[0], [*bound.args[1:], 0.5][0]
             mask = TensorProxy(Layout(target.shape, target.strides, torch.bool, target.device), hint="mask")
             fields = {"mode": bound.mode, "location": bound.location}
             draw = DRAW_MASK.bind(target.shape, target.strides, probability, target.device, output=mask)
@@ -56,7 +56,7 @@ def _is_plain_draw(bound: BoundSymbol) -> bool:
 
 
 def replayable(draw: BoundSymbol) -> tuple[BoundSymbol, BoundSymbol]:
-    """An operation that notes the generator's state before `draw`, and one that draws the same again from it."""
+    """An operation that notes the generator's state before `draw`, and one that draws again from it."""
     generator = randomness.generators_used([draw])[-1]
     state = TensorProxy(Layout.of(generator.get_state()), hint="random_state")
     note = Symbol("random_state", generator.get_state).bind(output=state)

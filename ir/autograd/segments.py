@@ -40,7 +40,7 @@ class Link(Proxy):
 
 @dataclasses.dataclass
 class Segment:
-    """From a `tangent` for each of `outputs` to a gradient for each of `inputs`. Or else it raises `error`."""
+    """From a `tangent` for each of `outputs` to a gradient for each of `inputs`, unless it raises `error`."""
 
     outputs: list[Any]
     tangents: list[Any]
@@ -195,7 +195,7 @@ class _SegmentTracer:
 
 
 def _holds_its_own_gradient(wrapper: SubclassTensorProxy) -> bool:
-    """A quantized tensor's gradient is a plain one; that of a mere container of floats is another container."""
+    """A quantized tensor's gradient is plain; that of a mere container of floats is another container."""
     return all(
         (inner.shape, inner.dtype) == (wrapper.shape, wrapper.dtype) for inner in wrapper.inner.values()
     )

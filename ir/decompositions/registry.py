@@ -45,18 +45,25 @@ def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
 
     Empty for a prim, and for an operator that has no rule.
     """
-    if not bound.subsymbols and bound.sym.level is Level.ATEN:
-        try:
-            bound.subsymbols = _apply_rule(bound)
-        except NoDecomposition:
-            return ()
+    if bound.subsymbols or bound.sym.level is not Level.ATEN:
+        return bound.subsymbols
+    if bound.is_view:
+        bound.subsymbols = tuple(_as_view(bound.operands[0], result, bound) for result in bound.results)
+    elif bound.sym.fn in _rules:
+        bound.subsymbols = decompose_with(_rules[bound.sym.fn], bound)
     return bound.subsymbols
 
 
-def _apply_rule(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
-    if bound.is_view:
-        return tuple(_as_view(bound.operands[0], result, bound) for result in bound.results)
-    require(bound.sym.fn in _rules and not bound.writes and not bound.effects & ~Effect.RAISES)
+def decompose_with(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
+    """The prims that a rule gives for an operator, or none if it does not cover the arguments."""
+    try:
+        return _apply_rule(fn, bound)
+    except NoDecomposition:
+        return ()
+
+
+def _apply_rule(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
+    require(not bound.writes and not bound.effects & ~Effect.RAISES)
     tensors = leaves((bound.args, bound.kwargs, bound.output), TensorProxy)
     require(
         all(t.device == tensors[0].device and not t.dtype.is_complex and not t.layout.neg for t in tensors)
@@ -67,7 +74,7 @@ def _apply_rule(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     args, kwargs = map_leaves(Value, (bound.args, bound.kwargs), TensorProxy)
     substitution = Substitution()
     with prims.collect() as parts:
-        values = leaves(_rules[bound.sym.fn](first.layout, *args, **kwargs))
+        values = leaves(fn(first.layout, *args, **kwargs))
         taken = set(bound.operands)
         for value, output in zip(values, outputs, strict=True):
             if output is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +14,8 @@ from sferic.ir.symbols import Location
 
 class Host:
     """This one runs the user's Python natively and guards nothing. The tracer is a host that does both."""
+
+    opaque_backwards: Collection[type] = ()  # custom functions whose backward must run as it is
 
     def location(self) -> Location | None:
         return None

@@ -179,14 +179,16 @@ class Recorder:
         return result
 
     def record(self, symbol: Symbol, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        """Record what `run` does as the subsymbols of a call to `symbol`, or on its own if no call could repeat it."""
+        """Record what `run` does as a call to `symbol`, or piece by piece if no call could repeat it."""
         tensors = self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor))
-        arguments, mode = self.tensors.proxies((args, kwargs)), self._mode()
+        (args, kwargs), mode = self.tensors.proxies((args, kwargs)), self._mode()
         with self.collecting() as parts:
             result = run()
             output = self.tensors.proxies(result)
             if parts:
-                call = composite(symbol, *arguments, output, parts, mode=mode, location=self.host.location())
+                call = composite(
+                    symbol, args, kwargs, output, parts, mode=mode, location=self.host.location()
+                )
                 written = [t for t in tensors if is_wrapper(t) or self.proxy(t) in call.writes]
                 results = self.tensors.stand_ins(leaves(result, torch.Tensor))
                 call.differentiable = self._is_differentiable(call, [*results, *written])

@@ -11,6 +11,7 @@ import torch
 from sferic.interpreter.machine import room_to_recurse
 from sferic.ir import torch_private
 from sferic.ir.autograd.engine import edge_of
+from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.autograd.segments import Backward, trace_backward
 from sferic.ir.errors import Abort, Refusal
 from sferic.ir.names import Names
@@ -28,7 +29,7 @@ from sferic.tracing.tracer import Tracer
 
 @dataclasses.dataclass
 class Guards:
-    """The prologue returns the tensors in `Traced.loaded`, followed by the outside objects for the epilogue."""
+    """The prologue returns the tensors in `Traced.loaded`, then the outside objects for the epilogue."""
 
     prologue: Trace
     conditions: list[Source]  # by the number that the prologue returns for one that fails
@@ -70,8 +71,15 @@ class Raised:
 def trace_call(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outcomes: Sequence[Any], replaced: Iterable[Any]
 ) -> Traced | Untraceable | Raised:
+    opaque_backwards: set[type] = set()
     with room_to_recurse() as depth_limit:
-        return _Session(Tracer(depth_limit, outcomes, replaced)).run(fn, args, kwargs)
+        while True:
+            try:
+                return _Session(Tracer(depth_limit, outcomes, replaced, opaque_backwards)).run(
+                    fn, args, kwargs
+                )
+            except UntraceableBackward as untraceable:
+                opaque_backwards.add(untraceable.function)
 
 
 class _Session:
@@ -88,6 +96,8 @@ class _Session:
                 result = tracer.call(fn, args, kwargs)
                 tracer.stopped_at = _definition_of(fn)
                 return self._finish(result)
+        except UntraceableBackward:
+            raise
         except Refusal as refusal:
             raise refusal.error from None
         except Abort as abort:
@@ -171,7 +181,7 @@ class _Session:
         if tracer.recorder.failure is not None:
             raise tracer.recorder.failure
         if tracer.effect_count() != effects:
-            raise Abort("a backward function changes a Python object")
+            raise Abort("a subclass's handler changes a Python object in the backward pass")
         return backward
 
     def _computation(self, output: Any, names: Names) -> tuple[list[Proxy], Trace]:

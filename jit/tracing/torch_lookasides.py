@@ -118,7 +118,7 @@ class _Handle:
 
 
 def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) -> Any:
-    """The tensor becomes a result of the trace, and the epilogue does this to it. A hook then runs as in eager."""
+    """The tensor becomes a result, and the epilogue does this to it. So a hook runs as it does in eager."""
     if not tensor.requires_grad:
         raise RuntimeError(f"cannot call {method.__name__} on a tensor that doesn't require gradient")
     stand_in = m.recorder.tensors.stand_in(tensor)
@@ -169,7 +169,7 @@ def _backpropagate(
     if not m.spent_nodes.isdisjoint(needed):
         raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
     m.recorder.keeps_autograd = False
-    captured = {}
+    captured: dict[engine.Edge, Any] = {}
     with engine.backward_mode(create_graph):
         for node in needed:
             captured.update(
@@ -182,9 +182,16 @@ def _backpropagate(
 
 @lookaside(torch.autograd.grad)
 def _grad(
-    m: Tracer, outputs: Any, inputs: Any, grad_outputs: Any = None, retain_graph: Any = None, create_graph: bool = False,
-    only_inputs: bool = True, allow_unused: Any = None, **others: Any,
-) -> Any:  # fmt: skip
+    m: Tracer,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: Any = None,
+    **others: Any,
+) -> Any:
     if any(others.values()):
         raise Abort(f"torch.autograd.grad is given {', '.join(others)}")
     inputs = m.recorder.tensors.stand_ins(_as_list(m, inputs))
@@ -247,7 +254,7 @@ def _tensor_backward(m: Tracer, tensor: Any, gradient: Any = None, *args: Any, *
 
 @lookaside(torch_private.optimizer_step_value())
 def _step_count(m: Tracer, step: Any) -> Any:
-    """Adam's count of steps stays a tensor, or every step would be another trace. Doubles match Python's floats."""
+    """Adam's count stays a tensor, or every step would be another trace. Doubles match Python's floats."""
     is_adam = m.frame is not None and m.frame.code.co_name == "_single_tensor_adam"
     return (step.double() if is_adam else step.item()) if isinstance(step, torch.Tensor) else step
 

@@ -59,7 +59,9 @@ class Transparent:
 class Tracer(Machine, Host):
     uncatchable = (Abort, DeferredError, KeyboardInterrupt, MemoryError)
 
-    def __init__(self, depth_limit: int, outcomes: Sequence[Any], replaced: Iterable[Any]) -> None:
+    def __init__(
+        self, depth_limit: int, outcomes: Sequence[Any], replaced: Iterable[Any], opaque_backwards: set[type]
+    ) -> None:
         """Calls to the Python functions in `replaced` are recorded whole, for an executor to claim."""
         super().__init__(depth_limit)
         self.provenance = Provenance()
@@ -72,6 +74,7 @@ class Tracer(Machine, Host):
         self.hooked: list[
             tuple[torch.Tensor, Any]
         ] = []  # each with its place in autograd's graph at the time
+        self.opaque_backwards = opaque_backwards
         self.spent_nodes: set[Any] = set()
         self.results_of_effects: dict[int, Any] = {}  # by position in the journal
         self._trusted: list[Any] = []
@@ -248,7 +251,7 @@ class Tracer(Machine, Host):
     def write_class_attribute(self, cls: type, name: str, *content: Any) -> None:
         entries = self.provenance.class_dict(cls)
         write, before = type.__setattr__ if content else type.__delattr__, entries.get(name, MISSING)
-        write(cls, name, *content)  # type: ignore[operator]
+        write(cls, name, *content)
         self.provenance.pin(entries).known.add(name)
         self.journal.record(write, cls, name, *content)
         restore = (

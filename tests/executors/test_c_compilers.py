@@ -12,7 +12,7 @@ import workloads
 from helpers import check, ran_by
 
 from sferic.executors.c import CExecutor
-from sferic.executors.c.compiler import describe_compiler, prelude
+from sferic.executors.c.compiler import describe_compiler, header
 
 
 def functions(x):
@@ -62,7 +62,9 @@ def test_gcc_vectorizes_every_long_innermost_loop(c, fn, tmp_path):
         pytest.skip("this gcc is clang")
     source = c.check(fn, CASES[fn])[0].source
     command = [*compiler.command, "-fopt-info-vec-optimized", "-x", "c", "-", "-o", str(tmp_path / "k.so")]
-    report = subprocess.run(command, input=f"{prelude()}\n#line 1\n{source}", capture_output=True, text=True)
+    report = subprocess.run(
+        command, input=f"{header('prelude.h')}\n#line 1\n{source}", capture_output=True, text=True
+    )
     vectorized = {int(n) for n in re.findall(r":(\d+):\d+: optimized: loop vectorized", report.stderr)}
     # An innermost loop is one whose body, with at least a load, opens no further block.
     loops = list(re.finditer(r"for \(i64 (?:lane|r\d).*\{\n[^{}]*\bin\d+\[[^{}]*\}", source))
@@ -100,7 +102,7 @@ def on_arm(launcher, folder):
     command = [
         a for a in describe_compiler(["aarch64-linux-gnu-gcc"], "-march=armv8-a").command if a != "-shared"
     ]
-    source = f"{prelude()}\n{launcher.source}\n{main}"
+    source = f"{header('prelude.h')}\n{launcher.source}\n{main}"
     subprocess.run(
         [*command, "-static", "-x", "c", "-", "-o", program, "-lm"], input=source.encode(), check=True
     )

@@ -340,6 +340,35 @@ def test_a_buffer_written_in_forward_and_in_backward():
         same_as_eager(scenario, activation_memory_budget=budget)
 
 
+def test_a_backward_with_effects_and_branches_runs_as_it_is():
+    def scenario(wrap):
+        log = {"calls": 0}
+
+        class Clipped(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, limit):
+                ctx.limit = limit
+                ctx.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(ctx, grad):
+                log["calls"] += 1
+                grad = grad * 2 * ctx.saved_tensors[0]
+                return grad / grad.norm() if grad.norm() > ctx.limit else grad, None
+
+        wrapped = wrap(lambda x: Clipped.apply(x.sin(), 1.0).cos().sum())
+
+        def step():
+            x = leaf(6)
+            (wrapped(x) + wrapped(x) * 0.1).backward()
+            return x.grad, log
+
+        return step
+
+    assert backward_work(same_as_eager(scenario), "c")
+
+
 def test_an_input_that_needs_gradients_is_changed_in_place():
     def make_args():
         return leaf(3) * 1, leaf(3)

@@ -10,20 +10,20 @@ import sferic
 from sferic import ActivationQuantization
 
 
-def gradients(fn, args, parameters):
+def gradients(fn, args, parameters, buffers=()):
     torch.manual_seed(1)
-    saved, loss = saved_activation_bytes(lambda: fn(*args), [*parameters, *args])
+    saved, loss = saved_activation_bytes(lambda: fn(*args), [*parameters, *args, *buffers])
     return saved, torch.autograd.grad(loss, parameters)
 
 
 def test_budgets_trade_saved_bytes_and_keep_the_gradients():
     model, args = llama_training("cpu", torch.float32, width=128, layers=2, tokens=(2, 64), vocabulary=500)
     parameters = list(model.parameters())
-    in_eager, expected = gradients(model, args, parameters)
+    in_eager, expected = gradients(model, args, parameters, model.buffers())
     saved = {}
     for budget in (0, 0.4, 1):
         jitted = sferic.jit(model, strict=True, activation_memory_budget=budget)
-        saved[budget], got = gradients(jitted, args, parameters)
+        saved[budget], got = gradients(jitted, args, parameters, model.buffers())
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
         verify_traces(jitted)
     assert saved[0] == 0

@@ -1,0 +1,75 @@
+"""Plan the kernel of a product whose weight is computed on the fly, and never reaches memory.
+
+There are two forms. As reductions, each row of `x` has a sum in one shared loop over a row of the weight.
+As tiles, the kernel's nest only computes rows of the weight, and the emitter multiplies a few at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from sferic.executors.kernels.elements import Cut, Elements, Index, TooLarge, fresh_index, variables_of
+from sferic.executors.kernels.form import Expr, Kernel, Product, Store, reachable
+from sferic.executors.kernels.index import Affine
+from sferic.executors.kernels.loops import LoopBuilder, Piece
+from sferic.ir.proxies import TensorProxy
+
+Row = list[tuple[Index, Expr]]  # the elements of a row of the weight, piece by piece
+
+
+def plan_product(elements: Elements, out: TensorProxy, longest_tiled_row: int) -> Kernel:
+    """The product's `x` must be in memory."""
+    x, weight = elements.dataflow.producer[out].args
+    count, length = weight.shape
+
+    def row(n: Index) -> Row:
+        return elements.cover(fresh_index([length]), lambda k: elements.at(weight, (*n, *k)))
+
+    rows = elements.cover(fresh_index([count]), row)
+    exprs = reachable(value for _, pieces in rows for _, value in pieces)
+    if reductions := [elements.origin[expr] for expr in exprs if expr.op == "reduce"]:
+        raise Cut(*reductions)
+    gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
+    product, builder = None, LoopBuilder(longest_kept_row=0)
+    if len(rows) == 1 and 1 < length <= longest_tiled_row and _runs_along_rows(rows[0][0], exprs):
+        (n,), pieces = rows[0]
+        outer = variables_of((n,))
+        stores = [Store(weight, Affine.combine([(n, length), (k, 1)]), value) for (k,), value in pieces]
+        nests = builder.nests(
+            Piece((*outer, *variables_of(k)), outer, [s]) for s, (k, _) in zip(stores, pieces)
+        )
+        if len(nests) > 1:
+            raise TooLarge
+        base = elements.dataflow.base(x)
+        product = Product(base, x.layout.offset - base.layout.offset, out.shape[0], count, length)
+    else:
+        nests = builder.nests(_as_reductions(elements, out, x, n, pieces) for n, pieces in rows)
+    loads = (s.detail for nest in nests for s in nest.statements() if isinstance(s, Expr) and s.op == "load")
+    inputs = list(dict.fromkeys([*([product.x] if product else []), *loads]))
+    return Kernel(inputs, [out], nests, gathered, product)
+
+
+def _runs_along_rows(n: Index, exprs: list[Expr]) -> bool:
+    """Whether the largest tensor behind the weight keeps the elements of a row together."""
+    loads = [expr for expr in exprs if expr.op == "load"]
+    largest: Any = max(loads, key=lambda load: load.detail.numel(), default=None)
+    return largest is None or all(largest.index.stride(var) != 1 for var in variables_of(n))
+
+
+def _as_reductions(elements: Elements, out: TensorProxy, x: TensorProxy, n: Index, pieces: Row) -> Piece:
+    def make(op: str, *args: Expr, **fields: Any) -> Expr:
+        return elements.exprs.make(op, torch.float32, *args, **fields)
+
+    stores = []
+    for m in range(out.shape[0]):
+        terms = [
+            (variables_of(k), make("mul", elements.at(x, (Affine(m), *k)), value)) for k, value in pieces
+        ]
+        sums = [make("reduce", term, detail=("add", over)) if over else term for over, term in terms]
+        stores.append(
+            Store(out, n[0].shifted(m * out.shape[1]), functools.reduce(lambda a, b: make("add", a, b), sums))
+        )
+    return Piece(variables_of(n), variables_of(n), stores)

@@ -1,0 +1,97 @@
+"""Spell a matrix product in prims where its weight is computed from something smaller, as in dequantization.
+
+Other products stay with torch's libraries, so these are not rules of the table: which products qualify
+depends on the rest of the trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from sferic.ir import prims
+from sferic.ir.decompositions.registry import decompose, decompose_with
+from sferic.ir.decompositions.value import Value, apply, require
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.symbols import BoundSymbol, Level
+from sferic.ir.trace import Trace
+
+aten = torch.ops.aten
+
+_MOST_STEPS = 100  # of the dequantization
+_LEAST_COMPRESSION = 1.3
+
+
+def _transposed(x: Value) -> Value:
+    return x.view(x.shape[::-1], x.proxy.strides[::-1])
+
+
+def _mm(out: Layout, x: Value, weight: Value) -> Value:
+    require(x.dtype is not torch.float64 and x.dtype.is_floating_point and x.proxy.numel())
+    return apply(prims.product, x.widened().contiguous(), _transposed(weight).widened())
+
+
+def _addmm(out: Layout, bias: Value, x: Value, weight: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    require(beta == alpha == 1)
+    return _mm(out, x, weight) + bias.widened()
+
+
+def _bmm(out: Layout, x: Value, weight: Value) -> Value:
+    require(weight.shape[0] == 1 or weight.proxy.strides[0] == 0)  # one weight for the whole batch
+    rows = x.reshape((x.shape[0] * x.shape[1], x.shape[2]))
+    return _mm(out, rows, weight.view(weight.shape[1:], weight.proxy.strides[1:]))
+
+
+def _mv(out: Layout, weight: Value, x: Value) -> Value:
+    return _mm(out, x.along(1, 2), _transposed(weight))
+
+
+# For each product, its rule and the position of its weight.
+_PRODUCTS: dict[Any, tuple[Any, int]] = {
+    aten.mm.default: (_mm, 1),
+    aten.addmm.default: (_addmm, 2),
+    aten.bmm.default: (_bmm, 1),
+    aten.mv.default: (_mv, 0),
+}
+
+
+def open_dequantized_products(trace: Trace) -> Trace:
+    """The same trace, in which those products have prims for subsymbols."""
+    producer = {p: op for bound in trace.bound_symbols for op in bound.operators() for p in op.results}
+    return trace.derive(_opened(trace.bound_symbols, producer), trace.origin)
+
+
+def _opened(bound_symbols: Iterable[BoundSymbol], producer: dict[Proxy, BoundSymbol]) -> list[BoundSymbol]:
+    result = []
+    for bound in bound_symbols:
+        parts = bound.subsymbols
+        if bound.sym.level is Level.CALL:
+            parts = tuple(_opened(parts, producer))
+        elif bound.sym.fn in _PRODUCTS and not parts:
+            rule, position = _PRODUCTS[bound.sym.fn]
+            parts = decompose_with(rule, bound) if _is_expanded(bound.args[position], producer) else ()
+        result.append(bound if parts == bound.subsymbols else bound.replace(subsymbols=parts))
+    return result
+
+
+def _is_expanded(weight: TensorProxy, producer: dict[Proxy, BoundSymbol]) -> bool:
+    """Whether fusible operations make the weight from tensors that take less memory than it does."""
+    seen, waiting, source_bytes, is_computed = {weight}, [weight], 0, False
+    while waiting and len(seen) < _MOST_STEPS:
+        tensor = waiting.pop()
+        op = producer.get(tensor)
+        if op is not None and (op.sym.level is Level.PRIM or (op.sym.level is Level.ATEN and decompose(op))):
+            is_computed |= not op.is_view
+            fresh = [p for p in op.operands if isinstance(p, TensorProxy) and p not in seen]
+            seen.update(fresh)
+            waiting += fresh
+        else:
+            source_bytes += _distinct_bytes(tensor)
+    return is_computed and not waiting and _LEAST_COMPRESSION * source_bytes <= _distinct_bytes(weight)
+
+
+def _distinct_bytes(tensor: TensorProxy) -> int:
+    return min(tensor.numel(), tensor.layout.span) * tensor.dtype.itemsize
