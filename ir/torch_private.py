@@ -205,3 +205,19 @@ def no_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) -> None:
+    """Put a call that has already run in the graph that torch.export is recording, if it is recording one."""
+    from torch._export import wrappers
+
+    mode: Any = wrappers._maybe_find_pre_dispatch_tf_mode_for_export()
+    if mode is not None:
+        wrappers._emit_flat_apply_call(
+            tracer=mode.tracer,
+            spec_name=name,
+            const_target_for_apply=fn,
+            graphable_args=(args, {}),
+            track_value=result,
+            call_spec_cache_key=name,
+        )

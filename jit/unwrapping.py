@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from sferic.ir import subclasses
+from sferic.ir import subclasses, torch_private
 from sferic.ir.errors import BrokenSubclassError
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Recipe:
     """How to rebuild a subclass instance. An inner tensor that is plain has None for a recipe."""
 
@@ -26,10 +26,20 @@ class _Recipe:
     inner: dict[str, _Recipe | None]
 
     def rebuild(self, plain: Iterator[torch.Tensor]) -> torch.Tensor:
-        inner = {
-            name: recipe.rebuild(plain) if recipe else next(plain) for name, recipe in self.inner.items()
-        }
-        return self.cls.__tensor_unflatten__(inner, self.context, self.size, self.stride)
+        parts = tuple(recipe.rebuild(plain) if recipe else next(plain) for recipe in self.inner.values())
+        rebuilt = self._unflatten(*parts)
+        # Export sees through a `__torch_function__`. A class without one must be a value in its graph.
+        if (
+            torch.compiler.is_exporting()
+            and self.cls.__torch_function__ is torch_private.disabled_torch_function
+        ):
+            torch_private.tell_export_of_call(self._unflatten, parts, rebuilt, f"rebuild_{id(self)}")
+        return rebuilt
+
+    def _unflatten(self, *parts: torch.Tensor) -> torch.Tensor:
+        return self.cls.__tensor_unflatten__(
+            dict(zip(self.inner, parts)), self.context, self.size, self.stride
+        )
 
 
 def _take_apart(tensor: torch.Tensor, plain: list[torch.Tensor]) -> _Recipe | None:

@@ -24,7 +24,7 @@ _CONSTANT = (type(None), bool, int, float, str, torch.dtype, torch.device, torch
 
 
 class UntraceableBackward(Abort):
-    """A backward has Python effects, or needs values. Tracing starts again, and leaves it as one operation."""
+    """A backward has Python effects, or needs values. Tracing starts again, and leaves it whole."""
 
     def __init__(self, function: type) -> None:
         super().__init__(f"the backward of {function.__name__} cannot be traced")

@@ -91,6 +91,8 @@ class OperatorRecorder:
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any, tensor: StandIn) -> StandIn:
         name = operators.operator_name(op)
+        if name == "detach_":  # autograd has done all there is to do
+            return tensor
         if self._tensors.is_input(tensor):
             self._recorder.abort(f"`{name}` changes the shape of an input in place")
         if name in rules.IN_PLACE_VIEWS:

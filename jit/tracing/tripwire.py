@@ -18,7 +18,16 @@ from sferic.ir.errors import Abort
 
 _CALLED_BY_C = (
     *("__iter__", "__next__", "__reversed__", "__len__", "__bool__", "__contains__", "__missing__", "keys"),
-    *("__getitem__", "__setitem__", "__index__", "__int__", "__float__", "__bytes__", "__hash__", "__array__"),
+    *(
+        "__getitem__",
+        "__setitem__",
+        "__index__",
+        "__int__",
+        "__float__",
+        "__bytes__",
+        "__hash__",
+        "__array__",
+    ),
     *("__divmod__", "__rdivmod__", "__round__", "__abs__"),
     *(name for op in BINARY.values() for name in (op.method, op.reflected) if name),
 )

@@ -44,6 +44,10 @@ class TestTorchaoInt8(SubclassTestCase):
 class TestTorchaoNF4(SubclassTestCase):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = quantization.NF4Tensor, quantization.to_nf4, 18
 
+    def test_transpose(self):
+        with pytest.raises(AssertionError, match="the shape of the transpose"):
+            super().test_transpose()  # NF4Tensor's `t` swaps the strides, and keeps the shape
+
 
 class ForgetsScale(Int8Weight):
     @staticmethod
