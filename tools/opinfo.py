@@ -29,12 +29,12 @@ OPERATORS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in datab
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
-def samples(op, dtype, count):
+def samples(op, dtype, count, requires_grad=False):
     """Two lists of the same samples, since a call may write to its arguments."""
 
     def draw():
         torch.manual_seed(0)
-        drawn = list(op.sample_inputs("cpu", dtype))
+        drawn = list(op.sample_inputs("cpu", dtype, requires_grad))
         return random.Random(0).sample(drawn, min(count, len(drawn)))
 
     return zip(draw(), draw())

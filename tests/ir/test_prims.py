@@ -26,6 +26,7 @@ ARGUMENTS = {
     "copy": [(ROW, (2, 4), (1, 2))],
     "view": [(ROW[1:], (2, 2), (0, 1), 1)],
     "cat": [([FLOATS, FLOATS[:, :1]], 1)],
+    "product": [(FLOATS.contiguous(), FLOATS)],
     "flip": [(FLOATS, (0,))],
     "gather": [(FLOATS, 1, INTEGERS[:2], IndexError)],
     "sum prod amax amin": [(FLOATS, (0,)), (INTEGERS.int(), (0, 1))],
