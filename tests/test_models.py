@@ -107,7 +107,13 @@ def mixtral():
         (t5, lambda: {"input_ids": tokens(), "decoder_input_ids": tokens()}),
         (vit, lambda: {"pixel_values": images()}),
         (resnet, lambda: {"pixel_values": images()}),
-        (mixtral, lambda: {"input_ids": tokens()}),
+        pytest.param(
+            mixtral,
+            lambda: {"input_ids": tokens()},
+            marks=pytest.mark.skipif(
+                torch.__version__ < "2.11", reason="transformers reads `data_ptr` there"
+            ),
+        ),
     ],
     ids=["llama", "t5", "vit", "resnet", "mixtral"],
 )
