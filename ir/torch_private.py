@@ -221,3 +221,8 @@ def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) 
             track_value=result,
             call_spec_cache_key=name,
         )
+
+
+def is_dynamos_bookkeeping(fn: Any) -> bool:
+    """Once torch.compile has run, every new nn.Module is announced to it. One made while tracing need not be."""
+    return fn.__globals__.get("__name__") == "torch._dynamo.mutation_guard" and fn.__name__ == "tag"

@@ -44,6 +44,7 @@ class Entry(Guarded):
         self.traces, final = compiled.traces, compiled.traces[-1]
         self.outcomes = traced.outcomes
         self.outcome_keys = [outcome_key(outcome) for outcome in traced.outcomes]
+        self.needs_autograd = traced.needs_autograd
         self.epilogue_trace = traced.epilogue
         self._computation = final.compile()
         self._compute = self._computation.function

@@ -84,6 +84,9 @@ def explain(jitted: Any) -> Explanation:
     lines += [f"Ran eagerly: {reason}" for reason in counts.fallbacks]
     if function.last is not None:
         lines += _who_ran_what(function.last.traces[-1:], "ran")
+        if tracked := sum(bound.differentiable for bound in function.last.traces[-1].bound_symbols):
+            reason = function.last.needs_autograd or "a backward trace would not follow the transforms"
+            lines.append(f"{tracked} operations stay with torch's autograd, unfused: {reason}")
         if function.last.training is not None:
             finals = [traces[-1] for traces in function.last.training.plan.backward_traces]
             lines += _who_ran_what(finals, "runs in backward")
@@ -100,9 +103,4 @@ def _who_ran_what(traces: list[Trace], verb: str) -> list[str]:
     for executor, operations in shares.items():
         lines.append(f"The {executor} executor {verb}:")
         lines += [f"  {count:4} x {name}" for name, count in operations.most_common()]
-    if tracked := sum(bound.differentiable for bound in bound_symbols):
-        lines.append(
-            f"{tracked} operations stay with torch's autograd, "
-            "because of a transform or a write to an input that needs gradients"
-        )
     return lines

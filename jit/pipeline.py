@@ -41,7 +41,9 @@ def compile_traces(traced: Traced, options: Options) -> Compiled:
     if traced.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
         traces.append(flatten_subclasses(traces[0], traced.loaded))
     # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
-    uses_autograd = traced.needs_autograd or (traced.backward is not None and bool(options.transforms))
+    uses_autograd = traced.needs_autograd is not None or (
+        traced.backward is not None and bool(options.transforms)
+    )
     if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):
         raise UnsupportedError(
             "transforms cannot be applied to a call that needs gradients through a subclass, "

@@ -7,6 +7,7 @@ inner loops, and for reductions across the rows of memory.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -23,41 +24,49 @@ from sferic.executors.kernels.text import Lines, format_index, identity, unflatt
 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
 _ELEMENTWISE_TILE = 2048
-_COLUMN_TILE = 128
+_COLUMN_TILE = 512
+_MOST_BANDS, _ROWS_PER_BAND = 64, 32
 _TILE_ROWS = 4  # as in product.h
 _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 _WORK_PER_THREAD = 2**15  # cheap operations on elements; fewer are not worth waking a thread for
 
 
 def emit(kernel: Kernel) -> str:
-    """The source of `int kernel(tensors..., int threads)`, which returns 0 or the number of an error."""
-    lines, names = Lines(), kernel.names
-    pointers = [
-        f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict {n}" for t, n in names.items()
-    ]
-    with lines.indented(f"NOT_INLINE int compute({', '.join(pointers)}, i64 part, i64 parts) {{", "}"):
+    """The source of `int kernel(tensors..., [scratch], int threads)`, which returns 0 or an error's number."""
+    lines = Lines()
+    pointers = {
+        name: f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict"
+        for t, name in kernel.names.items()
+    }
+    pointers |= {"scratch": "float *"} if scratch_size(kernel) else {}
+    parameters = "".join(f"{kind} {name}, " for name, kind in pointers.items())
+    with lines.indented(f"NOT_INLINE int compute({parameters}i64 part, i64 parts) {{", "}"):
         lines.add("int error = 0;", *["i64 zero = unknown_zero;"] * bool(kernel.errors))
         for nest in kernel.nests:
-            emitter = _ByTiles if kernel.product else _ByColumns if _runs_by_columns(nest) else _ByRows
-            emitter(kernel, nest, lines).emit()
+            _emitter_for(kernel, nest)(kernel, nest, lines).emit()
         lines.add("return error;")
     lines.add("")
     with lines.indented("static int compute_part(void *const *t, i64 part, i64 parts) {", "}"):
-        lines.add(f"return compute({''.join(f't[{i}], ' for i in range(len(names)))}part, parts);")
+        lines.add(f"return compute({''.join(f't[{i}], ' for i in range(len(pointers)))}part, parts);")
     lines.add("")
-    with lines.indented(f"int kernel({''.join(f'void *{n}, ' for n in names.values())}int threads) {{", "}"):
-        most_threads = min(
-            1024,
-            max(
-                1,
-                sum(map(_work, kernel.nests))
-                * (kernel.product.rows if kernel.product else 1)
-                // _WORK_PER_THREAD,
-            ),
+    with lines.indented(f"int kernel({''.join(f'void *{name}, ' for name in pointers)}int threads) {{", "}"):
+        work = sum(map(_work, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
+        lines.add(
+            f"void *const tensors[] = {{{', '.join(pointers)}}};",
+            *["*(i32 *)scratch = 0;"] * ("scratch" in pointers),
         )
-        lines.add(f"void *const tensors[] = {{{', '.join(names.values())}}};")
-        lines.add(f"return run(compute_part, tensors, threads, {most_threads});")
+        lines.add(
+            f"return run(compute_part, tensors, threads, {min(1024, max(1, work // _WORK_PER_THREAD))});"
+        )
     return (header("product.h") + "\n" if kernel.product else "") + str(lines)
+
+
+def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
+    if kernel.product:
+        return _ByTiles
+    if _summed(nest):
+        return _ByBands
+    return _ByColumns if _runs_by_columns(nest) else _ByRows
 
 
 def _work(nest: Nest) -> int:
@@ -126,9 +135,11 @@ class _NestEmitter:
     def statement(self, statement: Expr | Store) -> None:
         if isinstance(statement, Store):
             element = f"{self._tensors[statement.tensor]}[{format_index(statement.index, self.name)}]"
-            self.lines.add(
-                f"{element} = {expressions.to_memory(self.name(statement.value), statement.tensor.dtype)};"
-            )
+            value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
+            if statement.accumulates:
+                self.lines.add(f"{element.replace('[', '_part[', 1)} += {value};")
+            else:
+                self.lines.add(f"{element} = {value};")
         elif statement.op != "const":
             self.define(statement, self._value(statement))
 
@@ -224,6 +235,53 @@ class _ByRows(_NestEmitter):
         self.lines.add(
             *(f"{self.variable(kept, 'row')}[{position}] = {self.name(kept)};" for kept in loop.keeps)
         )
+
+
+class _ByBands(_ByRows):
+    """Each band of rows builds up column sums of its own, and the last to finish adds them together.
+
+    The number of bands does not depend on the threads, and so neither does the rounding.
+    """
+
+    def emit(self) -> None:
+        rows, bands, sums = self.nest.rows, _bands(self.nest), _summed(self.nest)
+        width = sum(tensor.numel() for tensor in sums)
+        starts = list(itertools.accumulate((tensor.numel() for tensor in sums), initial=0))
+        with self.tasks([Var(bands, "band")]):
+            self.lines.add(*(f"float {self._tensors[t]}_part[{t.numel()}] = {{0}};" for t in sums))
+            with self.block(
+                f"for (i64 row = {rows} * band / {bands}; row < {rows} * (band + 1) / {bands}; row++)"
+            ):
+                self.lines.add(
+                    *(f"i64 {v.name} = {value};" for v, value in unflatten("row", self.nest.outer, "/"))
+                )
+                self.row()
+            for tensor, start in zip(sums, starts):
+                part = f"{self._tensors[tensor]}_part"
+                self.lines.add(
+                    f"__builtin_memcpy(scratch + 1 + {width} * band + {start}, {part}, sizeof {part});"
+                )
+            with self.block(f"if (__atomic_add_fetch((i32 *)scratch, 1, __ATOMIC_ACQ_REL) == {bands})"):
+                for tensor, start in zip(sums, starts):
+                    out = self._tensors[tensor]
+                    with self.counting([Var(bands, "b"), Var(tensor.numel(), "i")]):
+                        self.lines.add(
+                            f"{out}[i] = (b ? {out}[i] : 0) + scratch[1 + {width} * b + {start} + i];"
+                        )
+
+
+def _summed(nest: Nest) -> list[Any]:
+    return [s.tensor for s in nest.statements() if isinstance(s, Store) and s.accumulates]
+
+
+def _bands(nest: Nest) -> int:
+    return min(_MOST_BANDS, nest.rows // _ROWS_PER_BAND)
+
+
+def scratch_size(kernel: Kernel) -> int:
+    """The floats of working memory that the kernel takes after its tensors. The first is a counter."""
+    floats = sum(_bands(nest) * tensor.numel() for nest in kernel.nests for tensor in _summed(nest))
+    return floats and 1 + floats
 
 
 class _ByTiles(_ByRows):

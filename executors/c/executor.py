@@ -13,7 +13,7 @@ import torch
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.c import expressions
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler
-from sferic.executors.c.emitter import emit
+from sferic.executors.c.emitter import emit, scratch_size
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel
@@ -29,7 +29,7 @@ _first_failures: dict[Compiler, str] = {}
 
 
 class CExecutor(KernelExecutor):
-    limits = Limits(longest_kept_row=2**13, longest_tiled_row=2**15)
+    limits = Limits(longest_kept_row=2**13, longest_tiled_row=2**15, longest_summed_row=2**14)
     most_product_rows = 48
 
     def __init__(self) -> None:
@@ -46,7 +46,11 @@ class CExecutor(KernelExecutor):
 
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         pointers = "".join(f"{name}.data_ptr(), " for name in kernel.names.values())
-        launch = [f"if error := native({pointers}threads()): fail(errors[min(error, len(errors)) - 1])"]
+        launch = []
+        if floats := scratch_size(kernel):
+            launch.append(f"scratch = empty(({floats},), (1,), dtype=torch.float32, device=device)")
+            pointers += "scratch.data_ptr(), "
+        launch += [f"if error := native({pointers}threads()): fail(errors[min(error, len(errors)) - 1])"]
         return make_launcher(kernel, launch, {"threads": torch.get_num_threads}, emit(kernel))
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
@@ -67,5 +71,7 @@ class CExecutor(KernelExecutor):
             raise ExecutorUnavailableError(self, reason) from error
         for launcher in launchers:
             native = libraries[launcher.source].kernel
-            native.argtypes = [ctypes.c_void_p] * len(launcher.kernel.names) + [ctypes.c_int]
+            native.argtypes = [ctypes.c_void_p] * (
+                len(launcher.kernel.names) + bool(scratch_size(launcher.kernel))
+            ) + [ctypes.c_int]
             launcher.__globals__["native"] = native

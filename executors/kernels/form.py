@@ -90,9 +90,12 @@ def reachable(roots: Iterable[Expr], within: frozenset[Var] | None = None) -> li
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Store:
+    """One that `accumulates` adds its values over all the rows of its nest, starting from zero."""
+
     tensor: TensorProxy
     index: Affine
     value: Expr
+    accumulates: bool = False
 
 
 @dataclasses.dataclass(eq=False)

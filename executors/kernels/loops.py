@@ -67,7 +67,10 @@ class LoopBuilder:
             self.source[new[expr]] = expr
             if expr.op == "checked":
                 renaming[expr] = Affine.of(new[expr])
-        return outer, [Store(s.tensor, s.index.substitute(renaming), new[s.value]) for s in piece.stores]
+        return outer, [
+            dataclasses.replace(s, index=s.index.substitute(renaming), value=new[s.value])
+            for s in piece.stores
+        ]
 
     def _rename(self, letter: str, runs: list[list[Var]], renaming: dict[Atom, Affine]) -> tuple[Var, ...]:
         extents = tuple(map(iterations, runs))

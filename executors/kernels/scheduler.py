@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sferic.executors.kernels.column_sums import CannotAccumulate, ColumnSum, accumulate, column_sums
 from sferic.executors.kernels.elements import (
     Cut,
     Dataflow,
@@ -40,14 +41,18 @@ class Limits(NamedTuple):
 
     longest_kept_row: int  # of values that a later loop reuses
     longest_tiled_row: int  # of a weight, for a product in tiles
+    longest_summed_row: int  # of column sums that are built up while passing over the rows
 
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
-    needed, kernels = set(outputs), []
+    sums = column_sums(dataflow, limits.longest_summed_row)
+    needed, kernels = {*outputs, *(t for t in sums if any(t in dataflow.ancestors[o] for o in outputs))}, []
     unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
-        kernel = _KernelPlanner(dataflow, ordered, limits).plan()
+        # What is made from a column sum is planned first, so that the sum is free to join another kernel.
+        ordered.sort(key=lambda tensor: not dataflow.ancestors[tensor].isdisjoint(sums))
+        kernel = _KernelPlanner(dataflow, ordered, limits, sums).plan()
         needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
         unchecked -= kernel.gathered
         kernels.append(kernel)
@@ -56,11 +61,18 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
 
 
 class _KernelPlanner:
-    def __init__(self, dataflow: Dataflow, needed: list[TensorProxy], limits: Limits) -> None:
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        needed: list[TensorProxy],
+        limits: Limits,
+        sums: dict[TensorProxy, ColumnSum],
+    ) -> None:
         self._dataflow, self._needed, self._limits = dataflow, needed, limits
         # A product is a kernel of its own, which reads its first operand again and again.
         self._products = {t: part for t, part in dataflow.producer.items() if part.sym.fn is prims.product}
-        self._in_memory = set(self._products) - {needed[-1]}
+        self._in_memory = {*self._products, *sums} - {needed[-1]}
+        self._sums = dict(sums)
         if needed[-1] in self._products:
             self._in_memory.add(dataflow.base(self._products[needed[-1]].args[0]))
 
@@ -70,19 +82,30 @@ class _KernelPlanner:
             return Kernel([], anchors, [])
         kernel = self._plan_with_cuts(anchors[0])
         for tensor in [] if anchors[0] in self._products else self._needed[-2::-1][:_MOST_COMPANIONS]:
-            is_alike = (tensor.shape, tensor.strides) == (anchors[0].shape, anchors[0].strides)
-            if is_alike and tensor not in kernel.outputs and tensor not in self._in_memory:
+            is_free = tensor not in self._in_memory or tensor in self._sums
+            if is_free and tensor not in kernel.outputs and self._domain(tensor) == self._domain(anchors[0]):
                 try:
                     kernel = self._attempt([*anchors, tensor])
                     anchors.append(tensor)
-                except (Cut, TooLarge):
+                except (Cut, TooLarge, CannotAccumulate):
                     pass
         return kernel
+
+    def _summand(self, tensor: TensorProxy) -> TensorProxy:
+        """The tensor that a kernel passes over in order to make this one."""
+        return self._sums[tensor].summand if tensor in self._sums else tensor
+
+    def _domain(self, tensor: TensorProxy) -> Any:
+        summand = self._summand(tensor)
+        return summand.shape, [stride for size, stride in zip(summand.shape, summand.strides) if size > 1]
 
     def _plan_with_cuts(self, anchor: TensorProxy) -> Kernel:
         while True:
             try:
                 return self._attempt([anchor])
+            except CannotAccumulate:
+                del self._sums[anchor]
+                continue
             except Cut as cut:
                 cuts = set(self._dataflow.sources(anchor) if anchor in cut.tensors else cut.tensors)
                 cuts.update(*map(self._long_chains_into, cuts))
@@ -103,12 +126,15 @@ class _KernelPlanner:
         elements = Elements(self._dataflow, self._in_memory)
         if anchors[0] in self._products:
             return plan_product(elements, anchors[0], self._limits.longest_tiled_row)
+        summands = [self._summand(anchor) for anchor in anchors]
         covered = elements.cover(
-            fresh_index(anchors[0].shape), lambda i: [elements.at(a, i) for a in anchors]
+            fresh_index(summands[0].shape), lambda i: [elements.at(t, i) for t in summands]
         )
         if elements.nested:
             raise Cut(*elements.nested)
         pieces = [self._piece(elements, anchors, index, values) for index, values in covered]
+        if any(anchor in self._sums for anchor in anchors):
+            accumulate(pieces, {a: self._sums[a] for a in anchors if a in self._sums}, covered[0][0])
         outputs = list(anchors)
         for tensor in self._needed:
             if tensor not in anchors and elements.visits[tensor]:
@@ -121,6 +147,8 @@ class _KernelPlanner:
             raise Cut(elements.origin[builder.source[expr]])
         statements = (statement for nest in nests for statement in nest.statements())
         inputs = list(dict.fromkeys(s.detail for s in statements if isinstance(s, Expr) and s.op == "load"))
+        if reloaded := set(inputs) & set(outputs):
+            raise Cut(*reloaded)
         for earlier in {*self._needed, *inputs}.difference(outputs):
             for tensor in outputs:
                 if tensor in self._dataflow.ancestors.get(earlier, ()):

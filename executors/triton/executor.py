@@ -26,7 +26,7 @@ def _is_installed() -> bool:
 class TritonExecutor(KernelExecutor):
     """With `on_cpu`, it also takes CPU tensors, and runs their kernels in Triton's slow interpreter."""
 
-    limits = Limits(longest_kept_row=LONGEST_BLOCK, longest_tiled_row=0)
+    limits = Limits(longest_kept_row=LONGEST_BLOCK, longest_tiled_row=0, longest_summed_row=0)
     most_product_rows = 16
 
     def __init__(self, on_cpu: bool) -> None:

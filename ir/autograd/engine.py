@@ -29,7 +29,8 @@ def edge_of(tensor: torch.Tensor) -> Edge:
         if tensor.grad_fn is not None:
             return Edge(tensor.grad_fn, tensor.output_nr)
         with torch_private.no_torch_dispatch(), torch.enable_grad():
-            return Edge(_Probe.apply(tensor).grad_fn.next_functions[0][0], 0)
+            probe = _Probe.apply(tensor)  # in some releases of torch, its node dies with it
+            return Edge(probe.grad_fn.next_functions[0][0], 0)
 
 
 class _Probe(torch.autograd.Function):

@@ -72,7 +72,7 @@ class OperatorRecorder:
     def _observe(self, op: OpOverload, args: Any, kwargs: Any, is_dynamic: bool) -> metadata.Observation:
         operands = metadata.tensor_operands(args, kwargs)
         if not self._recorder.has_values and is_dynamic:
-            self._recorder.abort(f"the shape that {op} returns depends on values, and proxies have none")
+            self._recorder.abort(f"the shape that {op} returns depends on values, which are not known here")
         if not is_dynamic and (metadata.zeros_are_safe(op, operands) or not self._recorder.has_values):
             with self._recorder.unrecorded():
                 try:

@@ -48,7 +48,7 @@ class Traced:
     durable: set[Proxy]  # parameters, and other leaves that need gradients
     has_subclasses: bool
     backward: Backward | None
-    needs_autograd: bool  # gradients are needed, and only torch's autograd can follow what the call does
+    needs_autograd: str | None  # why the gradients that are needed could not be traced
     keeps_autograd: bool  # the computation, called under autograd, gives eager's gradients
 
 
@@ -151,13 +151,10 @@ class _Session:
             results, output = list(builder.tensors.values()), tuple(builder.tensors)
         for tensor in results:
             tensors.prepare_to_leave(tensor)
-        needs_autograd = tensors.rewrites_history()
-        backward = None if needs_autograd else self._trace_backward(results)
+        backward = self._trace_backward(results)
         loaded, computation = self._computation(output, names)
-        if needs_autograd and not can_run_under_autograd(computation, recorder.keeps_autograd):
-            raise Abort(
-                "an input that needs gradients is changed in place, beside a subclass or a custom gradient"
-            )
+        if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
+            raise backward
         with recorder.paused():
             durable = {p for p, real in tensors.inputs.items() if _is_durable(real)}
         return Traced(
@@ -169,20 +166,26 @@ class _Session:
             loaded,
             durable | set(with_inner(durable)),
             tensors.has_wrappers,
-            backward,
-            needs_autograd,
+            None if isinstance(backward, Abort) else backward,
+            str(backward) if isinstance(backward, Abort) else None,
             recorder.keeps_autograd,
         )
 
-    def _trace_backward(self, results: list[torch.Tensor]) -> Backward | None:
-        tracer = self._tracer
+    def _trace_backward(self, results: list[torch.Tensor]) -> Backward | Abort | None:
+        """An Abort says why the gradients are left to torch's autograd."""
+        tracer, recorder = self._tracer, self._tracer.recorder
+        if recorder.tensors.rewrites_history():
+            return Abort("an input that needs gradients is changed in place")
         effects = tracer.effect_count()
-        backward = trace_backward(tracer.recorder, results, tracer.spent_nodes)
-        if tracer.recorder.failure is not None:
-            raise tracer.recorder.failure
+        try:
+            backward = trace_backward(recorder, results, tracer.spent_nodes)
+        except (UntraceableBackward, Refusal):
+            raise
+        except Abort as abort:
+            return abort
         if tracer.effect_count() != effects:
             raise Abort("a subclass's handler changes a Python object in the backward pass")
-        return backward
+        return recorder.failure or backward
 
     def _computation(self, output: Any, names: Names) -> tuple[list[Proxy], Trace]:
         tracer, inputs = self._tracer, self._tracer.recorder.tensors.inputs

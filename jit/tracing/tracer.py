@@ -278,6 +278,8 @@ class Tracer(Machine, Host):
     def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if kinds.is_torch_python_function(fn):
             return self.call_torch(fn, args, kwargs)
+        if torch_private.is_dynamos_bookkeeping(fn):
+            return None
         if torch_private.hidden_from_dynamo(fn):
             return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
         if id(fn) in self._replaced:
