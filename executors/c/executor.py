@@ -13,7 +13,8 @@ import torch
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.c import expressions
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler
-from sferic.executors.c.emitter import emit, scratch_size
+from sferic.executors.c.emitter import emit
+from sferic.executors.c.nests import scratch_size
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel

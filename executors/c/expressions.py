@@ -112,6 +112,12 @@ def _is_narrow(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4
 
 
+def is_rounding(cast: Expr) -> bool:
+    """Whether a cast leads to a narrow float that may lack the value. Every 8-bit number fits in 16 bits."""
+    origin = cast.args[0].args[0] if cast.args[0].op == "cast" else cast.args[0]
+    return _is_narrow(cast.dtype) and (cast.dtype.itemsize, origin.dtype.itemsize) != (2, 1)
+
+
 def cast(expr: Expr, operand: str) -> str:
     source, target = expr.args[0].dtype, expr.dtype
     if target is torch.bool:
@@ -120,11 +126,8 @@ def cast(expr: Expr, operand: str) -> str:
         # It has no infinity. Some releases of torch give NaN instead, and others the largest number.
         overflow = torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(target).item()
         return f"round_f8_e4m3fn({operand}, {literal(overflow, target)})"
-    origin = expr.args[0].args[0].dtype if expr.args[0].op == "cast" else source
-    if _is_narrow(target) and target.itemsize == 2 and origin.itemsize == 1:
-        return operand  # every 8-bit number is exact in 16 bits
     if _is_narrow(target):
-        return f"round_{dtype_name(target)}({operand})"
+        return f"round_{dtype_name(target)}({operand})" if is_rounding(expr) else operand
     if source.is_floating_point and target.itemsize < 4:
         return f"({TYPES[target][0]})(i32){operand}"  # wraps, as it does in eager
     return f"({TYPES[target][0]}){operand}"

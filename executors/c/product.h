@@ -13,6 +13,52 @@ typedef float vector __attribute__((vector_size(32), aligned(4), may_alias));
 #define VECTOR_FMA(a, b, c) ((a) * (b) + (c))
 #endif
 
+typedef i32 integers __attribute__((vector_size(32)));
+
+INLINE float total(vector sums) {
+    typedef float half __attribute__((vector_size(16)));
+    union { vector whole; half halves[2]; } both = {sums};
+    half s = both.halves[0] + both.halves[1];
+    return (s[0] + s[2]) + (s[1] + s[3]);
+}
+INLINE integers wrap_i8(integers x) { return x << 24 >> 24; }
+INLINE integers wrap_u8(integers x) { return x & 255; }
+INLINE vector round_bf16_lanes(vector x) {
+    integers raw = (integers)x;
+    return (vector)((raw + (~(x != x) & (0x7fff + (raw >> 16 & 1)))) & -65536);
+}
+
+#if defined(__AVX2__) && !defined(__clang__) /* GCC would widen in several steps */
+typedef char bytes __attribute__((vector_size(16)));
+typedef short shorts __attribute__((vector_size(16), aligned(2), may_alias));
+typedef i64 unaligned_word __attribute__((aligned(1), may_alias));
+typedef i64 words __attribute__((vector_size(16)));
+INLINE bytes load_bytes(const void *p) { return (bytes)(words){*(const unaligned_word *)p, 0}; }
+INLINE integers load_i8(const i8 *p) { return __builtin_ia32_pmovsxbd256(load_bytes(p)); }
+INLINE integers load_u8(const u8 *p) { return __builtin_ia32_pmovzxbd256(load_bytes(p)); }
+INLINE integers load_u16(const u16 *p) { return __builtin_ia32_pmovzxwd256(*(const shorts *)p); }
+#else
+#define WIDENING_LOAD(type)                                                                       \
+    INLINE integers load_##type(const type *p) {                                                  \
+        typedef type narrow __attribute__((vector_size(8 * sizeof(type)), aligned(1), may_alias)); \
+        return __builtin_convertvector(*(const narrow *)p, integers);                             \
+    }
+WIDENING_LOAD(i8)
+WIDENING_LOAD(u8)
+WIDENING_LOAD(u16)
+#endif
+INLINE vector load_bf16(const u16 *p) { return (vector)(load_u16(p) << 16); }
+INLINE vector load_f32(const float *p) { return *(const vector *)p; }
+
+/* Left alone, the compiler loads it again for each multiplication, and loads become the limit. */
+INLINE vector load_once(const float *p) {
+    vector x = load_f32(p);
+#ifdef __AVX__
+    __asm__("" : "+x"(x));
+#endif
+    return x;
+}
+
 /* Up to three rows of x times a tile: twelve sums, which stay in registers beside their operands.
  * Meanwhile the memory behind the next tile is fetched, `ahead_step` bytes for each step. */
 INLINE void multiply_rows(int rows, const float *x, const float *tile, i64 length, float *out, i64 out_stride,
@@ -21,16 +67,16 @@ INLINE void multiply_rows(int rows, const float *x, const float *tile, i64 lengt
     i64 whole = length - length % VECTOR_LANES;
     for (i64 k = 0; k < whole; k += VECTOR_LANES) {
         if (ahead_step) __builtin_prefetch(ahead + k / VECTOR_LANES * ahead_step, 0, 2);
+        vector xs[3];
+        _Pragma("GCC unroll 3") for (int m = 0; m < rows; m++) xs[m] = load_once(x + m * length + k);
         _Pragma("GCC unroll 4") for (int n = 0; n < TILE_ROWS; n++) {
-            vector weight = *(const vector *)(tile + n * length + k);
-            _Pragma("GCC unroll 3") for (int m = 0; m < rows; m++)
-                sums[m][n] = VECTOR_FMA(*(const vector *)(x + m * length + k), weight, sums[m][n]);
+            vector weight = load_once(tile + n * length + k);
+            _Pragma("GCC unroll 3") for (int m = 0; m < rows; m++) sums[m][n] = VECTOR_FMA(xs[m], weight, sums[m][n]);
         }
     }
     _Pragma("GCC unroll 3") for (int m = 0; m < rows; m++) {
         _Pragma("GCC unroll 4") for (int n = 0; n < TILE_ROWS; n++) {
-            vector s = sums[m][n];
-            float sum = ((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7]));
+            float sum = total(sums[m][n]);
             for (i64 k = whole; k < length; k++) sum = FMA(x[m * length + k], tile[n * length + k], sum);
             if (n < valid) out[m * out_stride + n] = sum;
         }

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sferic.executors.kernels.column_sums import CannotAccumulate, ColumnSum, accumulate, column_sums
 from sferic.executors.kernels.elements import (

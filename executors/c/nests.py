@@ -1,0 +1,272 @@
+"""Print a nest as C whose innermost loops any compiler can vectorize, for any processor.
+
+By rows, each thread takes whole rows and the lanes run along the inner loops. By columns, each thread
+takes tiles of the last outer variable and the lanes run along that: for elementwise nests without
+inner loops, and for reductions across the rows of memory.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from sferic.executors.c import expressions
+from sferic.executors.c.expressions import TYPES, literal, operation
+from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
+from sferic.executors.kernels.index import Var, iterations
+from sferic.executors.kernels.loops import without_reuse
+from sferic.executors.kernels.text import Lines, format_index, identity, unflatten
+
+_LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
+_ELEMENTWISE_TILE = 2048
+_COLUMN_TILE = 512
+_MOST_BANDS, _ROWS_PER_BAND = 64, 32
+_LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
+
+
+class NestEmitter:
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines) -> None:
+        self.nest, self.lines = nest, lines
+        self._tensors, self._errors = kernel.names, kernel.errors
+        self._numbers: dict[Expr, int] = {}
+        self.arrays: set[Expr] = set()  # values that are held for each lane
+
+    def variable(self, expr: Expr, letter: str = "v") -> str:
+        return f"{letter}{self._numbers.setdefault(expr, len(self._numbers))}"
+
+    def name(self, atom: Any) -> str:
+        if isinstance(atom, Var):
+            return atom.name
+        if atom.op == "const":
+            return literal(atom.detail, atom.dtype)
+        return self.variable(atom) + ("[lane]" if atom in self.arrays else "")
+
+    def block(self, opening: str) -> AbstractContextManager[None]:
+        return self.lines.indented(f"{opening} {{", "}")
+
+    @contextmanager
+    def counting(self, variables: Sequence[Var]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for var in variables:
+                stack.enter_context(
+                    self.block(f"for (i64 {var.name} = 0; {var.name} < {var.extent}; {var.name}++)")
+                )
+            yield
+
+    @contextmanager
+    def tasks(self, variables: Sequence[Var]) -> Iterator[None]:
+        """This thread's share of the iterations of some variables."""
+        count = iterations(variables)
+        with self.block(
+            f"for (i64 task = {count} * part / parts, end = {count} * (part + 1) / parts; task < end; task++)"
+        ):
+            self.lines.add(
+                *(f"i64 {var.name} = {value};" for var, value in unflatten("task", variables, "/"))
+            )
+            yield
+
+    def statement(self, statement: Expr | Store) -> None:
+        if isinstance(statement, Store):
+            element = f"{self._tensors[statement.tensor]}[{format_index(statement.index, self.name)}]"
+            value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
+            if statement.accumulates:
+                self.lines.add(f"{element.replace('[', '_part[', 1)} += {value};")
+            else:
+                self.lines.add(f"{element} = {value};")
+        elif statement.op != "const":
+            self.define(statement, self._value(statement))
+
+    def define(self, expr: Expr, value: str) -> None:
+        declaration = "" if expr in self.arrays else f"{TYPES[expr.dtype][0]} "
+        self.lines.add(f"{declaration}{self.name(expr)} = {value};")
+
+    def _value(self, expr: Expr) -> str:
+        operands = [self.name(arg) for arg in expr.args]
+        if expr.index is not None:
+            index = format_index(expr.index, self.name)
+            if expr.op == "index":
+                return index
+            return expressions.from_memory(f"{self._tensors[expr.detail]}[{index}]", expr.dtype)
+        if expr.op == "checked":
+            is_valid = f"(u64){operands[0]} < {expr.extent}"
+            self.lines.add(f"error |= {is_valid} ? 0 : {self._errors.index(expr.detail) + 1};")
+            return f"({is_valid} ? {operands[0]} : 0) | zero"
+        if expr.op == "cast":
+            return expressions.cast(expr, operands[0])
+        return operation(expr.op, expr.args[-1].dtype, *operands)
+
+    def start_reductions(self, loop: Loop, lanes: int, terms_per_lane: int) -> None:
+        for reduction in loop.reductions:
+            combine, dtype = reduction.detail[0], reduction.dtype
+            is_long_sum = combine == "add" and dtype is torch.float32 and terms_per_lane > _LONGEST_FLOAT_SUM
+            partial = self.variable(reduction, "partial")
+            start = literal(identity(combine, dtype), dtype)
+            self.lines.add(
+                f"{'double' if is_long_sum else TYPES[dtype][0]} {partial}[{lanes}];",
+                f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {start};",
+            )
+
+    def accumulate(self, reduction: Expr, value: str) -> str:
+        partial = f"{self.variable(reduction, 'partial')}[lane]"
+        return f"{partial} = {operation(reduction.detail[0], reduction.dtype, partial, value)};"
+
+    def loop_body(self, loop: Loop) -> None:
+        for statement in loop.body:
+            self.statement(statement)
+        self.lines.add(
+            *(self.accumulate(reduction, self.name(reduction.args[0])) for reduction in loop.reductions)
+        )
+
+
+class ByRows(NestEmitter):
+    def emit(self) -> None:
+        with self.tasks(self.nest.outer):
+            self.row()
+
+    def row(self) -> None:
+        for statement in self.nest.body:
+            if isinstance(statement, Loop):
+                self._loop(statement)
+            else:
+                self.statement(statement)
+
+    def _loop(self, loop: Loop) -> None:
+        for kept in loop.keeps:
+            self.lines.add(f"{TYPES[kept.dtype][0]} {self.variable(kept, 'row')}[{loop.length}];")
+        if not loop.reductions:
+            with self.counting(loop.variables):
+                self._iteration(loop)
+            return
+        *slow, fast = loop.variables
+        lanes = min(_LANES, 1 << (fast.extent.bit_length() - 1))
+        whole, rest = fast.extent - fast.extent % lanes, fast.extent % lanes
+        self.start_reductions(loop, lanes, loop.length // lanes)
+        with self.counting(slow):
+            with self.block(f"for (i64 first = 0; first < {whole}; first += {lanes})"):
+                self._lanes(loop, "first", lanes)
+            if rest:
+                self._lanes(loop, str(whole), rest)
+        for reduction in loop.reductions:
+            partial, half = self.variable(reduction, "partial"), lanes // 2
+            while half:
+                step = self.accumulate(reduction, f"{partial}[lane + {half}]")
+                self.lines.add(f"for (int lane = 0; lane < {half}; lane++) {step}")
+                half //= 2
+            self.define(reduction, f"{partial}[0]")
+
+    def _lanes(self, loop: Loop, first: str, count: int) -> None:
+        with self.block(f"for (i64 lane = 0; lane < {count}; lane++)"):
+            self.lines.add(f"i64 {loop.variables[-1].name} = {first} + lane;")
+            self._iteration(loop)
+
+    def position(self, loop: Loop) -> str:
+        """The number of the loop's current iteration."""
+        steps = [iterations(loop.variables[i + 1 :]) for i in range(len(loop.variables))]
+        return " + ".join(v.name if s == 1 else f"{s} * {v.name}" for v, s in zip(loop.variables, steps))
+
+    def _iteration(self, loop: Loop) -> None:
+        position = self.position(loop)
+        for reused in loop.reuses:
+            self.define(reused, f"{self.variable(reused, 'row')}[{position}]")
+        self.loop_body(loop)
+        self.lines.add(
+            *(f"{self.variable(kept, 'row')}[{position}] = {self.name(kept)};" for kept in loop.keeps)
+        )
+
+
+class ByBands(ByRows):
+    """Each band of rows builds up column sums of its own, and the last to finish adds them together.
+
+    The number of bands does not depend on the threads, and so neither does the rounding.
+    """
+
+    def emit(self) -> None:
+        rows, bands, sums = self.nest.rows, _bands(self.nest), summed(self.nest)
+        width = sum(tensor.numel() for tensor in sums)
+        starts = list(itertools.accumulate((tensor.numel() for tensor in sums), initial=0))
+        with self.tasks([Var(bands, "band")]):
+            self.lines.add(*(f"float {self._tensors[t]}_part[{t.numel()}] = {{0}};" for t in sums))
+            with self.block(
+                f"for (i64 row = {rows} * band / {bands}; row < {rows} * (band + 1) / {bands}; row++)"
+            ):
+                self.lines.add(
+                    *(f"i64 {v.name} = {value};" for v, value in unflatten("row", self.nest.outer, "/"))
+                )
+                self.row()
+            for tensor, start in zip(sums, starts):
+                part = f"{self._tensors[tensor]}_part"
+                self.lines.add(
+                    f"__builtin_memcpy(scratch + 1 + {width} * band + {start}, {part}, sizeof {part});"
+                )
+            with self.block(f"if (__atomic_add_fetch((i32 *)scratch, 1, __ATOMIC_ACQ_REL) == {bands})"):
+                for tensor, start in zip(sums, starts):
+                    out = self._tensors[tensor]
+                    with self.counting([Var(bands, "b"), Var(tensor.numel(), "i")]):
+                        self.lines.add(
+                            f"{out}[i] = (b ? {out}[i] : 0) + scratch[1 + {width} * b + {start} + i];"
+                        )
+
+
+def summed(nest: Nest) -> list[Any]:
+    return [s.tensor for s in nest.statements() if isinstance(s, Store) and s.accumulates]
+
+
+def _bands(nest: Nest) -> int:
+    return min(_MOST_BANDS, nest.rows // _ROWS_PER_BAND)
+
+
+def scratch_size(kernel: Kernel) -> int:
+    """The floats of working memory that the kernel takes after its tensors. The first is a counter."""
+    floats = sum(_bands(nest) * tensor.numel() for nest in kernel.nests for tensor in summed(nest))
+    return floats and 1 + floats
+
+
+class ByColumns(NestEmitter):
+    def emit(self) -> None:
+        *slow, fast = self.nest.outer
+        self._width = width = min(fast.extent, _COLUMN_TILE if self.nest.loops else _ELEMENTWISE_TILE)
+        with self.tasks([*slow, Var(-(-fast.extent // width), "tile")]):
+            left = f"{fast.extent} - {width} * tile"
+            ragged = f"{left} < {width} ? {left} : {width}"
+            self.lines.add(f"i64 width = {ragged if fast.extent % width else width};")
+            straight: list[Expr | Store] = []
+            for statement in self.nest.body:
+                if isinstance(statement, Loop):
+                    self._straight(straight)
+                    self._loop(statement)
+                    straight = []
+                else:
+                    straight.append(statement)
+            self._straight(straight)
+
+    @contextmanager
+    def _lanes(self) -> Iterator[None]:
+        with self.block("for (i64 lane = 0; lane < width; lane++)"):
+            self.lines.add(f"i64 {self.nest.outer[-1].name} = {self._width} * tile + lane;")
+            yield
+
+    def _hold_for_each_lane(self, exprs: Sequence[Any]) -> None:
+        for expr in exprs:
+            if isinstance(expr, Expr) and expr.op != "const":
+                self.lines.add(f"{TYPES[expr.dtype][0]} {self.variable(expr)}[{self._width}];")
+                self.arrays.add(expr)
+
+    def _straight(self, statements: list[Expr | Store]) -> None:
+        if statements:
+            self._hold_for_each_lane(statements if self.nest.loops else [])
+            with self._lanes():
+                for statement in statements:
+                    self.statement(statement)
+
+    def _loop(self, loop: Loop) -> None:
+        self.start_reductions(loop, self._width, loop.length)
+        with self.counting(loop.variables), self._lanes():
+            self.loop_body(without_reuse(loop))  # a tile of rows would not fit in a row buffer
+        self._hold_for_each_lane(loop.reductions)
+        with self._lanes():
+            for reduction in loop.reductions:
+                self.define(reduction, f"{self.variable(reduction, 'partial')}[lane]")
