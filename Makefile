@@ -17,7 +17,7 @@ test: $(VENV)/has-dev
 demo: $(VENV)/has-demo
 	@$(BIN)/python tools/demo.py $(if $(value PROMPT),-- "$$PROMPT")
 
-bench: $(VENV)/has-demo
+bench: $(VENV)/has-bench
 	$(BIN)/python tools/bench.py $(ARGS)
 
 # Torch goes first and alone, so that no extra chooses its version.
@@ -30,6 +30,6 @@ $(VENV)/has-torch:
 $(VENV)/sources: always | $(VENV)/has-torch
 	@echo '$(SOURCES)' | cmp -s - $@ && test -d build/__editable__.sferic-* || echo '$(SOURCES)' > $@
 
-$(VENV)/has-dev $(VENV)/has-demo: $(VENV)/has-%: pyproject.toml $(VENV)/sources
+$(VENV)/has-dev $(VENV)/has-demo $(VENV)/has-bench: $(VENV)/has-%: pyproject.toml $(VENV)/sources
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings editable_mode=strict
 	@touch $@

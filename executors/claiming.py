@@ -35,11 +35,9 @@ def _assign(bound: BoundSymbol, executors: Sequence[Executor]) -> list[Assignmen
     if bound.sym.executor is not None:
         return [Assignment(bound, None)]
     for position, executor in enumerate(executors):
-        if isinstance(executor, FusionExecutor):
-            is_wanted = not bound.is_view and not bound.writes and executor.can_fuse(bound)
-            whole = Assignment(bound, executor) if is_wanted else None
-        else:
-            whole = Assignment(claimed, None) if (claimed := executor.claim(bound)) else None
+        whole = Assignment(claimed, None) if (claimed := executor.claim(bound)) else None
+        if whole is None and isinstance(executor, FusionExecutor) and not bound.is_view and not bound.writes:
+            whole = Assignment(bound, executor) if executor.can_fuse(bound) else None
         if whole is not None:
             return _assign_parts(bound, executors[:position], executors) or [whole]
     return _assign_parts(bound, executors, executors) or [Assignment(bound, None)]

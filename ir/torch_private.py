@@ -224,5 +224,5 @@ def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) 
 
 
 def is_dynamos_bookkeeping(fn: Any) -> bool:
-    """Once torch.compile has run, every new nn.Module is announced to it. One made while tracing need not be."""
+    """Once torch.compile has run, each new nn.Module is announced to it. A traced one need not be."""
     return fn.__globals__.get("__name__") == "torch._dynamo.mutation_guard" and fn.__name__ == "tag"

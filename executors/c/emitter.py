@@ -17,7 +17,7 @@ _WORK_PER_THREAD = 2**15  # cheap operations on elements; fewer are not worth wa
 
 
 def emit(kernel: Kernel) -> str:
-    """The source of `int kernel(tensors..., [scratch], int threads)`, which returns 0 or an error's number."""
+    """The source of `int kernel(tensors..., [scratch], int threads)`, which gives 0 or an error's number."""
     lines = Lines()
     pointers = {
         name: f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict"

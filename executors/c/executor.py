@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import expressions
+from sferic.executors.c import expressions, matmul
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.nests import scratch_size
@@ -20,7 +20,7 @@ from sferic.executors.kernels.executor import KernelExecutor, make_launcher
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.scheduler import Limits
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.symbols import BoundSymbol
+from sferic.ir.symbols import BoundSymbol, Symbol
 
 # Above this many elements, torch's vectorized libraries beat one call to libm for each element.
 _MOST_LIBRARY_CALLS = 2**13
@@ -45,6 +45,17 @@ class CExecutor(KernelExecutor):
             prim.sym.name, result.dtype
         )
 
+    def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
+        try:
+            is_wanted = matmul.can_multiply(bound) and matmul.is_faster_here(find_compiler())
+        except CompilerError:
+            return None
+        return (
+            bound.replace(sym=Symbol(f"c_{bound.sym.name}", matmul.Matmul(bound), executor=self))
+            if is_wanted
+            else None
+        )
+
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         pointers = "".join(f"{name}.data_ptr(), " for name in kernel.names.values())
         launch = []
@@ -52,7 +63,9 @@ class CExecutor(KernelExecutor):
             launch.append(f"scratch = empty(({floats},), (1,), dtype=torch.float32, device=device)")
             pointers += "scratch.data_ptr(), "
         launch += [f"if error := native({pointers}threads()): fail(errors[min(error, len(errors)) - 1])"]
-        return make_launcher(kernel, launch, {"threads": torch.get_num_threads}, emit(kernel))
+        launcher = make_launcher(kernel, launch, {"threads": torch.get_num_threads}, emit(kernel))
+        launcher.pointer_count = len(kernel.names) + bool(floats)
+        return launcher
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels, each distinct one once, on all cores."""
@@ -72,7 +85,5 @@ class CExecutor(KernelExecutor):
             raise ExecutorUnavailableError(self, reason) from error
         for launcher in launchers:
             native = libraries[launcher.source].kernel
-            native.argtypes = [ctypes.c_void_p] * (
-                len(launcher.kernel.names) + bool(scratch_size(launcher.kernel))
-            ) + [ctypes.c_int]
-            launcher.__globals__["native"] = native
+            native.argtypes = [ctypes.c_void_p] * launcher.pointer_count + [ctypes.c_int]
+            getattr(launcher, "__globals__", vars(launcher))["native"] = native

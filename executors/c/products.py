@@ -63,10 +63,11 @@ class ByTiles(_ProductEmitter):
                 self.select_row(f"{_TILE_ROWS} * tile + row")
                 self.row()
             stride = _TILE_ROWS * (self.packed.layout.span // columns)
+            ahead = f"{self._tensors[self.packed]} + {stride} * (tile + 1)"
             self.lines.add(
                 f"multiply_tile({self.product.rows}, {self.x}, weights, {length},",
                 f"    out0 + {_TILE_ROWS} * tile, {columns}, {columns} - {_TILE_ROWS} * tile,",
-                f"    {self._tensors[self.packed]} + {stride} * (tile + 1), {stride * self.packed.dtype.itemsize});",
+                f"    {ahead}, {stride * self.packed.dtype.itemsize});",
             )
 
     def statement(self, statement: Expr | Store) -> None:
@@ -166,7 +167,8 @@ class InRegisters(_ProductEmitter):
 
     def _vector_value(self, expr: Expr) -> str:
         if expr.index is not None:
-            return f"load_{dtype_name(expr.dtype)}({self._tensors[expr.detail]} + {format_index(expr.index, self.name)})"
+            address = f"{self._tensors[expr.detail]} + {format_index(expr.index, self.name)}"
+            return f"load_{dtype_name(expr.dtype)}({address})"
         if expr.op != "cast":
             value = f" {_OPERATORS[expr.op]} ".join(map(self.name, expr.args))
             can_overflow = expr.op in ("add", "sub", "mul", "shift_left")

@@ -369,6 +369,47 @@ def test_a_backward_with_effects_and_branches_runs_as_it_is():
     assert backward_work(same_as_eager(scenario), "c")
 
 
+def test_a_backward_whose_shapes_depend_on_data_stays_with_autograd():
+    def fn(x, w, mask):
+        y = x * 2
+        y[mask] = w.sin()
+        return y
+
+    jitted = gradients_of(fn, lambda: (leaf(4), leaf(2), torch.tensor([True, False, False, True])))
+    assert "depends on values" in sferic.explain(jitted)
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 100), (64, 33), (2100, 48)])
+def test_bias_and_weight_gradients_share_the_kernel_of_the_rows(shape):
+    def make_args():
+        return leaf(*shape), leaf(shape[-1]), leaf(shape[-1]), leaf(shape[-1])
+
+    jitted = gradients_of(
+        lambda x, shift, w, b: F.layer_norm(x + shift, w.shape, w, b), make_args, tolerance=2e-4
+    )
+    last = sferic.last_backward_traces(jitted)[-1]
+    passes = [
+        b
+        for b in last.bound_symbols
+        if b.results and not b.is_view and any(p.shape == shape for p in b.operands)
+    ]
+    assert len(passes) == 1
+
+
+def test_inside_a_checkpoint_of_the_callers():
+    def scenario(wrap):
+        wrapped = wrap(lambda x: (x.sin() @ x).tanh())
+
+        def step():
+            x = leaf(3, 3)
+            checkpoint(wrapped, x, use_reentrant=False).sum().backward()
+            return x.grad
+
+        return step
+
+    same_as_eager(scenario)
+
+
 def test_an_input_that_needs_gradients_is_changed_in_place():
     def make_args():
         return leaf(3) * 1, leaf(3)
