@@ -173,7 +173,8 @@ class Printer:
 
     def _subsymbols(self, bound: BoundSymbol, depth: int) -> list[str]:
         lines = []
-        for subsymbol in bound.subsymbols if depth > 0 else ():
+        # What the user's own code did always shows, since the call alone does not say.
+        for subsymbol in bound.subsymbols if depth > 0 or bound.sym.runs_users_code else ():
             lines.append(f"  {self.statement(subsymbol)}")
             lines += [f"  {line}" for line in self._subsymbols(subsymbol, depth - 1)]
         return lines

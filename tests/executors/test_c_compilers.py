@@ -13,6 +13,7 @@ from helpers import check, ran_by
 
 from sferic.executors.c import CExecutor
 from sferic.executors.c.compiler import describe_compiler, header
+from sferic.executors.c.nests import scratch_size
 
 
 def functions(x):
@@ -93,11 +94,14 @@ def on_arm(launcher, folder):
     """A function like the launcher, which runs its kernel as an emulated aarch64 program."""
     kernel, program = launcher.kernel, folder / f"kernel{id(launcher)}"
     sizes = [tensor.layout.span * tensor.dtype.itemsize for tensor in kernel.names]
+    floats = scratch_size(kernel)
     main = ARM_MAIN.format(
         sizes=", ".join(map(str, sizes)),
         count=len(sizes),
         inputs=len(kernel.inputs),
-        arguments=", ".join(f"t[{i}]" for i in range(len(sizes))),
+        arguments=", ".join(
+            [*(f"t[{i}]" for i in range(len(sizes))), *[f"malloc(4 * {floats})"] * bool(floats)]
+        ),
     )
     command = [
         a for a in describe_compiler(["aarch64-linux-gnu-gcc"], "-march=armv8-a").command if a != "-shared"
