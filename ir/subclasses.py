@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import torch
@@ -43,8 +44,29 @@ def tensor_subclass_ctor(
     wrapper = torch_private.make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
     )
-    wrapper.__dict__.update(attributes)
+    set_members(wrapper, attributes)
     return wrapper
+
+
+def _slots(cls: type) -> dict[str, Any]:
+    entries = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return {name: entry for name, entry in entries if isinstance(entry, types.MemberDescriptorType)}
+
+
+def members(wrapper: Any) -> dict[str, Any]:
+    """An instance's own attributes, those in `__slots__` included."""
+    return vars(wrapper) | {
+        name: getattr(wrapper, name) for name in _slots(type(wrapper)) if hasattr(wrapper, name)
+    }
+
+
+def set_members(wrapper: Any, attributes: dict[str, Any]) -> None:
+    slots = _slots(type(wrapper))
+    for name, value in attributes.items():
+        if name in slots:
+            slots[name].__set__(wrapper, value)
+        else:
+            vars(wrapper)[name] = value
 
 
 def bind_ctor(proxy: SubclassTensorProxy) -> BoundSymbol:
@@ -92,7 +114,7 @@ def checked_parts(wrapper: Any, flattened: Any) -> tuple[dict[str, torch.Tensor]
         raise BrokenSubclassError(f"{method}: expected a list of attribute names and a context, got {came}")
     for name in flattened[0]:
         if not isinstance(getattr(wrapper, name, None), torch.Tensor):
-            known = [key for key, value in vars(wrapper).items() if isinstance(value, torch.Tensor)]
+            known = [key for key, value in members(wrapper).items() if isinstance(value, torch.Tensor)]
             came = type(getattr(wrapper, name)).__name__ if hasattr(wrapper, name) else "no such attribute"
             raise BrokenSubclassError(
                 f"{method} names the attribute {name!r}: expected a tensor, got {came}"

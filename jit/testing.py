@@ -91,15 +91,17 @@ class SubclassTestCase(unittest.TestCase):
 
     def test_flatten_is_repeatable_and_has_no_side_effects(self) -> None:
         for _, tensor in self._samples():
-            before = {name: _snapshot(value) for name, value in vars(tensor).items()}
+            before = {name: _snapshot(value) for name, value in subclasses.members(tensor).items()}
             names, context = copy.deepcopy(tensor.__tensor_flatten__())
             first, second = self._rebuild(tensor), self._rebuild(tensor)
             self.assertEqual(
                 tuple(tensor.__tensor_flatten__()), (names, context), "what a later flatten gives"
             )
             self._assert_same(second, first, "the second copy")
-            self.assertEqual(list(vars(tensor)), list(before), "the attributes after flattening")
-            for name, value in vars(tensor).items():
+            self.assertEqual(
+                list(subclasses.members(tensor)), list(before), "the attributes after flattening"
+            )
+            for name, value in subclasses.members(tensor).items():
                 self.assertTrue(_snapshot(value) == before[name], f"flattening changed the attribute {name}")
 
     def test_construction_on_each_device_and_dtype(self) -> None:
@@ -172,7 +174,7 @@ def _snapshot(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return copy.deepcopy(value)
     if not subclasses.is_plain_class(type(value)):
-        return id(value), {name: _snapshot(part) for name, part in vars(value).items()}
+        return id(value), {name: _snapshot(part) for name, part in subclasses.members(value).items()}
     return (
         id(value),
         value.shape,

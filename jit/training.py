@@ -12,7 +12,7 @@ import torch
 from torch.autograd import Function
 
 from sferic.executors.api import conform
-from sferic.ir import randomness, torch_private
+from sferic.ir import randomness, subclasses, torch_private
 from sferic.ir.autograd.segments import Link, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
@@ -137,12 +137,14 @@ def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor]) -> bool:
             gradient = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
         if is_wrapper(gradient) or (gradient.shape, gradient.dtype) != (layout.shape, layout.dtype):
             return False
+        if gradient.layout is torch.strided and not torch_private.has_storage(gradient):
+            return False  # a batch of gradients, as in a vectorized Jacobian
         dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
         flat.append(conform(dense.resolve_conj().resolve_neg(), layout, "autograd"))
         return True
     if gradient is None:
         return all(_flatten(None, inner, flat) for inner in expected.inner.values())
-    own = vars(gradient)
+    own = subclasses.members(gradient)
     return (
         type(gradient) is expected.cls
         and own.keys() == expected.inner.keys() | expected.attributes.keys()
@@ -176,7 +178,7 @@ class SfericFunction(Function):
         if all(gradient is None for gradient in gradients):
             return (*nothing, *[None] * (len(node.inputs) + len(node.detours)))
         if segment.error is not None:
-            raise _recreate(*segment.error)
+            raise RuntimeError(segment.error)
         arguments = [
             kept
             if tensor is None
@@ -208,10 +210,6 @@ class SfericFunction(Function):
             torch_private.no_subclass_function(),
         ):
             return (*nothing, *node.program.consume(arguments), *[None] * len(node.detours))
-
-
-def _recreate(kind: type[Exception], message: str) -> Exception:
-    return kind(message) if kind.__module__ == "builtins" else RuntimeError(f"{kind.__name__}: {message}")
 
 
 class _Replay(Function):

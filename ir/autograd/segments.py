@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from sferic.ir import torch_private
+from sferic.ir import subclasses, torch_private
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge, Node
+from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
@@ -26,6 +27,8 @@ from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.tensors import is_wrapper, lift
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves
+
+_SPENT = "Trying to backward through the graph a second time: the jitted function has done so"
 
 
 class Link(Proxy):
@@ -47,7 +50,7 @@ class Segment:
     inputs: list[Proxy] = dataclasses.field(default_factory=list)
     gradients: list[Proxy | None] = dataclasses.field(default_factory=list)
     bound_symbols: list[BoundSymbol] = dataclasses.field(default_factory=list)
-    error: tuple[type[Exception], str] | None = None
+    error: str | None = None
 
 
 @dataclasses.dataclass
@@ -81,7 +84,12 @@ def trace_backward(recorder: Recorder, results: Sequence[torch.Tensor], spent: s
 
 
 def _with_inner(tensors: list[Any]) -> list[Any]:
-    inner = [t for tensor in tensors if is_wrapper(tensor) for t in leaves(vars(tensor), torch.Tensor)]
+    inner = [
+        t
+        for tensor in tensors
+        if is_wrapper(tensor)
+        for t in leaves(subclasses.members(tensor), torch.Tensor)
+    ]
     return [*tensors, *_with_inner(inner)] if tensors else []
 
 
@@ -151,17 +159,9 @@ class _SegmentTracer:
         )
         gradients = {edge: self._stand_in(tangent) for edge, tangent in zip(entries, segment.tangents)}
         with self._recorder.collecting(keep=False) as recorded:
-            try:
-                if not own.isdisjoint(self._spent):
-                    raise RuntimeError(
-                        "Trying to backward through the graph a second time: the jitted function has done so"
-                    )
-                with engine.backward_mode(create_graph=False):
-                    engine.propagate(nodes, gradients)
-            except (
-                Exception
-            ) as error:  # such as a saved tensor that was overwritten: eager raises it later too
-                segment.error, gradients = (type(error), str(error)), {}
+            segment.error = _SPENT if not own.isdisjoint(self._spent) else _propagate(nodes, gradients)
+            if segment.error is not None:
+                gradients.clear()
             exits = dict.fromkeys(
                 edge for node in nodes for edge in engine.next_edges(node) if edge.node not in own
             )
@@ -192,6 +192,18 @@ class _SegmentTracer:
     def _stand_in(self, tangent: Any) -> Any:
         tensor = lift(tangent)
         return self._recorder.tensors.add_wrapper(tensor, tangent) if is_wrapper(tensor) else tensor
+
+
+def _propagate(nodes: list[Node], gradients: dict[Edge, Any]) -> str | None:
+    """The error for a saved tensor that the call has overwritten, which eager too raises only in backward."""
+    try:
+        with engine.backward_mode(create_graph=False):
+            engine.propagate(nodes, gradients)
+    except Exception as error:
+        if "modified by an inplace operation" in str(error):
+            return str(error)
+        raise Abort(f"tracing the backward pass raised {type(error).__name__}: {error}") from error
+    return None
 
 
 def _holds_its_own_gradient(wrapper: SubclassTensorProxy) -> bool:

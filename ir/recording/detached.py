@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import subclasses
 from sferic.ir.errors import Abort, UnsupportedError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.scopes import close_calls
@@ -29,7 +30,8 @@ class _Detached(Host):
 
     def is_fresh(self, wrapper: Any) -> bool:
         return any(
-            type(inner) is StandIn or is_wrapper(inner) for inner in leaves(vars(wrapper), torch.Tensor)
+            type(inner) is StandIn or is_wrapper(inner)
+            for inner in leaves(subclasses.members(wrapper), torch.Tensor)
         )
 
     def stand_in(self, proxy: Proxy) -> Any:

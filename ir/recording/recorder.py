@@ -134,6 +134,8 @@ class Recorder:
             return self.record(operators.call_symbol(fn), run, args, kwargs)
         name = operators.function_name(fn)
         is_tensor_method = bool(args) and isinstance(args[0], torch.Tensor)
+        if name == "_backward_hooks" and args[1:] == (None,):
+            return None  # autograd clears them on a tensor that a custom function has changed in place
         if name in rules.REFUSED:
             self.abort(f"`{name}` {rules.REFUSED[name]}")
         if name in rules.PROPERTY_GUARDS and is_tensor_method:
@@ -231,6 +233,8 @@ class Recorder:
 
     def _set_attribute(self, name: str, args: Any, kwargs: Any) -> Any:
         tensor, wanted = args[0], [*args[1:], *kwargs.values(), True][0]
+        if name == "data" and _is_same_memory(self.proxy(tensor), self.proxy(wanted)):
+            return None  # the end of `x.data -= y`
         is_flag = name.startswith("requires_grad")
         if not is_flag or (tensor.requires_grad != wanted and self.tensors.is_input(tensor)):
             self.abort(f"a tensor's `{name.rstrip('_')}` is changed in place")
@@ -334,6 +338,10 @@ class _DispatchMode(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.recorder.handle_operator(func, args, kwargs or {})
+
+
+def _is_same_memory(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is TensorProxy and a.storage is b.storage and a.layout == b.layout
 
 
 def _has_function_mode() -> bool:

@@ -132,6 +132,7 @@ class Tensors:
             proxy = SubclassTensorProxy(cls, self._input_layout(tensor), {}, {})
             twin = like_input(lift, proxy, tensor)
             twin.__dict__ = tensor.__dict__
+            subclasses.set_members(twin, subclasses.members(tensor))
             self._declare(tensor, proxy, twin)
         self._wrappers[id(twin)] = _Wrapper(twin, proxy, is_input=True)
         if (cls, proxy.layout) not in self._checked:
@@ -142,7 +143,7 @@ class Tensors:
         self._host.freeze(context)
         for name in self._host.freeze(names):
             self.proxy(self._host.attribute(tensor, name))
-        for name, value in vars(tensor).items():
+        for name, value in subclasses.members(tensor).items():
             if not isinstance(value, torch.Tensor):
                 proxy.attributes[name] = value
             elif id(value) in self._stand_ins:
@@ -168,12 +169,12 @@ class Tensors:
         if proxy is not None:
             for name, inner in proxy.inner.items():
                 if isinstance(inner, SubclassTensorProxy):
-                    self.add_wrapper(vars(tensor)[name], inner)
+                    self.add_wrapper(subclasses.members(tensor)[name], inner)
             wrapper.state = self._state(tensor)
         return tensor
 
     def _state(self, tensor: Any) -> list[Any]:
-        members = vars(tensor).items()
+        members = subclasses.members(tensor).items()
         return [
             part
             for name, v in members
@@ -217,7 +218,7 @@ class Tensors:
         if tensor is None or not is_wrapper(tensor) or not self.is_made_here(tensor):
             return
         wrapper, proxy = self._wrappers[id(tensor)], self.proxy(tensor)
-        for inner in leaves(list(vars(tensor).values()), torch.Tensor):
+        for inner in leaves(list(subclasses.members(tensor).values()), torch.Tensor):
             self.prepare_to_leave(inner)
         flattened = self._host.invoke(self._host.attribute(tensor, "__tensor_flatten__"))
         inner, context = self._refusing_broken(subclasses.checked_parts, tensor, self._host.freeze(flattened))

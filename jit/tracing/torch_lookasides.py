@@ -66,6 +66,12 @@ def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) ->
         return m.recorder.tensors.visible(torch_private.correct_aliasing()(func, args, kwargs, out))
 
 
+@lookaside(torch_private.disabled_torch_function)
+def _without_handlers(m: Tracer, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with torch_private.no_subclass_function():
+        return m.call(func, m.invoke(tuple, args), m.invoke(dict, kwargs or {}))
+
+
 # Libraries ask these to learn whether another compiler is tracing. A stand-in must pass for a real tensor.
 lookaside(*torch_private.IS_ANOTHER_COMPILERS_TENSOR)(lambda m, tensor: False)
 
@@ -250,6 +256,14 @@ def _tensor_backward(m: Tracer, tensor: Any, gradient: Any = None, *args: Any, *
 
 
 # ----- Optimizers
+
+
+@lookaside(torch_private.group_by_device_and_dtype)
+def _group_tensors(m: Tracer, *args: Any) -> Any:
+    m.natives.expose(args)
+    return m.recorder.tensors.visible(
+        torch_private.group_by_device_and_dtype(*m.recorder.tensors.stand_ins(args))
+    )
 
 
 @lookaside(torch_private.optimizer_step_value())

@@ -146,6 +146,27 @@ def test_a_constructor_with_an_effect_has_it_once_for_each_call():
     assert len(made) == 3
 
 
+class Slotted(ScaleTensorSubclass):
+    __slots__ = ("scale", "x")
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.sin:
+            return args[0].x.cos()
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def test_a_class_with_slots_and_both_handlers():
+    def fn(given, x, scale):
+        return torch.sin(given), given.t(), Slotted(x, scale), given * x
+
+    first = sferic.last_traces(check(fn, lambda: (Slotted(*plain_pair()), *plain_pair())))[0]
+    with sferic.detached_trace():
+        assert [p.describe() for p in first.python_callable()(*first.args)] == [
+            p.describe() for p in first.output
+        ]
+
+
 def test_nested_subclasses_in_and_out():
     def nested():
         return (TwoTensor(two(), two()), ScaleTensorSubclass(two(), torch.tensor(2.0)))

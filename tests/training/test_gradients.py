@@ -108,6 +108,17 @@ class Reverse(torch.autograd.Function):
         return -grad
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3
+
+
 def with_no_grad(x, w):
     with torch.no_grad():
         scale = x.abs().amax()
@@ -148,6 +159,7 @@ def with_inner_leaf(x, w):
         lambda x, w: x.t()[1:],
         lambda x, w: torch.stack((x[0], w[:, 1])).flip(0),
         lambda x, w: x * w if (x * 0).sum() == 0 else x,
+        lambda x, w: Doubled.apply(x + w).sin(),
         with_no_grad,
         with_autocast,
         with_writes,
@@ -447,6 +459,31 @@ def test_an_optimizer_step(make_optimizer, whole):
         )
 
     same_as_eager(scenario, compiles=2)  # the first step creates the optimizer's state
+
+
+def test_a_step_written_by_hand_with_clipping():
+    def scenario(wrap):
+        model = nn.Linear(3, 3)
+
+        def train(x):
+            model(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+                parameter.grad.zero_()
+
+        wrapped = wrap(train)
+        return lambda: (wrapped(torch.randn(2, 3)), list(model.parameters()))
+
+    same_as_eager(scenario, compiles=2)  # the first step finds no gradients
+
+
+def test_a_recurrent_layer_and_a_vectorized_jacobian():
+    layer = nn.LSTM(4, 4)
+    gradients_of(lambda x: layer(x)[0], lambda: (leaf(3, 2, 4),))
+    x, jacobian = torch.randn(3), torch.autograd.functional.jacobian
+    jitted = sferic.jit(lambda x: x.softmax(0), strict=True)
+    torch.testing.assert_close(jacobian(jitted, x, vectorize=True), jacobian(lambda x: x.softmax(0), x))
 
 
 def test_an_operator_executor_runs_the_forward_pass():
