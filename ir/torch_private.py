@@ -81,10 +81,6 @@ def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
     _C._set_neg(tensor, neg)
 
 
-def cuda_stream(device_index: int) -> int:
-    return _C._cuda_getCurrentRawStream(device_index)
-
-
 def dispatch_keys() -> tuple[Any, Any]:
     """This thread's included and excluded dispatch keys."""
     return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
@@ -180,23 +176,9 @@ def optimizer_step_value() -> Any:
     return _get_value
 
 
-def hidden_from_dynamo(fn: Any) -> bool:
-    """Whether a Python function only wraps another, to hide it from torch.compile."""
-    module, name = fn.__globals__.get("__name__"), fn.__code__.co_name
-    return (module, name) in {("torch._compile", "inner"), ("torch._dynamo.eval_frame", "_fn")}
-
-
 def context_class(function: Any) -> type:
     """The class of the `ctx` of an autograd.Function."""
     return function._backward_cls
-
-
-IS_ANOTHER_COMPILERS_TENSOR = (
-    torch._is_functional_tensor,
-    _C._functorch.is_functorch_wrapped_tensor,
-    _C._functorch.is_legacy_batchedtensor,
-    _C._functorch.is_batchedtensor,
-)
 
 
 @contextmanager
@@ -207,6 +189,27 @@ def no_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+# ----- Living beside torch.compile and torch.export
+
+IS_ANOTHER_COMPILERS_TENSOR = (
+    torch._is_functional_tensor,
+    _C._functorch.is_functorch_wrapped_tensor,
+    _C._functorch.is_legacy_batchedtensor,
+    _C._functorch.is_batchedtensor,
+)
+
+
+def hidden_from_dynamo(fn: Any) -> bool:
+    """Whether a Python function only wraps another, to hide it from torch.compile."""
+    module, name = fn.__globals__.get("__name__"), fn.__code__.co_name
+    return (module, name) in {("torch._compile", "inner"), ("torch._dynamo.eval_frame", "_fn")}
+
+
+def is_dynamos_bookkeeping(fn: Any) -> bool:
+    """Once torch.compile has run, each new nn.Module is announced to it. A traced one need not be."""
+    return fn.__globals__.get("__name__") == "torch._dynamo.mutation_guard" and fn.__name__ == "tag"
 
 
 def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) -> None:
@@ -223,8 +226,3 @@ def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) 
             track_value=result,
             call_spec_cache_key=name,
         )
-
-
-def is_dynamos_bookkeeping(fn: Any) -> bool:
-    """Once torch.compile has run, each new nn.Module is announced to it. A traced one need not be."""
-    return fn.__globals__.get("__name__") == "torch._dynamo.mutation_guard" and fn.__name__ == "tag"

@@ -5,6 +5,7 @@ Torch's own engine could do so, but it cannot stop in the middle of a graph, and
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -50,15 +51,23 @@ def is_accumulator(node: Node) -> bool:
 
 
 def nodes_behind(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[Node]:
-    """Each node comes before those that it passes gradients to."""
-    found: dict[Node, None] = {}
-    waiting = [edge.node for edge in roots]
+    """Each node comes before those that it passes gradients to, and otherwise the latest first."""
+    targets: dict[Node, list[Node]] = {}
+    waiting = [edge.node for edge in roots if not is_end(edge.node)]
     while waiting:
-        node = waiting.pop()
-        if node not in found and not is_end(node):
-            found[node] = None
-            waiting += [edge.node for edge in next_edges(node)]
-    return sorted(found, key=torch_private.sequence_number, reverse=True)
+        if (node := waiting.pop()) not in targets:
+            targets[node] = [edge.node for edge in next_edges(node) if not is_end(edge.node)]
+            waiting += targets[node]
+    # Sequence numbers alone are no order: a view keeps its number when a write gives its base a new node.
+    senders = collections.Counter(target for nodes in targets.values() for target in nodes)
+    ready, ordered = [node for node in targets if not senders[node]], []
+    while ready:
+        ordered.append(max(ready, key=torch_private.sequence_number))
+        ready.remove(ordered[-1])
+        for target in targets[ordered[-1]]:
+            senders[target] -= 1
+            ready += [] if senders[target] else [target]
+    return ordered
 
 
 @contextmanager

@@ -88,12 +88,23 @@ def choose_saved(graph: ForwardGraph, needed: Iterable[Proxy], budget: float) ->
         return best
     least = network.cut(0.0)
     allowed = _activation_bytes(least) + budget * (_activation_bytes(best) - _activation_bytes(least))
-    best, low, high = least, -24.0, 8.0  # powers of two
-    for _ in range(_SEARCH_STEPS if budget else 0):
+    if not budget:
+        return least
+    best = _search(network, least, allowed)
+    # The next cut up may overshoot by one huge tensor, such as the logits. Smaller ones can use what is left.
+    left = allowed - _activation_bytes(best)
+    network.too_large = {t for t in network.tensors if t not in best and _activation_bytes({t}) > left / 2}
+    return _search(network, best, allowed) if left > allowed / 4 else best
+
+
+def _search(network: _Network, best: set[Proxy], allowed: float) -> set[Proxy]:
+    """The cut for the highest exchange rate at which it fits."""
+    low, high = -24.0, 8.0  # powers of two
+    for _ in range(_SEARCH_STEPS):
         middle = (low + high) / 2
         saved = network.cut(2**middle)
         if _activation_bytes(saved) <= allowed:
-            best, low = saved, middle
+            best, low = max(best, saved, key=_activation_bytes), middle
         else:
             high = middle
     return best
@@ -123,14 +134,15 @@ def _time(op: BoundSymbol) -> float:
 class _Network:
     def __init__(self, graph: ForwardGraph, needed: dict[Any, None]) -> None:
         self._graph, self._needed = graph, needed
-        self._tensors, self._operators = dict(needed), {}  # type: ignore[var-annotated]
+        self.tensors, self._operators = dict(needed), {}  # type: ignore[var-annotated]
+        self.too_large: set[Proxy] = set()
         waiting = list(needed)
         while waiting:
             op = graph.producer.get(waiting.pop())
             if op is not None and op not in self._operators and graph.can_repeat(op):
                 self._operators[op] = None
-                fresh = [base for base in map(graph.base, op.operands) if base not in self._tensors]
-                self._tensors.update(dict.fromkeys(fresh))
+                fresh = [base for base in map(graph.base, op.operands) if base not in self.tensors]
+                self.tensors.update(dict.fromkeys(fresh))
                 waiting += fresh
         self._fusible = {op for op in graph.operators if graph.is_alias(op) or is_fusible(op)}
         self._unfused_before = [0]
@@ -143,7 +155,7 @@ class _Network:
 
         graph, network = self._graph, networkx.DiGraph()
         network.add_nodes_from(["forward", "backward"])
-        for tensor in self._tensors:
+        for tensor in self.tensors:
             made, saved, op = ("made", tensor), ("saved", tensor), graph.producer.get(tensor)
             network.add_edge(made, saved, capacity=self._cost_of_saving(tensor, rate))
             is_repeatable = op in self._operators and (
@@ -157,7 +169,7 @@ class _Network:
             network.add_edges_from((("saved", graph.base(operand)), op) for operand in op.operands)
         flow = networkx.algorithms.flow.boykov_kolmogorov
         _, (_, behind) = networkx.minimum_cut(network, "forward", "backward", flow_func=flow)
-        return {t for t in self._tensors if ("made", t) not in behind and ("saved", t) in behind}
+        return {t for t in self.tensors if ("made", t) not in behind and ("saved", t) in behind}
 
     def _may_repeat_by_default(self, tensor: Any, op: Any) -> bool:
         if _checkpoint(op) or not self._graph.hidden.isdisjoint(op.results):
@@ -187,7 +199,7 @@ class _Network:
         is_checkpointed = _checkpoint(op) and all(
             _checkpoint(reader) == _checkpoint(op) for reader in readers
         )
-        if is_checkpointed or tensor in graph.hidden:
+        if is_checkpointed or tensor in graph.hidden or tensor in self.too_large:
             return _FORBIDDEN >> 16
         # Saving what would otherwise never leave a kernel also costs the time to write it.
         last = max((graph.position[reader] for reader in readers), default=0)

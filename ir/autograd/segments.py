@@ -137,7 +137,7 @@ class _SegmentTracer:
             self._visible, lambda node: node in self._ends or engine.is_accumulator(node)
         )
         colours = {edge.node: frozenset([edge.node]) for edge in self._visible}
-        result_nodes = set(colours)
+        result_nodes, position = set(colours), {node: i for i, node in enumerate(nodes)}
         members: dict[frozenset[Node], list[Node]] = collections.defaultdict(list)
         for node in nodes:
             members[colours[node]].append(node)
@@ -147,7 +147,7 @@ class _SegmentTracer:
 
         def rank(colour: frozenset[Node]) -> tuple[int, int]:
             """Gradients flow to the colour of an earlier result, or to a colour with more results in it."""
-            return -min(map(torch_private.sequence_number, colour)), len(colour)
+            return max(position[node] for node in colour), len(colour)
 
         return [self._trace_segment(members[colour]) for colour in sorted(members, key=rank)]
 
