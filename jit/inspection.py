@@ -88,6 +88,8 @@ def explain(jitted: Any) -> Explanation:
             reason = function.last.needs_autograd or "a backward trace would not follow the transforms"
             lines.append(f"{tracked} operations stay with torch's autograd, unfused: {reason}")
         if function.last.training is not None:
+            for segment in (s for s in function.last.training.plan.segments if s.untraced):
+                lines.append(f"Backward runs the call again under torch's autograd: {segment.untraced}")
             finals = [traces[-1] for traces in function.last.training.plan.backward_traces]
             lines += _who_ran_what(finals, "runs in backward")
     return Explanation("\n".join(lines))

@@ -187,12 +187,9 @@ class SfericFunction(Function):
             else conform(tensor, layout, "a hook on saved tensors")
             for tensor, kept, layout in zip(ctx.saved_tensors, ctx.written, node.saved_layouts)
         ]
+        takes_detour = segment.untraced or torch.is_grad_enabled() or torch_private.is_transformed()
         with torch_private.no_subclass_function():
-            tangents = (
-                None
-                if torch.is_grad_enabled() or torch_private.is_transformed()
-                else node.tangents(gradients)
-            )
+            tangents = None if takes_detour else node.tangents(gradients)
         if not torch_private.keeps_graph():
             ctx.maybe_clear_saved_tensors()
             ctx.call.unfinished -= 1

@@ -51,6 +51,7 @@ class Segment:
     gradients: list[Proxy | None] = dataclasses.field(default_factory=list)
     bound_symbols: list[BoundSymbol] = dataclasses.field(default_factory=list)
     error: str | None = None
+    untraced: str | None = None  # why it has no trace, and runs the call again under autograd instead
 
 
 @dataclasses.dataclass
@@ -60,8 +61,13 @@ class Backward:
     views: dict[TensorProxy, TensorProxy]  # results to be made afterwards, from another result or an input
 
 
-def trace_backward(recorder: Recorder, results: Sequence[torch.Tensor], spent: set[Node]) -> Backward | None:
-    """None if no result needs gradients. `spent` are nodes whose saved tensors the program has freed."""
+def trace_backward(
+    recorder: Recorder, results: Sequence[torch.Tensor], spent: set[Node], untraced: str | None = None
+) -> Backward | None:
+    """None if no result needs gradients. `spent` are nodes whose saved tensors the program has freed.
+
+    With a reason in `untraced`, this finds the segments and leaves them empty.
+    """
     tensors = recorder.tensors
     with torch_private.no_torch_function():
         everything = {id(t): t for t in _with_inner(list(results)) if tensors.is_made_here(t)}
@@ -77,7 +83,7 @@ def trace_backward(recorder: Recorder, results: Sequence[torch.Tensor], spent: s
     visible = {engine.edge_of(root): root for root in roots}
     has_values, recorder.has_values = recorder.has_values, False
     try:
-        segments = _SegmentTracer(recorder, visible, ends, spent).trace()
+        segments = _SegmentTracer(recorder, visible, ends, spent, untraced).trace()
     finally:
         recorder.has_values = has_values
     return Backward(segments, [tensors.proxy(leaf) for leaf in fresh_leaves], views)
@@ -125,11 +131,17 @@ def _is_plain_view(view: Any, base: Any) -> bool:
 
 class _SegmentTracer:
     def __init__(
-        self, recorder: Recorder, visible: dict[Edge, Any], ends: dict[Edge, Proxy], spent: set[Node]
+        self,
+        recorder: Recorder,
+        visible: dict[Edge, Any],
+        ends: dict[Edge, Proxy],
+        spent: set[Node],
+        untraced: str | None,
     ) -> None:
         self._recorder, self._visible, self._spent = recorder, visible, spent
         self._carriers: dict[Edge, Any] = ends | {edge: recorder.proxy(t) for edge, t in visible.items()}
         self._examples: dict[Edge, Any] = {}  # a gradient that flows along each edge between segments
+        self._untraced = untraced
         self._ends = {edge.node for edge in ends}
 
     def trace(self) -> list[Segment]:
@@ -159,7 +171,11 @@ class _SegmentTracer:
         )
         gradients = {edge: self._stand_in(tangent) for edge, tangent in zip(entries, segment.tangents)}
         with self._recorder.collecting(keep=False) as recorded:
-            segment.error = _SPENT if not own.isdisjoint(self._spent) else _propagate(nodes, gradients)
+            if not own.isdisjoint(self._spent):
+                segment.error = _SPENT
+            elif self._untraced is None:
+                segment.error = _propagate(nodes, gradients)
+            segment.untraced = self._untraced
             if segment.error is not None:
                 gradients.clear()
             exits = dict.fromkeys(

@@ -233,7 +233,7 @@ class Recorder:
 
     def _set_attribute(self, name: str, args: Any, kwargs: Any) -> Any:
         tensor, wanted = args[0], [*args[1:], *kwargs.values(), True][0]
-        if name == "data" and _is_same_memory(self.proxy(tensor), self.proxy(wanted)):
+        if name == "data" and _is_same_memory(self.proxy(tensor), self.proxy(args[1])):
             return None  # the end of `x.data -= y`
         is_flag = name.startswith("requires_grad")
         if not is_flag or (tensor.requires_grad != wanted and self.tensors.is_input(tensor)):

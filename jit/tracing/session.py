@@ -154,7 +154,7 @@ class _Session:
         backward = self._trace_backward(results)
         loaded, computation = self._computation(output, names)
         if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
-            raise backward
+            backward = self._backward_by_replay(results, backward)
         with recorder.paused():
             durable = {p for p, real in tensors.inputs.items() if _is_durable(real)}
         return Traced(
@@ -186,6 +186,16 @@ class _Session:
         if tracer.effect_count() != effects:
             raise Abort("a subclass's handler changes a Python object in the backward pass")
         return recorder.failure or backward
+
+    def _backward_by_replay(self, results: list[torch.Tensor], reason: Abort) -> Backward:
+        """The forward pass may never be followed by a backward one, so it is worth compiling regardless."""
+        recorder = self._tracer.recorder
+        if recorder.tensors.rewrites_history() or not recorder.keeps_autograd:
+            raise reason
+        backward = trace_backward(recorder, results, self._tracer.spent_nodes, str(reason))
+        if backward is None or len(backward.segments) > 1:  # a replay would pass by hooks between segments
+            raise reason
+        return backward
 
     def _computation(self, output: Any, names: Names) -> tuple[list[Proxy], Trace]:
         tracer, inputs = self._tracer, self._tracer.recorder.tensors.inputs

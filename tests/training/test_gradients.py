@@ -381,6 +381,16 @@ def test_a_backward_with_effects_and_branches_runs_as_it_is():
     assert backward_work(same_as_eager(scenario), "c")
 
 
+def test_an_untraceable_backward_beside_a_custom_function():
+    def fn(x, w, mask):
+        y = Reverse.apply(x) * 2
+        y[mask] = w.sin()
+        return y
+
+    jitted = gradients_of(fn, lambda: (leaf(4), leaf(2), torch.tensor([True, False, False, True])))
+    assert "Backward runs the call again" in sferic.explain(jitted)
+
+
 def test_a_backward_whose_shapes_depend_on_data_stays_with_autograd():
     def fn(x, w, mask):
         y = x * 2
