@@ -121,11 +121,11 @@ def narrow_llama(device, dtype):
     return Logits(llama(32, 12).to(device, dtype).eval(), use_cache=False), (_tokens(1, 1, device),)
 
 
-def int8_llama(tokens):
+def int8_llama(tokens, width=1024):
     def build(device, dtype):
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-        model = llama(1024, 4).to(device, dtype).eval()
+        model = llama(width, 4).to(device, dtype).eval()
         unquantized = Logits(copy.deepcopy(model), use_cache=False)
         quantize_(model, Int8WeightOnlyConfig())
         return Logits(model, use_cache=False), (_tokens(1, tokens, device),), unquantized
@@ -176,6 +176,8 @@ WORKLOADS = [
     Workload("llama_training", "models", llama_training, needs_grad=True),
     Workload("int8_llama_1_token", "int8 weights", int8_llama(1), tolerance=1e-3),
     Workload("int8_llama_8_tokens", "int8 weights", int8_llama(8), tolerance=1e-3),
+    Workload("wide_llama_1_token", "int8 weights, width 2048", int8_llama(1, 2048), tolerance=1e-3),
+    Workload("wide_llama_8_tokens", "int8 weights, width 2048", int8_llama(8, 2048), tolerance=1e-3),
     Workload("two_operations", "cost of a call", two_operations),
     Workload("narrow_llama", "cost of a call", narrow_llama),
 ]
