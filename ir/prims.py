@@ -198,6 +198,12 @@ view = Prim(
 """Any view of `x`. The offset counts from the first element of `x`."""
 
 
+def bind_view(base: Any, result: Any) -> BoundSymbol:
+    """The `view` that makes a tensor which is already known from another in the same storage."""
+    offset = result.layout.offset - base.layout.offset
+    return view.bind(base, result.shape, result.strides, offset).replace(output=result)
+
+
 def _cat_meta(tensors: Sequence[TensorProxy], dim: int) -> TensorProxy:
     shape = list(tensors[0].shape)
     shape[dim] = builtins.sum(tensor.shape[dim] for tensor in tensors)

@@ -88,12 +88,7 @@ def _compile_for_training(
     number = {proxy: position for position, proxy in enumerate(values)}
     # Functionalization may have given an output another proxy, by which the backward traces know it.
     saved_number = number | {proxy: len(traced.loaded) + i for i, proxy in enumerate(split.forward.output)}
-    views = [
-        prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset).replace(
-            output=view
-        )
-        for view, base in backward.views.items()
-    ]
+    views = [prims.bind_view(base, view) for view, base in backward.views.items()]
     ending = [*views, RETURN.bind(flat.output)]
     finish_args = dict.fromkeys(p for bound in ending for p in bound.operands if p not in backward.views)
     written = flat.written_storages()

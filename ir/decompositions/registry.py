@@ -48,7 +48,8 @@ def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     if bound.subsymbols or bound.sym.level is not Level.ATEN:
         return bound.subsymbols
     if bound.is_view:
-        bound.subsymbols = tuple(_as_view(bound.operands[0], result, bound) for result in bound.results)
+        views = (prims.bind_view(bound.operands[0], result) for result in bound.results)
+        bound.subsymbols = tuple(view.replace(location=bound.location) for view in views)
     elif bound.sym.fn in _rules:
         bound.subsymbols = decompose_with(_rules[bound.sym.fn], bound)
     return bound.subsymbols
@@ -99,8 +100,3 @@ def _conform(
     if is_view or value.proxy.storage in taken or value.proxy.layout != output.layout:
         value = apply(prims.copy, value, output.shape, output.strides)
     return value.proxy
-
-
-def _as_view(base: Any, view: Any, bound: BoundSymbol) -> BoundSymbol:
-    part = prims.view.bind(base, view.shape, view.strides, view.layout.offset - base.layout.offset)
-    return part.replace(output=view, location=bound.location)
