@@ -1,6 +1,6 @@
 """Compare random tensor programs with eager: values, dtypes, strides, aliasing, writes and gradients.
 
-    python tools/fuzz.py --executor c --seeds 0:1000 [--dynamic]
+    python tools/fuzz.py --executor c --seeds 0:1000 [--dynamic] [--device cuda]
 
 Results of operators that are correctly rounded must match bit for bit. The others carry a bound on their
 error, and feed only operators that pass an error on by a known factor. A gradient may differ by four times
@@ -33,10 +33,11 @@ class Program:
     outputs: list
     calls: tuple = ({}, {})  # each maps lengths in the inputs' shapes to others
     is_dynamic: bool = False
+    device: str = "cpu"
 
     @classmethod
-    def random(cls, seed, is_dynamic=False):
-        return cls(*draw(seed, is_dynamic), is_dynamic)
+    def random(cls, seed, is_dynamic=False, device="cpu"):
+        return cls(*draw(seed, is_dynamic), is_dynamic, device)
 
     def source(self):
         lines = [f"def program({', '.join(f'x{i}' for i in range(len(self.inputs)))}):"]
@@ -121,6 +122,7 @@ class Trial:
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--executor", default="c")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", default="0:200", help="a range, as start:stop")
     parser.add_argument(
         "--dynamic", action="store_true", help="call each at five sizes, with 0 and 1 among them"
@@ -129,7 +131,8 @@ def main():
     options = parser.parse_args()
     collect_garbage_rarely()
     seeds, failures, covered = range(*map(int, options.seeds.split(":"))), 0, collections.Counter()
-    trials = (Trial(Program.random(seed, options.dynamic), options.executor, seed) for seed in seeds)
+    programs = (Program.random(seed, options.dynamic, options.device) for seed in seeds)
+    trials = (Trial(program, options.executor, seed) for program, seed in zip(programs, seeds))
     for done, (trial, failure) in enumerate(run_batched(trials), 1):
         covered.update(trial.covered)
         if failure:

@@ -1,7 +1,7 @@
 """Run the samples of PyTorch's operator database through `sferic.jit(strict=True)`, and compare with eager.
 
     python tools/opinfo.py --dtype float32 bfloat16 int64
-    python tools/opinfo.py --variant out in-place gradients [--executor triton] [--dynamic]
+    python tools/opinfo.py --variant out in-place gradients [--executor triton] [--dynamic] [--device cuda]
 
 An operator is *wrong* if any sample gives another result than eager or crashes, else *unsupported* if
 any raises UnsupportedError, else *passed*, or *untried* if eager refuses every sample. Tolerances are those
@@ -42,7 +42,7 @@ def observe(fn, arguments, variant):
     identities = [[i for i, tensor in enumerate(tensors) if tensor is each] for each in results]
     gradients = ()
     if variant == "gradients" and (tracked := [each for each in results if each.requires_grad]):
-        seeds = [torch.randn(each.shape).to(each.dtype) for each in tracked]
+        seeds = [torch.randn(each.shape).to(each) for each in tracked]
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
         gradients = torch.autograd.grad(tracked, inputs, seeds, allow_unused=True)
     return (result, tensors, identities, torch.get_rng_state()), gradients
@@ -83,12 +83,12 @@ def matches_float64(fn, arguments, variant, got):
 class Trial:
     """One operator's samples. After an interruption, it carries on with the call that it was making."""
 
-    def __init__(self, name, dtype, executor, count, variant="plain", **options):
+    def __init__(self, name, dtype, executor, count, variant="plain", device="cpu", **options):
         self.name, self._variant, self._executor = name, variant, executor
-        self._fn = fn = function(OPERATORS[name], dtype, variant)
+        self._fn = fn = function(OPERATORS[name], dtype, variant, device)
         self._calls, self._verdicts = collections.deque(), [("untried", "")]
         with warnings.catch_warnings(action="ignore"):
-            for arguments in samples(OPERATORS[name], dtype, variant, count):
+            for arguments in samples(OPERATORS[name], dtype, variant, count, device):
                 jitted = sferic.jit(lambda *a, **kw: fn(*a, **kw), [executor], strict=True, **options)
                 later = other_sizes(arguments) if options.get("dynamic") else [arguments]
                 self._calls += [(jitted, each) for each in (arguments, *later)]
@@ -138,18 +138,27 @@ def check_operator(name, dtype, executor, count, variant="plain", **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--executor", default="c")
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--variant", nargs="+", default=["plain"], choices=VARIANTS)
     parser.add_argument("--dynamic", action="store_true", help="call each sample at other sizes too")
     parser.add_argument("--budget", type=float, default=1, help="the activation memory budget")
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--only", nargs="+", default=list(OPERATORS), choices=OPERATORS, metavar="OPERATOR")
+    parser.add_argument("--share", default="0/1", help="I/N takes every Nth operator, for one of N processes")
     options, is_any_wrong = parser.parse_args(), False
     collect_garbage_rarely()
-    trial = functools.partial(Trial, dynamic=options.dynamic, activation_memory_budget=options.budget)
+    first, step = map(int, options.share.split("/"))
+    trial = functools.partial(
+        Trial, device=options.device, dynamic=options.dynamic, activation_memory_budget=options.budget
+    )
     for dtype_name, variant in itertools.product(options.dtype, options.variant):
         dtype, counts = getattr(torch, dtype_name), collections.Counter()
-        names = [name for name in options.only if function(OPERATORS[name], dtype, variant)]
+        names = [
+            name
+            for name in options.only[first::step]
+            if function(OPERATORS[name], dtype, variant, options.device)
+        ]
         trials = (trial(name, dtype, options.executor, options.samples, variant) for name in names)
         for done, (verdict, reason) in run_batched(trials):
             counts[verdict] += 1

@@ -43,9 +43,8 @@ class Arguments(NamedTuple):
             data = tensor.detach()
             for dim, length in enumerate(tensor.shape if tensor.layout is torch.strided else ()):
                 if length > 1:
-                    data = data.index_select(
-                        dim, torch.arange(resize(length)) * length // max(1, resize(length))
-                    )
+                    picks = torch.arange(resize(length), device=data.device)
+                    data = data.index_select(dim, picks * length // max(1, resize(length)))
             return data.requires_grad_(tensor.requires_grad)
 
         return self.mapped(stretch)
@@ -57,18 +56,18 @@ class Arguments(NamedTuple):
         return str(pytree.tree_map_only(torch.Tensor, describe, tuple(self)))
 
 
-def function(op, dtype, variant):
+def function(op, dtype, variant, device="cpu"):
     """What to call, or None if the operator has no such variant in the dtype."""
-    dtypes = op.supported_backward_dtypes("cpu") if variant == "gradients" else op.supported_dtypes("cpu")
+    dtypes = op.supported_backward_dtypes(device) if variant == "gradients" else op.supported_dtypes(device)
     has_variant = {"out": op.supports_out, "gradients": op.supports_autograd}.get(variant, True)
     if dtype not in dtypes or not has_variant:
         return None
     return op.inplace_variant if variant == "in-place" else op.op
 
 
-def samples(op, dtype, variant, count):
+def samples(op, dtype, variant, count, device="cpu"):
     torch.manual_seed(0)
-    drawn = list(op.sample_inputs("cpu", dtype, variant == "gradients"))
+    drawn = list(op.sample_inputs(device, dtype, variant == "gradients"))
     if variant == "in-place":
         drawn = [sample for sample in drawn if not sample.broadcasts_input]
     chosen = random.Random(0).sample(drawn, min(count, len(drawn)))

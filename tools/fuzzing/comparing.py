@@ -16,14 +16,14 @@ def compare_call(program, jitted, seed, sizes):
     """Raises if anything differs. Returns words for what the comparison covered."""
 
     def eagerly(is_precise=False):
-        reference = Reference(make_inputs(program.inputs, seed, sizes), is_precise)
+        reference = Reference(make_inputs(program.inputs, seed, sizes, program.device), is_precise)
         with warnings.catch_warnings(action="ignore"):
             for step in program.steps:
                 reference.run(step)
         reference.check_usable(program.outputs)
         return reference
 
-    inputs = make_inputs(program.inputs, seed, sizes)
+    inputs = make_inputs(program.inputs, seed, sizes, program.device)
     try:
         reference = eagerly()
     except Undefined:
@@ -90,7 +90,7 @@ def _compare_gradients(got, expected, input_count, reference):
 
     try:
         results, inputs = split(expected)
-        seeds = [torch.randn(result.shape).to(result.dtype) for result in results]
+        seeds = [torch.randn(result.shape).to(result) for result in results]
         rightly = gradients(results, inputs, seeds) if results else None
     except RuntimeError:  # a tensor that the backward pass needs was overwritten
         return set()

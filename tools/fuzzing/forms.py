@@ -41,7 +41,8 @@ POINTWISE = [
     *forms(
         "torch.mul({n}, {a}); {a} / {n}; {a}.square(); F.threshold({a}, {n}, 1); torch.fmax({a}, {b}) + 0"
     ),
-    *forms("torch.zeros_like({a}); torch.full_like({a}, 3); {a} + torch.arange({a}.shape[-1])", 1),
+    *forms("torch.zeros_like({a}); torch.full_like({a}, 3)", 1),
+    *forms("{a} + torch.arange({a}.shape[-1], device={a}.device)", 1),
 ]
 INEXACT = [
     *forms(
@@ -84,15 +85,17 @@ WRITES = [
         1,
     ),
     *forms("{a}.mul_({b}); {a}.masked_fill_({b} > 0, 1); torch.add({b}, {c}, out={a}); {a}.abs_()"),
-    *forms("torch.mul({b}, {c}, out=torch.empty(0, dtype=torch.result_type({b}, {c})))"),
+    *forms("torch.mul({b}, {c}, out=torch.empty(0, dtype=torch.result_type({b}, {c}), device={b}.device))"),
 ]
 # These reach torch's own kernels, or write through an index.
 LIBRARY = forms(
     "{a}.sort(stable=True, dim={d}).values; {a}.argmax({d}, {keep}); ({a} > 0).cumsum({d});"
-    "{a}.index_fill({d}, torch.tensor([0]), 2); {a}.select_scatter({b}.flatten()[0].expand_as({a}[0]), 0, 0)"
+    "{a}.index_fill({d}, torch.tensor([0], device={a}.device), 2);"
+    "{a}.select_scatter({b}.flatten()[0].expand_as({a}[0]), 0, 0)"
 )
 WRITES += forms(
-    "{a}.__setitem__({b} > 0, 2) or {a}; {a}.index_fill_({d}, torch.tensor([0]), 1); {a}.relu_().add_(0)"
+    "{a}.__setitem__({b} > 0, 2) or {a}; {a}.index_fill_({d}, torch.tensor([0], device={a}.device), 1);"
+    "{a}.relu_().add_(0)"
 )
 # Each condition is about as likely to hold as not, so that calls take different paths.
 _CONDITIONS = ("({b} > 0).sum() % 2", "{b}.flatten()[0] > 0", "({b} > 0).sum().item() % 2 == 0")

@@ -22,9 +22,11 @@ class Input:
     has_special_values: bool
     requires_grad: bool = False
 
-    def make(self, sizes):
-        shape = tuple(sizes.get(n, n) for n in self.shape)
-        return self._laid_out(shape).detach().requires_grad_(self.requires_grad)
+    def make(self, sizes, device):
+        tensor = self._laid_out(tuple(sizes.get(n, n) for n in self.shape))
+        whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device)
+        tensor = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return tensor.detach().requires_grad_(self.requires_grad)
 
     def _laid_out(self, shape):
         if self.layout == "sliced":
@@ -48,11 +50,11 @@ class Input:
         return values.to(self.dtype)
 
 
-def make_inputs(inputs, seed, sizes=None):
+def make_inputs(inputs, seed, sizes=None, device="cpu"):
     """`sizes` maps lengths in the inputs' shapes to others."""
     torch.manual_seed(seed)
     made = []
     for spec in inputs:
         share = SHARED_LAYOUTS.get(spec.layout)
-        made.append(share(made[0]) if share else spec.make(sizes or {}))
+        made.append(share(made[0]) if share else spec.make(sizes or {}, device))
     return made
