@@ -1,4 +1,4 @@
-"""A tensor subclass of 30 lines, and the fused kernel that Sferic makes of it."""
+"""A tensor subclass of a few lines, and the fused kernel that Sferic makes of it."""
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,9 @@ class Int8Weight(torch.Tensor):
     @staticmethod
     def __tensor_unflatten__(inner, context, outer_size, outer_stride):
         return Int8Weight(inner["codes"], inner["scale"])
+
+    def __repr__(self):
+        return f"Int8Weight({self.codes}, {self.scale})"
 
     def dequantize(self):
         return self.codes.to(self.dtype) * self.scale

@@ -111,12 +111,14 @@ def _offer(bound: BoundSymbol, executor: Executor) -> Assignment | None:
 def _assign_parts(
     bound: BoundSymbol, preferred: Sequence[Executor], executors: Sequence[Executor], refused: Refused
 ) -> list[Assignment] | None:
-    """Split an operation if a preferred executor replaces one of its parts, or all its parts can fuse."""
+    """Split an operation if a preferred executor replaces a part, or fuses all parts or one with another."""
     if not preferred or bound.sym.level is not Level.CALL:
         return None
     parts = live_bound_symbols(bound.subsymbols, bound.results)
     assignments = [assignment for part in parts for assignment in _assign(part, executors, refused)]
     working = [a for a in assignments if not a.bound.is_view]
     is_replaced = any(a.bound.sym.executor in preferred for a in assignments)
-    is_fused = all(a.fuser is not None for a in working) and any(a.fuser in preferred for a in working)
-    return assignments if is_replaced or is_fused else None
+    fused = [a for a in working if a.fuser is not None]
+    made = {result for a in fused for result in a.bound.results}
+    gains = len(fused) == len(working) or any(not made.isdisjoint(a.bound.operands) for a in fused)
+    return assignments if is_replaced or (gains and any(a.fuser in preferred for a in fused)) else None

@@ -3,7 +3,8 @@
 A fusible operation waits until something outside its region needs a result, or until a write to memory
 comes up. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
 Views wait too: a region that can read through a view takes a copy of it, and torch makes the view
-only if something else asks for it.
+only if something else asks for it. So does an operation whose result is only returned, such as a weight's
+gradient, if running it now would cut a region in two.
 """
 
 from __future__ import annotations
@@ -53,6 +54,7 @@ class _Planner:
         self._planned: list[BoundSymbol] = []
         self._group_of: dict[Proxy, _Group] = {}  # the results that wait
         self._view_making: dict[Proxy, BoundSymbol] = {}
+        self._postponed: list[BoundSymbol] = []
         self._made_views: set[BoundSymbol] = set()
         self._readers: dict[Proxy, set[BoundSymbol]] = collections.defaultdict(set)  # through views too
         for bound, *_ in assignments:
@@ -71,16 +73,45 @@ class _Planner:
             if fuser is not None and any(self._readers[result] for result in bound.results):
                 self._defer(bound, fuser)
                 continue
+            if self._is_better_later(bound):
+                self._postponed.append(bound)
+                continue
             reads_clock = Effect.NUMBERS in bound.effects and not bound.args
             if bound.writes or bound.sym is RETURN or Effect.OPAQUE in bound.effects or reads_clock:
                 while self._group_of:
                     self._run(
                         next(iter(self._group_of.values())), f"{describe_work(bound)} may write to memory"
                     )
-            for operand in bound.operands:
-                self._demand(operand, bound)
-            self._planned.append(bound)
+            self._add(bound)
         return self._planned
+
+    def _add(self, bound: BoundSymbol) -> None:
+        for operand in bound.operands:
+            self._demand(operand, bound)
+        self._planned.append(bound)
+
+    def _is_better_later(self, bound: BoundSymbol) -> bool:
+        readers = {reader for result in bound.results for reader in self._readers[result]}
+        if (
+            not bound.is_pure
+            or bound.differentiable
+            or not readers
+            or any(r.sym is not RETURN for r in readers)
+        ):
+            return False
+        return any(
+            self._position[reader] > self._position[bound] and self._fuser_of(reader) is group.fuser
+            for group in self._awaited_by(bound)
+            for member in group.members
+            for result in member.results
+            for reader in self._readers[result]
+        )
+
+    def _awaited_by(self, bound: BoundSymbol) -> list[_Group]:
+        return [self._group_of[base] for base in map(self._base, bound.operands) if base in self._group_of]
+
+    def _fuser_of(self, bound: BoundSymbol) -> FusionExecutor | None:
+        return self._assignments[self._position[bound]].fuser
 
     def _base(self, proxy: Proxy) -> Proxy:
         while proxy in self._view_making:
@@ -146,7 +177,7 @@ class _Planner:
         for other in dict.fromkeys(self._group_of.get(result) for r in readers for result in r.results):
             if other is not None and other is not group and shared & self._largest_inputs(other):
                 later = {r for member in other.members for p in member.results for r in self._readers[p]}
-                if all(self._assignments[self._position[r]].fuser is None for r in later - {*other.members}):
+                if all(self._fuser_of(r) is None for r in later - {*other.members}):
                     self._join(group, other)
 
     def _run(self, group: _Group, cause: str, alone: bool = False) -> None:
@@ -168,3 +199,6 @@ class _Planner:
         for kernel in kernels:
             is_internal = not read.isdisjoint(kernel.results)
             self._planned.append(kernel.replace(note=_SEVERAL_PASSES if is_internal else cause))
+        while ready := next((bound for bound in self._postponed if not self._awaited_by(bound)), None):
+            self._postponed.remove(ready)
+            self._add(ready)

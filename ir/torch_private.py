@@ -170,8 +170,8 @@ def slot_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
-def increment_version(tensor: torch.Tensor) -> None:
-    torch.autograd.graph.increment_version(tensor)
+def increment_version(tensors: torch.Tensor | list[torch.Tensor]) -> None:
+    torch.autograd.graph.increment_version(tensors)
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sferic.executors.api import Executor, OperatorExecutor
+from sferic.executors.api import Executor, FusionExecutor, OperatorExecutor
 from sferic.executors.registry import resolve_executors
 from sferic.ir import distributed_private
 from sferic.ir.autograd.quantization import ActivationQuantization
@@ -40,6 +40,9 @@ class Options:
 
     def is_replaced(self, call: BoundSymbol) -> bool:
         return any(isinstance(e, OperatorExecutor) and e.claim(call) is not None for e in self.executors)
+
+    def is_fused(self, bound: BoundSymbol) -> bool:
+        return any(isinstance(e, FusionExecutor) and e.can_fuse(bound) for e in self.executors)
 
 
 def checked_options(

@@ -106,6 +106,7 @@ def _compile_for_training(
         options.quantization,
         options.functionalize,
         options.is_replaced,
+        options.is_fused,
         agreement,
     )
     with stage("choosing what to save"):

@@ -1,7 +1,8 @@
 """Time eager, torch.compile and each of Sferic's executors on a GPU, beside the bandwidth of a copy.
 
 Results are checked against eager before anything is timed. The contenders then take turns, and each figure
-is the median of its turns. With `--device cpu` it only rehearses: tiny sizes, Triton's interpreter, and a
+is the median of its turns: the time of a call, and the GPU's time if the calls are queued in advance, so
+that it never waits for Python. With `--device cpu` it only rehearses: tiny sizes, Triton's interpreter, and a
 torch.compile that traces but generates no code.
 """
 
@@ -28,6 +29,7 @@ REHEARSED = {"backend": "eager"}
 WARM_UP_CALLS = 4  # enough for either compiler to tune its kernels and capture its graphs
 SECONDS_PER_TURN = 0.02
 TOLERANCE = 5e-2
+MOST_CYCLES_PER_SECOND = 2e9
 
 
 def contenders(device):
@@ -53,6 +55,21 @@ def copy_bandwidth(device):
     return 2 * source.nbytes / statistics.median(seconds_per_call(copy, device, 10) for _ in range(5))
 
 
+def seconds_on_device(call, device, seconds_per_whole_call):
+    if device != "cuda":
+        return seconds_per_whole_call
+    calls = max(1, min(10, int(1e-3 / seconds_per_whole_call)))  # more launches would fill the queue
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int((2 * (calls + 1) * seconds_per_whole_call + 1e-3) * MOST_CYCLES_PER_SECOND))
+    call()  # so that the first timed call, like the others, finds a cache full of writes
+    start.record()
+    for _ in range(calls):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls
+
+
 def least_bytes(workload, args, results):
     """Each argument and result once. Backward also reads a seed, and what it differentiates."""
     sizes = [tensor.nbytes for tensor in pytree.tree_leaves((args, results))]
@@ -69,7 +86,7 @@ def _as_new_step(call):
 
 
 def measure(workload, options):
-    """Seconds by contender, None for one that failed, and the least bytes that a call must move."""
+    """By contender, the seconds of a call and of the GPU alone. Also the least bytes to move."""
     torch.compiler.reset()
     torch.manual_seed(0)
     torch.set_grad_enabled(workload.needs_grad)
@@ -89,16 +106,19 @@ def measure(workload, options):
     samples, names = {name: [] for name in calls}, list(calls)
     for turn in range(options.turns):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            samples[name].append(seconds_per_call(calls[name], options.device, batches[name]))
-    seconds = dict.fromkeys(contenders(options.device)) | {
-        n: statistics.median(s) for n, s in samples.items()
-    }
+            whole = seconds_per_call(calls[name], options.device, batches[name])
+            samples[name].append((whole, seconds_on_device(calls[name], options.device, whole)))
+    seconds = {name: [*map(statistics.median, zip(*turns))] for name, turns in samples.items()}
     is_streaming = workload.group in (KERNELS, WITH_BACKWARD)
     return seconds, least_bytes(workload, args, expected) if is_streaming else None
 
 
 def _best(seconds, names):
-    return min((seconds[name] for name in names if seconds[name]), default=None)
+    return [*map(min, zip(*(seconds[name] for name in names if name in seconds)))]
+
+
+def _pair(figures, form):
+    return "{} ({})".format(*map(form.format, figures)) if figures else "failed"
 
 
 def main():
@@ -122,27 +142,26 @@ def main():
     # The models go first, because they matter most and take longest to compile.
     chosen.sort(key=lambda workload: workload.group != "models")
     for group, workloads in itertools.groupby(chosen, key=lambda workload: workload.group):
-        print(
-            f"\n### {group}\n\n| work, in µs | {' | '.join(names)} | best over best peer | share of a copy |"
-        )
-        print("| --- " * (len(names) + 3) + "|")
+        columns = ["µs per call (on the GPU)", *names, "best over best peer", "share of a copy"]
+        print(f"\n### {group}\n\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
         ratios = []
         for workload in workloads:
             if time.monotonic() > deadline:
                 problems.append(f"{workload.name}: out of time; run it with `-k {workload.name}`")
                 continue
             seconds, least = measure(workload, options)
-            problems += [f"{workload.name}: {name} failed" for name in ours if seconds[name] is None]
-            best, peer = _best(seconds, ours), _best(seconds, PEERS)
-            ratios += [peer / best] if best and peer else []
+            problems += [f"{workload.name}: {name} failed" for name in ours if name not in seconds]
+            best = _best(seconds, ours)
+            ratio = [theirs / own for theirs, own in zip(_best(seconds, PEERS), best)]
+            ratios += [ratio] if ratio else []
             cells = [
-                *("failed" if each is None else f"{each * 1e6:.0f}" for each in seconds.values()),
-                f"{peer / best:.2f}x" if best and peer else "",
-                f"{least / best / bandwidth:.0%}" if best and least else "",
+                *(_pair([each * 1e6 for each in seconds.get(name, ())], "{:.0f}") for name in names),
+                _pair(ratio, "{:.2f}x"),
+                f"{least / best[1] / bandwidth:.0%}" if best and least else "",
             ]
             print(f"| {workload.name} | {' | '.join(cells)} |", flush=True)
-        if ratios:
-            print(f"| geometric mean {'| ' * len(names)}| {statistics.geometric_mean(ratios):.2f}x | |")
+        means = [*map(statistics.geometric_mean, zip(*ratios))]
+        print(f"| geometric mean {'| ' * len(names)}| {_pair(means, '{:.2f}x')} | |")
     sys.exit("\n".join(problems) or None)
 
 

@@ -21,36 +21,44 @@ from sferic.ir.sizes import fixed, hint, is_one, is_static
 Row = list[tuple[Index, Expr]]  # the elements of a row of the weight, piece by piece
 
 
-def plan_product(elements: Elements, out: TensorProxy, longest_tiled_row: int) -> Kernel:
-    """The product's `x` must be in memory."""
-    x, weight = elements.dataflow.producer[out].args
-    count, length = map(fixed, weight.shape)
-
-    def row(n: Index) -> Row:
-        return elements.cover(fresh_index([length]), lambda k: elements.at(weight, (*n, *k)))
-
-    rows = elements.cover(fresh_index([count]), row)
-    exprs = reachable(value for _, pieces in rows for _, value in pieces)
+def plan_products(elements: Elements, outs: list[TensorProxy], longest_tiled_row: int) -> Kernel:
+    """Each product's `x` must be in memory. Several products share a kernel only as reductions."""
+    rows = {out: _rows_of_weight(elements, out) for out in outs}
+    exprs = reachable(value for own in rows.values() for _, pieces in own for _, value in pieces)
     if reductions := [elements.origin[expr] for expr in exprs if expr.op == "reduce"]:
         raise Cut(*reductions)
     gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
+    x, weight = elements.dataflow.producer[outs[0]].args
+    count, length = map(fixed, weight.shape)
     product, builder = None, LoopBuilder(longest_kept_row=0)
-    if len(rows) == 1 and 1 < length <= longest_tiled_row and _runs_along_rows(rows[0][0], exprs):
-        (n,), pieces = rows[0]
-        outer = variables_of((n,))
-        stores = [Store(weight, Affine.combine([(n, length), (k, 1)]), value) for (k,), value in pieces]
+    (index, pieces), *others = (row for own in rows.values() for row in own)
+    if not others and 1 < length <= longest_tiled_row and _runs_along_rows(index, exprs):
+        outer = variables_of(index)
+        stores = [
+            Store(weight, Affine.combine([(index[0], length), (k, 1)]), value) for (k,), value in pieces
+        ]
         nests = builder.nests(
             Piece((*outer, *variables_of(k)), outer, [s]) for s, (k, _) in zip(stores, pieces)
         )
         if len(nests) > 1:
             raise TooLarge
         base = elements.dataflow.base(x)
-        product = Product(base, x.layout.offset - base.layout.offset, out.shape[0], count, length)
+        product = Product(base, x.layout.offset - base.layout.offset, outs[0].shape[0], count, length)
     else:
-        nests = builder.nests(_as_reductions(elements, out, x, n, pieces) for n, pieces in rows)
+        nests = builder.nests(_as_reductions(elements, out, *row) for out in outs for row in rows[out])
     loads = (s.detail for nest in nests for s in nest.statements() if isinstance(s, Expr) and s.op == "load")
     inputs = list(dict.fromkeys([*([product.x] if product else []), *loads]))
-    return Kernel(inputs, [out], nests, gathered, product)
+    return Kernel(inputs, outs[::-1], nests, gathered, product)
+
+
+def _rows_of_weight(elements: Elements, out: TensorProxy) -> list[tuple[Index, Row]]:
+    weight = elements.dataflow.producer[out].args[1]
+    count, length = map(fixed, weight.shape)
+
+    def row(n: Index) -> Row:
+        return elements.cover(fresh_index([length]), lambda k: elements.at(weight, (*n, *k)))
+
+    return elements.cover(fresh_index([count]), row)
 
 
 def _runs_along_rows(n: Index, exprs: list[Expr]) -> bool:
@@ -60,7 +68,9 @@ def _runs_along_rows(n: Index, exprs: list[Expr]) -> bool:
     return largest is None or not any(is_one(largest.index.stride(var)) for var in variables_of(n))
 
 
-def _as_reductions(elements: Elements, out: TensorProxy, x: TensorProxy, n: Index, pieces: Row) -> Piece:
+def _as_reductions(elements: Elements, out: TensorProxy, n: Index, pieces: Row) -> Piece:
+    x = elements.dataflow.producer[out].args[0]
+
     def make(op: str, *args: Expr, **fields: Any) -> Expr:
         return elements.exprs.make(op, torch.float32, *args, **fields)
 

@@ -26,7 +26,8 @@ from sferic.executors.kernels.elements import (
 from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
-from sferic.executors.kernels.products import plan_product
+from sferic.executors.kernels.narrowing import without_trailing_casts
+from sferic.executors.kernels.products import plan_products
 from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
@@ -44,6 +45,8 @@ class Limits(NamedTuple):
     longest_tiled_row: int  # of a weight, for a product in tiles
     longest_summed_row: int  # of column sums that are built up while passing over the rows
     sums_symbolic_rows: bool = False  # also where the length of a row is symbolic
+    most_summed_product_rows: int = 0  # up to here, a product is made of reductions
+    casts_on_store: bool = False
 
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
@@ -54,12 +57,25 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
         # What is made from a column sum is planned first, so that the sum is free to join another kernel.
         ordered.sort(key=lambda tensor: not dataflow.ancestors[tensor].isdisjoint(sums))
+        ordered = _products_later(dataflow, ordered) if limits.most_summed_product_rows else ordered
         kernel = _KernelPlanner(dataflow, ordered, limits, sums).plan()
         needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
         unchecked -= kernel.gathered
         kernels.append(kernel)
     # Eager raises for a bad index even if nothing reads the elements that were looked up.
-    return schedule(dataflow, [*outputs, *unchecked], limits) if unchecked else kernels[::-1]
+    if unchecked:
+        return schedule(dataflow, [*outputs, *unchecked], limits)
+    return without_trailing_casts(kernels[::-1], outputs) if limits.casts_on_store else kernels[::-1]
+
+
+def _products_later(dataflow: Dataflow, ordered: list[TensorProxy]) -> list[TensorProxy]:
+    """What is made from other products is planned before a product, so that they can share its kernel."""
+    products = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.product}
+    for tensor in reversed(ordered) if ordered[-1] in products else ():
+        is_last = not any(tensor in dataflow.ancestors[other] for other in ordered)
+        if is_last and tensor not in products and not products.isdisjoint(dataflow.ancestors[tensor]):
+            return [*(other for other in ordered if other is not tensor), tensor]
+    return ordered
 
 
 class _KernelPlanner:
@@ -83,15 +99,27 @@ class _KernelPlanner:
         if is_zero(anchors[0].numel()):
             return Kernel([], anchors, [])
         kernel = self._plan_with_cuts(anchors[0])
-        for tensor in [] if anchors[0] in self._products else self._needed[-2::-1][:_MOST_COMPANIONS]:
-            is_free = tensor not in self._in_memory or tensor in self._sums
-            if is_free and tensor not in kernel.outputs and self._domain(tensor) == self._domain(anchors[0]):
+        for tensor in self._needed[-2::-1][:_MOST_COMPANIONS]:
+            if tensor not in kernel.outputs and self._may_accompany(tensor, anchors[0]):
                 try:
                     kernel = self._attempt([*anchors, tensor])
                     anchors.append(tensor)
                 except (Cut, TooLarge, CannotAccumulate):
                     pass
         return kernel
+
+    def _may_accompany(self, tensor: TensorProxy, anchor: TensorProxy) -> bool:
+        if self._domain(tensor) != self._domain(anchor):
+            return False
+        if anchor not in self._products:
+            return tensor not in self._in_memory or tensor in self._sums
+        # Such as the queries, keys and values of one token. Each alone is too short to fill a GPU.
+        factors = [self._products[t].args[0] for t in (tensor, anchor) if t in self._products]
+        is_shared = len(factors) == 2 and self._dataflow.base(factors[0]) is self._dataflow.base(factors[1])
+        return is_shared and self._is_summed(anchor)
+
+    def _is_summed(self, product: TensorProxy) -> bool:
+        return surely(product.shape[0], "<=", self._limits.most_summed_product_rows)
 
     def _summand(self, tensor: TensorProxy) -> TensorProxy:
         """The tensor that a kernel passes over in order to make this one."""
@@ -128,7 +156,10 @@ class _KernelPlanner:
     def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
         elements = Elements(self._dataflow, self._in_memory)
         if anchors[0] in self._products:
-            return plan_product(elements, anchors[0], self._limits.longest_tiled_row)
+            longest_tiled_row = 0 if self._is_summed(anchors[0]) else self._limits.longest_tiled_row
+            kernel = plan_products(elements, anchors, longest_tiled_row)
+            self._check_order(kernel.inputs, anchors)
+            return kernel
         summands = [self._summand(anchor) for anchor in anchors]
         covered = elements.cover(
             fresh_index(summands[0].shape), lambda i: [elements.at(t, i) for t in summands]
@@ -150,15 +181,18 @@ class _KernelPlanner:
             raise Cut(elements.origin[builder.source[expr]])
         statements = (statement for nest in nests for statement in nest.statements())
         inputs = list(dict.fromkeys(s.detail for s in statements if isinstance(s, Expr) and s.op == "load"))
+        self._check_order(inputs, outputs)
+        exprs = reachable(store.value for piece in pieces for store in piece.stores)
+        gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
+        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests, gathered)
+
+    def _check_order(self, inputs: list[TensorProxy], outputs: list[TensorProxy]) -> None:
         if reloaded := set(inputs) & set(outputs):
             raise Cut(*reloaded)
         for earlier in {*self._needed, *inputs}.difference(outputs):
             for tensor in outputs:
                 if tensor in self._dataflow.ancestors.get(earlier, ()):
                     raise Cut(tensor)  # a kernel that runs before this one is made from it
-        exprs = reachable(store.value for piece in pieces for store in piece.stores)
-        gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
-        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests, gathered)
 
     def _piece(
         self, elements: Elements, anchors: list[TensorProxy], index: Index, values: list[Expr]

@@ -66,14 +66,14 @@ def for_transposed_tiles(rows: int, columns: int, vector: int) -> tuple[Blocks, 
 
 
 def for_held_rows(rows: int, length: int, vector: int) -> tuple[Blocks, ...]:
-    shapes = (1024, 2 * vector), (1024, vector), (2048, 4 * vector)
+    shapes = (1024, 2 * vector), (1024, vector), (2048, 4 * vector), (8192, 4 * vector)
     # Few rows are better spread over the GPU than packed into full blocks.
     packed = max(1, rows // _PROCESSORS)
     return _offer(rows * length, (_filled(packed, power_of_two(length), n, each) for n, each in shapes))
 
 
 def for_looped_rows(rows: int, length: int, vector: int) -> tuple[Blocks, ...]:
-    shapes = (4096, 16, 1), (2048, 16, 3), (8192, 16, 1), (1024, 8, 3)
+    shapes = (2048, 16, 1), (2048, 16, 3), (4096, 32, 1), (8192, 16, 1)
     packed = max(1, rows // _PROCESSORS)
     return _offer(
         rows * length,
@@ -97,7 +97,7 @@ def for_columns(rows: int, length: int, vector: int) -> tuple[Blocks, ...]:
 def for_summed_rows(rows: int, length: int, width: int, vector: int) -> tuple[Blocks, ...]:
     """For programs that each walk down many rows, of which they take `width` elements."""
     # In a deep pipeline, 16 warps leave each thread too few registers.
-    shapes = (2048, max(vector, width // 256), 3), (2048, vector, 1), (4096, 2 * vector, 1)
+    shapes = (2048, max(2 * vector, width // 256), 3), (2048, vector, 1), (4096, 4 * vector, 3)
     return _offer(rows * length, (_filled(rows, width, *shape) for shape in shapes))
 
 

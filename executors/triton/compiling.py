@@ -49,8 +49,11 @@ def _compile(request: Request) -> Any:
 
 def compile_all(requests: Iterable[Request]) -> list[Any]:
     """On all cores: the compiler's passes and the assembler run outside Python."""
-    with language_lock, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return list(pool.map(_compile, requests))
+    with language_lock:
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            attempts = [(request, pool.submit(_compile, request)) for request in requests]
+        # The parser of some releases of Python fails now and then if two threads use it at once.
+        return [_compile(request) if done.exception() else done.result() for request, done in attempts]
 
 
 def compile_for(function: Function, capability: int, blocks: Blocks | None = None) -> Any:

@@ -37,7 +37,13 @@ class TritonExecutor(KernelExecutor):
     """With `on_cpu`, it also takes CPU tensors, and runs their kernels in Triton's slow interpreter."""
 
     # Nothing is kept for a later loop: a schedule that holds a row in registers computes each value once.
-    limits = Limits(longest_kept_row=0, longest_tiled_row=sys.maxsize, longest_summed_row=LONGEST_HELD_ROW)
+    limits = Limits(
+        longest_kept_row=0,
+        longest_tiled_row=sys.maxsize,
+        longest_summed_row=LONGEST_HELD_ROW,
+        most_summed_product_rows=1,
+        casts_on_store=True,
+    )
     most_product_rows = 64
     joins_siblings = is_capturable = True
 
@@ -54,7 +60,7 @@ class TritonExecutor(KernelExecutor):
         return is_wanted and tensor.dtype in TYPES and _is_installed()
 
     def prepare(self, trace: Trace) -> Trace:
-        return open_dequantized_products(trace, self.accepts, in_own_dtype=True)
+        return open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
 
     def can_print(self, prim: BoundSymbol) -> bool:
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:

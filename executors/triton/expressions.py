@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.executors.kernels.form import TRANSCENDENTAL, Expr
+from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, reachable
 
 # The types of a dtype in a kernel's text and in its signature.
 TYPES = {
@@ -85,6 +85,16 @@ def operation(op: str, dtype: torch.dtype, *operands: str) -> str:
     if dtype.is_floating_point:
         return (_DOUBLE if dtype is torch.float64 else _FLOAT)[op].format(*operands)
     return (_BOOL if dtype is torch.bool else _INTEGER)[op].format(*operands)
+
+
+def quick_form(expr: Expr) -> str | None:
+    """A spelling that is a few bits of float32 off, for what no two libraries round alike anyway."""
+    if expr.dtype is not torch.float32:
+        return None
+    if expr.op == "exp":
+        return "tl.exp({0})"
+    is_inexact = expr.op == "div" and any(part.op == "exp" for part in reachable(expr.args[1:]))
+    return "{0} / {1}" if is_inexact else None
 
 
 def constant(number: Any, dtype: torch.dtype, shape: str = "[1, 1]") -> str:

@@ -33,6 +33,13 @@ def _on(device: int) -> Iterator[None]:
         driver.set_current_device(before)
 
 
+@functools.cache
+def _alignments(count: int) -> Callable[..., tuple[bool, ...]]:
+    """Whether 16 divides each of the first arguments, without a loop."""
+    names = [f"n{i}" for i in range(count)]
+    return eval(f"lambda {', '.join(names)}, *rest: ({''.join(f'not {name} & 15, ' for name in names)})")
+
+
 class GpuFunction:
     """Called with whether offsets need 64 bits, and then the function's arguments."""
 
@@ -40,7 +47,7 @@ class GpuFunction:
         driver = triton.runtime.driver.active
         self.function, self._device = function, device
         self._current_device, self._current_stream = driver.get_current_device, driver.get_current_stream
-        self._integers = len(function.likely_variant.aligned)
+        self._alignments = _alignments(len(function.likely_variant.aligned))
         with _on(device):
             self._target = driver.get_current_target()
         is_tuned = tuning.is_wanted(function)
@@ -52,7 +59,7 @@ class GpuFunction:
         if self._current_device() != self._device:
             with _on(self._device):
                 return self(is_wide, *arguments)
-        key = is_wide, tuple([not number & 15 for number in arguments[: self._integers]])
+        key = is_wide, self._alignments(*arguments)
         launch = self._settled.get(key) or self._choose(Variant(*key), arguments)
         launch(*arguments)
 
@@ -92,24 +99,12 @@ class GpuFunction:
         with _on(self._device):
             run = compiled.run  # loads the code onto the current device
         grid, constants = self.function.grid(blocks), compiling.constants(blocks, variant)
-        stream, device = self._current_stream, self._device
+        stream, device, no_hooks = self._current_stream, self._device, (None,) * 3
 
         def launch(*arguments: Any) -> None:
-            # Holding `compiled` keeps the code loaded. The Nones turn off the hooks of Triton's profiler.
+            # Holding `compiled` keeps the code loaded.
             code, metadata = compiled.function, compiled.packed_metadata
-            run(
-                grid(*arguments),
-                1,
-                1,
-                stream(device),
-                code,
-                metadata,
-                None,
-                None,
-                None,
-                *arguments,
-                *constants,
-            )
+            run(grid(*arguments), 1, 1, stream(device), code, metadata, *no_hooks, *arguments, *constants)
 
         return launch
 

@@ -56,17 +56,33 @@ def _convert_e4m3(byte):
     return byte.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
 
 
+@triton.jit
+def exp_for_sum(x):
+    """Only results far below 1 are off by more than rounding, and those vanish in a sum that holds a 1."""
+    return tl.exp(x)
+
+
+@triton.jit
+def _exp_without_subnormals(x):
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=r,r", [x * 1.4426950408889634], tl.float32, is_pure=True, pack=1
+    )
+
+
 PORTABLE = {
     "tl": tl,
     "libdevice": libdevice,
     "largest": largest,
     "smallest": smallest,
     "check_index": check_index,
+    "exp_for_sum": exp_for_sum,
     "from_e5m2": from_e5m2,
     "from_e4m3": from_e4m3,
 }
 
 
 def for_target(target: Any) -> dict[str, Any]:
-    has_float8 = target.backend == "cuda" and target.arch >= 89
-    return PORTABLE | ({"from_e4m3": _convert_e4m3} if has_float8 else {})
+    if target.backend != "cuda":
+        return PORTABLE
+    own = {"exp_for_sum": _exp_without_subnormals}
+    return PORTABLE | own | ({"from_e4m3": _convert_e4m3} if target.arch >= 89 else {})

@@ -6,7 +6,7 @@ over, RBLOCK elements at a time. If the rows are too few to fill a GPU, programs
 
 from __future__ import annotations
 
-import math
+import torch
 
 from sferic.executors.kernels.form import Expr, Loop, Nest, Store
 from sferic.executors.kernels.index import Var
@@ -32,6 +32,7 @@ def plan_rows(plan: Plan, nest: Nest) -> None:
         return
 
     writer = plan.writer()
+    writer.runs_along_rows = across is None
     held = {
         loop.variables: blocks.power_of_two(hint(loop.length))
         for loop in nest.loops
@@ -88,8 +89,8 @@ def _reduce_held(writer: Writer, loop: Loop) -> None:
 
 def _loop(writer: Writer, loop: Loop, online: dict[Expr, Expr], part: Var | None = None) -> None:
     plain = [reduction for reduction in loop.reductions if reduction not in online]
-    lanes = {r: writer.let("lanes", _start(r, "[XBLOCK, RBLOCK]")) for r in (*plain, *online.values())}
-    peaks = {r: writer.let("peak", _start(r, "[XBLOCK, 1]")) for r in online}
+    lanes = {r: writer.let("lanes", _start(r, "[XBLOCK, RBLOCK]")) for r in plain}
+    lanes |= {r: writer.let("lanes", _start(r, f"[XBLOCK, {_GROUPS}]")) for p in online.items() for r in p}
     with writer.loop(loop.length, "RBLOCK", part) as step:
         writer.count(loop.variables, 1, "RBLOCK", step)
         writer.statements(loop.body)
@@ -99,19 +100,22 @@ def _loop(writer: Writer, loop: Loop, online: dict[Expr, Expr], part: Var | None
             writer.add(f"{lanes[reduction]} = {combined}")
         for maximum, total in online.items():
             block = writer.let("terms", _masked(writer, loop, maximum))
-            _rescale_and_add(writer, block, peaks[maximum], lanes[total], maximum)
+            _rescale_and_add(writer, block, lanes[maximum], lanes[total], maximum)
     for reduction in plain:
         writer.define(
             reduction, expressions.reduction(reduction.detail[0], reduction.dtype, lanes[reduction])
         )
     for maximum, total in online.items():
-        writer.define(maximum, peaks[maximum])
-        added = expressions.reduction("add", total.dtype, lanes[total])
-        undefined = constant(math.nan, total.dtype)  # of a row of nothing but minus infinity
-        writer.define(total, f"tl.where({peaks[maximum]} == {_start(maximum)}, {undefined}, {added})")
+        writer.define(maximum, expressions.reduction("maximum", maximum.dtype, lanes[maximum]))
+        # A row of nothing but minus infinity gets NaN here, as in eager.
+        rescaled = f"{lanes[total]} * libdevice.exp({lanes[maximum]} - {writer.names[maximum]})"
+        writer.define(total, expressions.reduction("add", total.dtype, rescaled))
 
 
 # ----- Online softmax: a maximum, and the sum of exponentials that it keeps in range, in one pass
+
+# Each group of neighbours has a maximum of its own. It lies in one thread, which then waits for no other.
+_GROUPS = "(RBLOCK + 7) // 8"
 
 
 def _sums_of_exponentials(loop: Loop, nest: Nest) -> dict[Expr, Expr]:
@@ -143,11 +147,13 @@ def _is_sum_of_exponentials(total: Expr, maximum: Expr) -> bool:
 
 
 def _rescale_and_add(writer: Writer, block: str, peak: str, lanes: str, maximum: Expr) -> None:
-    highest = writer.let("highest", expressions.reduction("maximum", maximum.dtype, block))
-    higher = writer.let("higher", operation("maximum", maximum.dtype, peak, highest))
+    groups = writer.let("groups", f"tl.broadcast_to({block}, XBLOCK, RBLOCK)")
+    groups = writer.let("groups", f"tl.reshape({groups}, [XBLOCK, {_GROUPS}, RBLOCK // ({_GROUPS})])")
+    higher = writer.let("higher", operation("maximum", maximum.dtype, peak, f"largest({groups}, 2)"))
     shift = writer.let("shift", f"tl.where({higher} == {_start(maximum)}, 0.0, {higher})")
+    exp = "exp_for_sum" if maximum.dtype is torch.float32 else "libdevice.exp"
     writer.add(
-        f"{lanes} = {lanes} * libdevice.exp({peak} - {shift}) + libdevice.exp({block} - {shift})",
+        f"{lanes} = {lanes} * {exp}({peak} - {shift}) + tl.sum({exp}({groups} - {shift}[:, :, None]), 2)",
         f"{peak} = {higher}",
     )
 

@@ -18,6 +18,7 @@ from sferic.executors.triton.partials import Plan
 def plan_tiles(plan: Plan, nest: Nest) -> None:
     transposed = _transposed(nest)
     nest, writer = transposed or nest, plan.writer()
+    writer.runs_along_rows = transposed is None
     rows, columns = (
         blocks.typical(nest.rows),
         max((blocks.typical(loop.length) for loop in nest.loops), default=1),

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from sferic.executors.kernels.form import Expr, Kernel, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.text import Lines, Source
@@ -36,6 +38,9 @@ class Writer:
         self._accesses: list[Access] = []
         self._longest: dict[str, int] = {}  # by the width of the blocks
         self._count = 0
+        self._on_columns: set[Var] = set()
+        self._is_coarse = _makes_half_types(kernel)
+        self.runs_along_rows = False  # set by a schedule whose threads each take neighbours in a row
 
     def finish(self, schedule: str, programs: str, candidates: Sequence[Blocks]) -> Function:
         sizes, values = dict(self._sizes.values()), dict(self._values.values())
@@ -108,6 +113,7 @@ class Writer:
         """Let one axis run over a block of the variables' iterations. Returns the name of its counter."""
         length = iterations(variables)
         self._extents.append(length)
+        self._on_columns.update(variables if axis else ())
         self._longest[width] = max(hint(length), self._longest.get(width, 0))
         lanes = f"tl.arange(0, {width})[{('None, :' if axis else ':, None')}]"
         first = f"tl.cast({block}, INDEX) * {width} + {lanes}" if block else f"{lanes}.to(INDEX)"
@@ -173,7 +179,11 @@ class Writer:
     def load(self, tensor: TensorProxy, index: Affine) -> str:
         mask = self.mask(index.free)
         masking = "" if mask == "None" else f", {mask}, other=0"
-        loaded = f"tl.load({self._address(tensor, index)}{masking})"
+        address = self._address(tensor, index)
+        if self.runs_along_rows and index.free and index.free <= self._on_columns:
+            # Triton would spread a lone row thinly over the threads, and move whole blocks to match it.
+            address = f"{address} + tl.zeros([XBLOCK, 1], INDEX)"
+        loaded = f"tl.load({address}{masking})"
         return expressions.widened(loaded, tensor.dtype)
 
     def _value(self, expr: Expr) -> str:
@@ -201,4 +211,14 @@ class Writer:
             return expressions.cast(operands[0], expr.args[0].dtype, expr.dtype)
         if expr.op == "div" and (factor := expressions.exact_reciprocal(expr.args[1])):
             return f"{operands[0]} * {expressions.constant(factor, expr.dtype)}"
+        if self._is_coarse and (form := expressions.quick_form(expr)):
+            return form.format(*operands)
         return expressions.operation(expr.op, expr.args[-1].dtype, *operands)
+
+
+def _makes_half_types(kernel: Kernel) -> bool:
+    """Whether a kernel rounds all that it writes to 16 bits, apart from sums of that."""
+    stores = [s for nest in kernel.nests for s in nest.statements() if isinstance(s, Store)]
+    return all(s.tensor.dtype in (torch.bfloat16, torch.float16) or s.accumulates for s in stores) and any(
+        not s.accumulates for s in stores
+    )

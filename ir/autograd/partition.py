@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from sferic.ir.autograd import min_cut, random_ops
 from sferic.ir.autograd.quantization import ActivationQuantization
+from sferic.ir.autograd.row_statistics import Test, with_row_statistics
 from sferic.ir.autograd.segments import Backward, Link, Segment
 from sferic.ir.distributed.agreement import Agreement
 from sferic.ir.mode import Mode
@@ -30,9 +31,8 @@ class Policy:
     budget: float
     quantization: ActivationQuantization | None
     functionalize: bool
-    is_replaced: Callable[
-        [BoundSymbol], bool
-    ]  # whether an executor wants a call whole, and so hides its inside
+    is_replaced: Test  # whether an executor wants a call whole, and so hides its inside
+    is_fused: Test
     agreement: Agreement | None = None
 
 
@@ -104,6 +104,7 @@ def _joint_parts(
     """Forward and backward are functionalized as one trace, since backward reads what forward has written."""
     joint = [*trace.bound_symbols[:-1], _GIVE.bind(*outputs)]
     joint = random_ops.with_boolean_masks(joint) if policy.functionalize else joint
+    joint = with_row_statistics(joint, policy.is_fused, policy.is_replaced)
     for segment in backward.segments:
         joint += [*segment.bound_symbols, _GIVE.bind(*segment.gradients)]
     joint = untracked(joint, keep_autocast=False)

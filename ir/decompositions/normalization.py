@@ -90,8 +90,15 @@ def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
     if training:  # with running statistics to update, the operator writes and has no decomposition
         standard, center, scale = _standardize(x, [0, *range(2, x.ndim)], eps)
         return affine(standard, weight, bias), center, scale
-    require(x.device.type == "cpu")  # elsewhere the two other results are not empty
-    return affine((x - center) * (1 / (variance + eps).sqrt()), weight, bias), None, None
+    scale = 1 / (variance + eps).sqrt()
+    return affine((x - center) * scale, weight, bias), center, scale
+
+
+@rule("cudnn_batch_norm.default")
+def cudnn_batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
+    *_, training, _momentum, _eps = arguments
+    require(not training)  # cuDNN's backward pass needs a last result that only cuDNN can make
+    return *batch_norm(out, x, *arguments), None
 
 
 @rule("nll_loss_forward.default")

@@ -101,11 +101,14 @@ def sigmoid(x: Value) -> Value:
 
 
 def clamp(x: Value, min: Any = None, max: Any = None) -> Value:
-    # Comparisons leave the sign of a zero alone, as eager does, but would pass over a bound that is NaN.
+    def compares(bound: Any) -> bool:
+        """That leaves the sign of a zero alone, as eager does except on a GPU, but passes over NaN."""
+        return x.device.type != "cuda" and not isinstance(bound, Value) and bound == bound
+
     if min is not None:
-        x = x.maximum(min) if isinstance(min, Value) or min != min else where(x < min, min, x)
+        x = where(x < min, min, x) if compares(min) else x.maximum(min)
     if max is not None:
-        x = x.minimum(max) if isinstance(max, Value) or max != max else where(x > max, max, x)
+        x = where(x > max, max, x) if compares(max) else x.minimum(max)
     return x
 
 
@@ -180,7 +183,7 @@ _FORMULAS: dict[str, Formula] = {
     "sigmoid.default": sigmoid,
     "silu.default": lambda x: x / (1 + (-x).exp()),
     "mish.default": lambda x: x * x.exp().log1p().tanh(),
-    "relu.default": lambda x: where(x < 0, 0, x),
+    "relu.default": lambda x: clamp(x, 0),
     "leaky_relu.default": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "_prelu_kernel.default": lambda x, slope: where(x > 0, x, x * slope),
     "threshold.default": lambda x, threshold, value: where(x <= threshold, value, x),

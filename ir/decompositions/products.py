@@ -1,6 +1,7 @@
 """Spell a matrix product in prims where its weight is computed from something smaller, as in dequantization.
 
-Other products stay with torch's libraries, so these are not rules of the table: which products qualify
+A back end may also ask for products of a single row, which only stream their weight. Other products stay
+with torch's libraries, so these are not rules of the table: which products qualify
 depends on the rest of the trace.
 """
 
@@ -17,7 +18,7 @@ from sferic.ir.decompositions.registry import decompose, decompose_with
 from sferic.ir.decompositions.value import Value, apply, require
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.sizes import hint, is_one, is_zero
+from sferic.ir.sizes import hint, is_one, is_zero, surely
 from sferic.ir.symbols import BoundSymbol, Level
 from sferic.ir.trace import Trace
 
@@ -27,6 +28,7 @@ Holding = Callable[[Value], Value]  # gives a factor in the dtype in which a bac
 
 _MOST_STEPS = 100  # of the dequantization
 _LEAST_COMPRESSION = 1.3
+_FEWEST_STREAMED_ROWS = 64
 
 
 def _transposed(x: Value) -> Value:
@@ -65,7 +67,10 @@ _PRODUCTS: dict[Any, tuple[Any, int]] = {
 
 
 def open_dequantized_products(
-    trace: Trace, accepts: Callable[[TensorProxy], bool] = lambda weight: True, in_own_dtype: bool = False
+    trace: Trace,
+    accepts: Callable[[TensorProxy], bool] = lambda weight: True,
+    in_own_dtype: bool = False,
+    also_single_rows: bool = False,
 ) -> Trace:
     """The same trace, in which those products have prims for subsymbols, if the back end accepts the weight.
 
@@ -75,7 +80,10 @@ def open_dequantized_products(
 
     def prims_for(product: BoundSymbol) -> tuple[BoundSymbol, ...]:
         rule, position = _PRODUCTS[product.sym.fn]
-        if not accepts(weight := product.args[position]) or not _is_expanded(weight, producer):
+        weight = product.args[position]
+        if not accepts(weight):
+            return ()
+        if not (also_single_rows and _is_streamed(product, weight)) and not _is_expanded(weight, producer):
             return ()
         held = (lambda factor: factor) if in_own_dtype else Value.widened
         return decompose_with(functools.partial(rule, held), product)
@@ -95,6 +103,13 @@ def _opened(
             parts = prims_for(bound)
         result.append(bound if parts == bound.subsymbols else bound.replace(subsymbols=parts))
     return result
+
+
+def _is_streamed(product: BoundSymbol, weight: TensorProxy) -> bool:
+    """Whether each result is the sum over a row of the weight, and those are many and lie in order."""
+    along, across = (-1, -2) if product.sym.fn is aten.mv.default else (-2, -1)
+    is_single = surely(product.output.numel(), "==", weight.shape[across])
+    return is_single and is_one(weight.strides[along]) and hint(weight.shape[across]) >= _FEWEST_STREAMED_ROWS
 
 
 def _is_expanded(weight: TensorProxy, producer: dict[Proxy, BoundSymbol]) -> bool:

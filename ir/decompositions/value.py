@@ -140,7 +140,11 @@ class Value:
 
     def contiguous(self) -> Value:
         strides = contiguous_strides(self.shape)
-        return self if are_same(strides, self.proxy.strides) else apply(prims.copy, self, self.shape, strides)
+        if are_same(strides, self.proxy.strides):
+            return self
+        moving = [dim for dim, size in enumerate(self.shape) if not is_one(size)]
+        is_in_order = are_same(*([each[dim] for dim in moving] for each in (strides, self.proxy.strides)))
+        return self.view(self.shape, strides) if is_in_order else apply(prims.copy, self, self.shape, strides)
 
     def along(self, dim: int, rank: int) -> Value:
         """This vector, placed to broadcast along one dimension of a tensor."""

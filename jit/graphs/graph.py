@@ -77,7 +77,7 @@ class Graph:
         return None
 
     def replay(self, args: Sequence[Any]) -> Any:
-        stream = torch.cuda.current_stream(self._device)
+        stream = torch.cuda.current_stream(self._device.index)
         if stream != self._stream:
             stream.wait_stream(self._stream)  # which may still be using the graph's memory
             self._stream = stream
@@ -86,6 +86,5 @@ class Graph:
         with torch.no_grad():
             copy_each(self._buffers, (_distinct(args[position]) for position in self._copied))
             self._graph.replay()
-            for position in self._written:
-                torch_private.increment_version(args[position])
+            torch_private.increment_version([args[position] for position in self._written])
             return self._results.make(args)

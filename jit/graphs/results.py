@@ -20,6 +20,7 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 SAVED = "saved for backward"  # the role of a result
+_LEAST_COPIED_ALONE = 2**20  # bytes
 
 _lenders: weakref.WeakValueDictionary[int, Results] = weakref.WeakValueDictionary()  # by storage
 
@@ -30,12 +31,16 @@ def is_lent(tensor: torch.Tensor) -> bool:
 
 
 def copy_each(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> None:
-    """With one launch for each dtype, where the tensors are dense."""
+    """Small tensors share a launch for each dtype. That would be slower for a large one, or for a few."""
     groups = collections.defaultdict(list)
     for target, source in zip(targets, sources):
-        groups[target.dtype].append((target, source))
-    for pairs in groups.values():
-        cuda_private.copy_each([target for target, _ in pairs], [source for _, source in pairs])
+        groups[target.dtype if target.nbytes < _LEAST_COPIED_ALONE else None].append((target, source))
+    for dtype, pairs in groups.items():
+        if dtype is not None and len(pairs) > 2:
+            cuda_private.copy_each([target for target, _ in pairs], [source for _, source in pairs])
+        else:
+            for target, source in pairs:
+                target.copy_(source)
 
 
 class _Recipe(NamedTuple):

@@ -48,7 +48,8 @@ def test_the_benchmarks_workloads(workload, executor, dtype):
             for arg in (arg for arg in args if type(arg) is torch.Tensor and arg.dim() > 1):
                 arg.data.copy_(arg.flip(-1))
     assert sferic.stats(jitted).compiles == 1
-    assert ran_by(jitted, executor) or (executor, workload.group) == ("nvfuser", "products")
+    has_nothing_for_nvfuser = workload.group == "products" or workload.name == "cross_entropy"
+    assert ran_by(jitted, executor) or (executor == "nvfuser" and has_nothing_for_nvfuser)
 
 
 def test_the_comparison_notices_a_small_gradient_that_is_wrong():
@@ -154,6 +155,30 @@ def test_kernels_keep_their_place_on_a_busy_stream(executor):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_gpu_that_is_not_the_current_one(executor):
     check(lambda x: x.softmax(1), lambda: [torch.randn(5, 9, device="cuda:1")], [executor])
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_clamping_gives_zeros_the_sign_that_eager_does(dtype):
+    def fn(x):
+        return x.relu(), x.clamp(0, 5), x.clamp(max=-0.0), F.hardtanh(x, 0, 6), F.relu6(x), F.hardswish(x)
+
+    x = torch.tensor([-0.0, 0.0, -1, 1, -3], device=DEVICE, dtype=dtype)
+    jitted = sferic.jit(fn, strict=True)
+    assert_same(*([result.signbit() for result in each(x)] for each in (jitted, fn)))
+    assert not ran_by(jitted, "torch")
+
+
+@pytest.mark.parametrize("uses_cudnn", [True, False][: 1 + HAS_GPU])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_batch_norm_with_running_statistics_fuses(layout, uses_cudnn):
+    norm = torch.nn.BatchNorm2d(16, device=DEVICE).requires_grad_(False)
+    norm(randn(4, 16, 5, 5) * 3 + 1)
+    norm.eval()
+    with torch.backends.cudnn.flags(enabled=uses_cudnn):
+        make_args = lambda: [randn(3, 16, 6, 6).contiguous(memory_format=layout)]  # noqa: E731
+        jitted = check(lambda x: norm(x).relu(), make_args, ["triton"])
+    assert len(ran_by(jitted, "triton")) == 1 and not any("norm" in name for name in ran_by(jitted, "torch"))
 
 
 @needs_gpu

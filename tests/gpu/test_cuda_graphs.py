@@ -302,6 +302,7 @@ def test_decoding_writes_its_cache_in_place():
         got, expected = jitted(token, position), twin(token, position)
         assert_same((got, list(model.buffers())), (expected, list(twin.buffers())), rtol=1e-4, atol=1e-4)
         token = expected.argmax(-1)
+    print(sferic.explain(jitted))
     assert counts(jitted)[0][1] == 4
 
 
@@ -377,7 +378,7 @@ def test_a_capture_that_fails_has_no_effect_and_leaves_torch_usable(cuda):
         return x.histc(4) + torch.rand_like(x)  # histc reads the range of the values
 
     jitted, total = graphed(fn), torch.zeros(1, device=DEVICE)
-    with pytest.warns(UserWarning, match="capturing it raised.*not permitted"):
+    with pytest.warns(UserWarning, match="capturing it raised.*(not permitted|during CUDA graph capture)"):
         for seed, x in enumerate(fresh(3, 4)):
             torch.manual_seed(seed)
             got = jitted(total, x)

@@ -101,6 +101,26 @@ CASES = {
         norm_gradients,
         lambda: [whole(133, 200), whole(133, 200), whole(200)],
     ),
+    "column sums of a half type": (
+        "tiles_with_column_sums sums_of_parts",
+        lambda x, y: (z := x * y, z.sum(0)),
+        lambda: [whole(70, 300, dtype=torch.bfloat16), whole(300, dtype=torch.bfloat16)],
+    ),
+    "products of one row": (
+        "tiles held_rows",
+        lambda x, *weights: [F.linear(y, weight) for y in [x + 1] for weight in weights],
+        lambda: [whole(*shape, dtype=torch.bfloat16) for shape in [(1, 1, 300), *[(70, 300)] * 3]],
+    ),
+    "products of one row with weights of two sizes": (
+        "tiles looped_rows looped_rows",
+        lambda x, *weights: [weight @ y for y in [x + 1] for weight in weights],
+        lambda: [whole(8200), whole(130, 8200), whole(64, 8200), whole(64, 8200)],
+    ),
+    "a product of one row that feeds another's weight": (
+        "held_rows tiles held_rows",
+        lambda x, a, b: (y := a @ x, (b + y) @ x),
+        lambda: [whole(64), whole(64, 64), whole(64, 64)],
+    ),
     "column sums of quotients": (  # idle lanes compute 0 / 0
         "tiles_with_column_sums sums_of_parts",
         lambda x: (x / x).sum(0, keepdim=True),
@@ -138,6 +158,8 @@ WEIGHTS = {"int8": quantize, "int4": lambda weight: PackedInt4.quantize(weight, 
     [
         ("int8", 5, 70, 300, torch.bfloat16, "product"),
         ("int8", 33, 40, 1100, torch.float16, "product sums_of_parts"),
+        ("int8", 1, 70, 300, torch.bfloat16, "held_rows"),
+        ("int4", 1, 48, 320, torch.float16, "held_rows"),
         ("int4", 16, 48, 320, torch.bfloat16, "product"),
     ],
 )
@@ -150,6 +172,6 @@ def test_products_with_a_quantized_weight(weight, tokens, rows, length, dtype, e
         torch.testing.assert_close(jitted(x, quantized), exact.to(dtype))
 
     compare()
-    assert schedules(jitted) == f"{expected} tiles" and not ran_by(jitted, "torch")
+    assert schedules(jitted) == expected and not ran_by(jitted, "torch")
     for _ in each_candidate(jitted):
         compare()

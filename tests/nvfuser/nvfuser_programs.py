@@ -58,6 +58,10 @@ def on_bools(x, y):
     )
 
 
+def arange(length, beside):
+    return torch.arange(length, device=beside.device)
+
+
 PROGRAMS = {
     "sums": (lambda x: ((y := x.exp()).sum(), y.sum(0), y.mean((1, 2), keepdim=True)), (4, 6, 8)),
     "extremes": (lambda x: ((y := x * 2).amax(1), y.amin(1), y.prod(1)), (5, 7)),
@@ -73,12 +77,16 @@ PROGRAMS = {
     "layer norm": (lambda x, w, b: F.gelu(F.layer_norm(x, [64], w, b)), (3, 5, 64), (64,), (64,)),
     "rms norm": (lambda x, w: F.rms_norm(x, [64], w), (15, 64), (64,)),
     "group norm": (lambda x, w: F.silu(F.group_norm(x, 2, w, w)), (3, 8, 4, 4), (8,)),
-    "batch norm": (lambda x, w: F.batch_norm(x, None, None, w, w, training=True), (6, 8, 4), (8,)),
+    "batch norm": (
+        lambda x, w: torch.native_batch_norm(x, w, w, None, None, True, 0.1, 1e-5),
+        (6, 8, 4),
+        (8,),
+    ),
     "rotary": (lambda x, c: x * c + torch.cat([-x[..., 4:], x[..., :4]], -1) * c.sin(), (2, 3, 5, 8), (5, 8)),
     "stack and pad": (lambda x: F.pad(torch.stack([x, x.exp()], 1), (1, 2), value=3.0), (4, 6)),
     "roll and repeat": (lambda x: x.exp().roll(2, 1).repeat(2, 3), (4, 6)),
-    "factories": (lambda x: (x.tril() + torch.arange(6) + torch.full((4, 1), 2.5)) * torch.arange(1), (4, 6)),
-    "no inputs": (lambda x: torch.zeros_like(x) + torch.arange(6).exp(), (4, 6)),
+    "factories": (lambda x: (x.tril() + arange(6, x) + x.new_full((4, 1), 2.5)) * arange(1, x), (4, 6)),
+    "no inputs": (lambda x: torch.zeros_like(x) + arange(6, x).exp(), (4, 6)),
     "no dimensions": (lambda x, y: (x.exp() * y).sum() + x, (), (5,)),
     "broadcast sum": (lambda x: x.exp().expand(7, 5).sum(0), (1, 5)),
     "one element": (lambda x: x.exp().reshape(1, 1).squeeze() + 1, (1,)),
