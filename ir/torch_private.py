@@ -170,6 +170,10 @@ def slot_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
+def saved_by(node: Any, name: str) -> torch.Tensor:
+    return getattr(node, f"_saved_{name}")
+
+
 def increment_version(tensors: torch.Tensor | list[torch.Tensor]) -> None:
     torch.autograd.graph.increment_version(tensors)
 

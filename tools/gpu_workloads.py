@@ -129,7 +129,7 @@ class Llama(nn.Module):
         self.embedding = nn.Embedding(sizes.vocabulary, width)
         self.layers = nn.ModuleList(Layer(width, sizes.context) for _ in range(sizes.layers))
         self.norm, self.head = Norm(width), nn.Linear(width, sizes.vocabulary, bias=False)
-        speeds = 10000 ** -torch.linspace(0, 1, Layer.HEAD // 2).repeat(2)
+        speeds = 10000 ** -(torch.arange(0, Layer.HEAD, 2) / Layer.HEAD).repeat(2)
         angles = torch.arange(max(sizes.context, sizes.tokens[1]))[:, None] * speeds
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 

@@ -20,13 +20,13 @@ from unittest import mock
 
 import torch
 from batching import collect_garbage_rarely, run_batched
-from opinfo_samples import OPERATORS, UNSEEDED, function, other_sizes, samples, with_out
+from opinfo_samples import GRADIENTS, OPERATORS, UNSEEDED, function, other_sizes, samples, with_out
 from torch.utils import _pytree as pytree
 
 import sferic
 from sferic.ir import verify
 
-VARIANTS = ("plain", "out", "in-place", "gradients")
+VARIANTS = ("plain", "out", "in-place", *GRADIENTS)
 VERDICTS = ("untried", "passed", "claimed", "more accurate", "unsupported", "wrong")  # the last one counts
 
 # Their results hold whatever was in memory.
@@ -41,10 +41,14 @@ def observe(fn, arguments, variant):
     results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
     identities = [[i for i, tensor in enumerate(tensors) if tensor is each] for each in results]
     gradients = ()
-    if variant == "gradients" and (tracked := [each for each in results if each.requires_grad]):
+    if variant in GRADIENTS and (tracked := [each for each in results if each.requires_grad]):
         seeds = [torch.randn(each.shape).to(each) for each in tracked]
+        for seed in seeds if variant == "infinite-gradients" else ():
+            seed.view(-1)[:1] = torch.inf
         inputs = [tensor for tensor in tensors if tensor.requires_grad]
         gradients = torch.autograd.grad(tracked, inputs, seeds, allow_unused=True)
+    if variant == "infinite-gradients":  # the order of a sum decides between infinity and NaN
+        gradients = [None if each is None else each.where(each.isfinite(), torch.nan) for each in gradients]
     return (result, tensors, identities, torch.get_rng_state()), gradients
 
 

@@ -9,6 +9,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 OPERATORS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in database.op_db}
+GRADIENTS = ("gradients", "infinite-gradients")  # in the second, the first element of each seed is infinite
 
 # The database wraps random operators in a function that seeds the generator. Here the caller does that.
 UNSEEDED = database, "wrapper_set_seed", lambda fn, *args, **kwargs: fn(*args, **kwargs)
@@ -58,8 +59,8 @@ class Arguments(NamedTuple):
 
 def function(op, dtype, variant, device="cpu"):
     """What to call, or None if the operator has no such variant in the dtype."""
-    dtypes = op.supported_backward_dtypes(device) if variant == "gradients" else op.supported_dtypes(device)
-    has_variant = {"out": op.supports_out, "gradients": op.supports_autograd}.get(variant, True)
+    dtypes = op.supported_backward_dtypes(device) if variant in GRADIENTS else op.supported_dtypes(device)
+    has_variant = op.supports_autograd if variant in GRADIENTS else variant != "out" or op.supports_out
     if dtype not in dtypes or not has_variant:
         return None
     return op.inplace_variant if variant == "in-place" else op.op
@@ -67,7 +68,7 @@ def function(op, dtype, variant, device="cpu"):
 
 def samples(op, dtype, variant, count, device="cpu"):
     torch.manual_seed(0)
-    drawn = list(op.sample_inputs(device, dtype, variant == "gradients"))
+    drawn = list(op.sample_inputs(device, dtype, variant in GRADIENTS))
     if variant == "in-place":
         drawn = [sample for sample in drawn if not sample.broadcasts_input]
     chosen = random.Random(0).sample(drawn, min(count, len(drawn)))

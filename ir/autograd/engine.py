@@ -117,6 +117,19 @@ def _substitute(formula: Formula, node: Node, incoming: list[Any]) -> list[tuple
     return [(edge, gradient) for edge, gradient in found if edge in edges]
 
 
+def _only_at_extremes(node: Node, gradient: Any) -> Any:
+    """For a subclass such as a stand-in, torch multiplies by the mask, and so spreads an infinite gradient."""
+    x, extreme = torch_private.saved_by(node, "self"), torch_private.saved_by(node, "result")
+    if gradient is None or not x.is_cpu:
+        return gradient
+    return gradient.where((x == extreme) | (x.isnan() & extreme.isnan()), 0)
+
+
+_AS_IN_EAGER = dict.fromkeys(
+    ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0"), _only_at_extremes
+)
+
+
 def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
     is_python = isinstance(node, BackwardCFunction)
     if is_python and getattr(node, "wants_zeros", True):
@@ -130,6 +143,8 @@ def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
     outgoing = node.apply(*incoming) if is_python else node(*incoming)
     outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]
     if not is_python:
+        if correct := _AS_IN_EAGER.get(type(node).__name__):
+            outgoing = [correct(node, *outgoing)]
         return list(zip(map(Edge._make, node.next_functions), outgoing))
     # A Python function returns a gradient for every argument, and only tensors have edges.
     wanted = node.needs_input_grad
