@@ -1,10 +1,16 @@
 """What most tests need: compare a jitted function with eager, and see who ran it."""
 
+import shutil
+
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import sferic
 from sferic.ir import verify
+
+# Products have code for two widths of vector, and a processor with the wider can run both.
+C_COMPILERS = ["gcc", "clang", *["gcc -mno-avx512f"] * (torch.backends.cpu.get_cpu_capability() == "AVX512")]
 
 
 def verify_traces(jitted):
@@ -12,6 +18,11 @@ def verify_traces(jitted):
         verify(trace)
     for trace in (*sferic.last_epilogue_traces(jitted), *sferic.last_backward_traces(jitted)):
         verify(trace)
+
+
+def need(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
 
 
 def ran_by(jitted, executor, trace=None):

@@ -23,7 +23,7 @@ static int multiply(void *const *arguments, i64 part, i64 parts) {
 }
 
 /* Reads one buffer and writes another, a page of each at a time. */
-static int stream(void *const *arguments, i64 part, i64 parts) {
+static int pass_over(void *const *arguments, i64 part, i64 parts) {
     const integers *from = arguments[0];
     integers *to = arguments[1], seen = {0};
     i64 reads = (i64)arguments[2] / 4096, writes = (i64)arguments[3] / 4096, written = writes * part / parts;
@@ -39,7 +39,7 @@ static int stream(void *const *arguments, i64 part, i64 parts) {
 
 int probe(i64 is_stream, void *a, void *b, void *c, void *d, int threads) {
     void *const arguments[] = {a, b, c, d};
-    return run(is_stream ? stream : multiply, arguments, threads, threads);
+    return run(is_stream ? pass_over : multiply, arguments, threads, threads);
 }
 """
 STEPS, FLOPS_PER_STEP = 10**6, 12 * 8 * 2

@@ -23,7 +23,8 @@ _FLAGS = (
     # No flag here changes a value: these only drop errno and floating-point traps, and define overflow.
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
 )
-_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns")
+# Peeling unrolls a vectorized loop over lanes, which keeps a reduction's partial results in registers.
+_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns", "-fpeel-loops")
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _SCRATCH_PREFIX = "building-"
 _LONGEST_BUILD = 3600  # seconds

@@ -1,7 +1,5 @@
 /* Lets one routine serve float32 and, where IS_FLOAT is 0, bfloat16. Included after product.h. */
 
-#define UNROLLED _Pragma("GCC unroll 16")
-#define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #ifdef __clang__
 #define SCALAR
 #else /* The hot loops are written in vectors, and vectorizing the others would only slow the build. */
@@ -20,7 +18,7 @@ typedef u16 element;
 #define load_elements load_bf16
 #endif
 
-INLINE vector spread(float x) { return (vector){x, x, x, x, x, x, x, x}; }
+INLINE vector spread(float x) { return x - (vector){0}; }
 
 NOT_INLINE __attribute__((unused)) void narrow_all(element *restrict to, const float *restrict from, i64 count) {
     for (i64 i = 0; i < count; i++) to[i] = narrowed(from[i]);

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import TYPES
-from sferic.executors.c.nests import ByBands, ByColumns, ByRows, scratch_size, summed
-from sferic.executors.c.products import ByTiles, InRegisters, fits_registers
+from sferic.executors.c.nests import ByBands, ByColumns, ByRows, summed
+from sferic.executors.c.products import ByTiles, InRegisters, fits_registers, library
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
 from sferic.executors.kernels.form import Kernel, Nest
 from sferic.executors.kernels.loops import EXPENSIVE
@@ -19,7 +18,7 @@ _WORK_PER_THREAD = 3 * 2**15  # cheap statements; fewer are not worth waking a t
 
 
 def emit(kernel: Kernel) -> str:
-    """The source of `int kernel(tensors..., [scratch], numbers..., int threads)`.
+    """The source of `int kernel(tensors..., numbers..., int threads)`.
 
     It gives 0 or an error's number. `step` is the same, with its arguments in an array of words.
     """
@@ -28,7 +27,8 @@ def emit(kernel: Kernel) -> str:
     for nest in kernel.nests:
         _emitter_for(kernel, nest)(kernel, nest, body).emit()
     is_interleaved = "INTERLEAVE(" in str(body)
-    body.add(*["END_INTERLEAVING;"] * is_interleaved, "return error;")
+    body.add(*["END_INTERLEAVING;"] * is_interleaved, *["END_STREAMS;"] * (" stream(" in str(body)))
+    body.add("return error;")
     work = sum(map(_work, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
     threads = (
         min(1024, max(1, work // _WORK_PER_THREAD))
@@ -39,10 +39,11 @@ def emit(kernel: Kernel) -> str:
         name: f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict"
         for t, name in kernel.names.items()
     }
-    pointers |= {"scratch": "float *"} if scratch_size(kernel) else {}
+    shared = {"queues": "Queue *"} if any(map(summed, kernel.nests)) else {}
     numbers = {name: "double" if number.is_float else "i64" for number, name in kernel.numbers.items()}
-    unpacked = [f"t[{i}]" for i in range(len(pointers))]
-    unpacked += [f"*({kind} *)t[{i}]" for i, kind in enumerate(numbers.values(), len(pointers))]
+    unpacked = [f"t[{i}]" for i in range(len(pointers | shared))]
+    unpacked += [f"*({kind} *)t[{i}]" for i, kind in enumerate(numbers.values(), len(unpacked))]
+    addresses = [*pointers, *shared, *(f"&{name}" for name in numbers)]
     lines = Lines()
     lines.add("}", "")
     with lines.indented("static int compute_part(void *const *t, i64 part, i64 parts) {", "}"):
@@ -52,8 +53,8 @@ def emit(kernel: Kernel) -> str:
         f"int kernel({_declare(dict.fromkeys(pointers, 'void *') | numbers)}int threads) {{", "}"
     ):
         lines.add(
-            f"void *const arguments[] = {{{', '.join([*pointers, *(f'&{name}' for name in numbers)])}}};",
-            *["*(i32 *)scratch = 0;"] * ("scratch" in pointers),
+            *[f"Queue queues[{len(kernel.nests)}] = {{0}};"] * bool(shared),
+            f"void *const arguments[] = {{{', '.join(addresses)}}};",
             f"return run(compute_part, arguments, threads, {threads});",
         )
     words = [f"(void *)words[{i}]" for i in range(len(pointers))]
@@ -61,10 +62,10 @@ def emit(kernel: Kernel) -> str:
     lines.add(
         "", f"int step(const i64 *words, int threads) {{ return kernel({', '.join(words)}, threads); }}"
     )
-    opening = f"NOT_INLINE int compute({_declare(pointers | numbers)}i64 part, i64 parts) {{\n"
+    opening = f"NOT_INLINE int compute({_declare(pointers | shared | numbers)}i64 part, i64 parts) {{\n"
     opening += "    INTERLEAVING;\n" * is_interleaved
-    library = header("product.h") + "\n" if kernel.product else ""
-    return Source.joined([library, opening, str(body), str(lines)], "")
+    before = library(kernel.nests[0]) if kernel.product else ""
+    return Source.joined([before, opening, str(body), str(lines)], "")
 
 
 def _declare(parameters: dict[str, str]) -> str:

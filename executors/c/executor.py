@@ -16,14 +16,13 @@ from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.c import expressions, routines
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
-from sferic.executors.c.nests import scratch_size
 from sferic.executors.c.runs import Linker
 from sferic.executors.c.steps import Step
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, exported_launcher, make_launcher
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.scheduler import Limits
-from sferic.ir import Layout, Trace, prims
+from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import hint
 from sferic.ir.symbols import BoundSymbol, Symbol
@@ -76,17 +75,11 @@ class CExecutor(KernelExecutor):
 
     def build(self, kernel: Kernel) -> Callable[..., Any]:
         pointers = "".join(f"{name}.data_ptr(), " for name in kernel.names.values())
-        launch = []
-        if floats := scratch_size(kernel):
-            launch.append(
-                f"scratch = empty(({kernel.spell(floats)},), (1,), dtype=torch.float32, device=device)"
-            )
-            pointers += "scratch.data_ptr(), "
         source = emit(kernel)  # which finds the numbers that the kernel takes
-        kinds: list[type] = [ctypes.c_void_p] * (len(kernel.names) + bool(floats))
+        kinds: list[type] = [ctypes.c_void_p] * len(kernel.names)
         kinds += [ctypes.c_double if number.is_float else ctypes.c_int64 for number in kernel.numbers]
         numbers = "".join(f"{name}, " for name in kernel.numbers.values())
-        launch += [
+        launch = [
             f"if error := native({pointers}{numbers}threads()): fail(errors[min(error, len(errors)) - 1])"
         ]
         launcher = make_launcher(kernel, launch, {"threads": torch.get_num_threads}, source)
@@ -142,11 +135,7 @@ class CExecutor(KernelExecutor):
             return None
         if isinstance(launcher, routines.Routine):
             return launcher.step(bound)
-        kernel, floats = launcher.kernel, scratch_size(launcher.kernel)
-        scratch = [TensorProxy(Layout.contiguous((floats,), torch.float32, torch.device("cpu")))] * bool(
-            floats
-        )
-        inputs, numbers = bound.args[: len(kernel.inputs)], bound.args[len(kernel.inputs) :]
+        count = len(launcher.kernel.inputs)
         return Step(
-            launcher.native_step, [*inputs, *bound.results, *scratch, *numbers], scratch, launcher.errors
+            launcher.native_step, [*bound.args[:count], *bound.results, *bound.args[count:]], launcher.errors
         )

@@ -5,7 +5,7 @@
  * panel at a time, just before it is used. No copy outlives the call, so none can go stale. */
 
 #define STRIP 6   /* rows of a, and */
-#define PANEL 16  /* columns of b, whose sums fill the registers */
+#define PANEL (2 * VECTOR_LANES) /* columns of b, whose sums fill the registers */
 #define DEPTH 256 /* steps along a row: a panel stays in the first-level cache */
 #define BLOCK 258 /* rows of a, which stay in the second-level cache */
 #define CHUNK 512 /* columns whose sums are finished together */
@@ -33,8 +33,8 @@ INLINE void dot_tile(const Problem *job, int rows, i64 m0, i64 n0, i64 valid) {
     i64 length = job->length, whole = length - length % VECTOR_LANES, a_stride = job->a_step.row;
     const element *ahead = columns[0] + 2 * TILE_ROWS * job->b_step.column;
     for (i64 k = 0; k < whole; k += VECTOR_LANES) {
-        UNROLLED for (int line = 0; line < (int)sizeof(element) / 2; line++)
-            __builtin_prefetch(ahead + TILE_ROWS * k + 16 * line, 0, 2);
+        UNROLLED for (int line = 0; line < TILE_ROWS * VECTOR_LANES * (int)sizeof(element) / 64; line++)
+            FETCH((const char *)(ahead + TILE_ROWS * k) + 64 * line);
         vector xs[3];
         UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(load_elements(a + m * a_stride + k));
         UNROLLED for (int n = 0; n < TILE_ROWS; n++) {
@@ -99,16 +99,26 @@ SCALAR static void by_streams(const Problem *job, i64 first, i64 end) {
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (integers){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (i32 __attribute__((vector_size(32)))){__VA_ARGS__})
 #endif
 
-INLINE void transpose(vector v[8]) {
-    vector t[8];
+INLINE eight load_eight(const element *p) {
+#if VECTOR_LANES == 8
+    return load_elements(p);
+#else
+    typedef u16 halves __attribute__((vector_size(16), aligned(2), may_alias));
+    typedef u32 words __attribute__((vector_size(32)));
+    return IS_FLOAT ? *(const eight *)p : (eight)(__builtin_convertvector(*(const halves *)p, words) << 16);
+#endif
+}
+
+INLINE void transpose(eight v[8]) {
+    eight t[8];
     UNROLLED for (int i = 0; i < 8; i += 2) {
         t[i] = SHUFFLE(v[i], v[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
         t[i + 1] = SHUFFLE(v[i], v[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
     }
-    vector u[8];
+    eight u[8];
     UNROLLED for (int i = 0; i < 4; i++) {
         int from = i / 2 * 4 + i % 2;
         u[2 * i] = SHUFFLE(t[from], t[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
@@ -126,15 +136,15 @@ SCALAR NOT_INLINE void pack(float *to, i64 pitch, const element *from, i64 down,
     if (across == 1) {
         for (done_rows = 0; done_rows < height; done_rows++)
             for (i64 j = 0; j < done_columns; j += 8)
-                *(vector *)(to + done_rows * pitch + j) = load_elements(from + done_rows * down + j);
+                *(eight *)(to + done_rows * pitch + j) = load_eight(from + done_rows * down + j);
     } else if (down == 1) {
         done_rows = height - height % 8;
         for (i64 j = 0; j < done_columns; j += 8) {
             for (i64 i = 0; i < done_rows; i += 8) {
-                vector v[8];
-                UNROLLED for (int n = 0; n < 8; n++) v[n] = load_elements(from + i + (j + n) * across);
+                eight v[8];
+                UNROLLED for (int n = 0; n < 8; n++) v[n] = load_eight(from + i + (j + n) * across);
                 transpose(v);
-                UNROLLED for (int n = 0; n < 8; n++) *(vector *)(to + (i + n) * pitch + j) = v[n];
+                UNROLLED for (int n = 0; n < 8; n++) *(eight *)(to + (i + n) * pitch + j) = v[n];
             }
         }
     }
@@ -145,10 +155,10 @@ SCALAR NOT_INLINE void pack(float *to, i64 pitch, const element *from, i64 down,
 /* Twelve sums need fifteen of x86's sixteen vector registers, and compilers spill unless told the order. */
 #if defined(__x86_64__) && defined(__FMA__)
 #define LOAD_STEP(k) \
-    __asm__ volatile("vmovaps %2, %0; vmovaps %3, %1" : "=x"(low), "=x"(high) : "m"(panel[2 * (k)]), "m"(panel[2 * (k) + 1]))
+    __asm__ volatile("vmovaps %2, %0; vmovaps %3, %1" : "=v"(low), "=v"(high) : "m"(panel[2 * (k)]), "m"(panel[2 * (k) + 1]))
 #define MULTIPLY(sum, x)                                                                       \
     __asm__ volatile("vbroadcastss %5, %2; vfmadd231ps %2, %3, %0; vfmadd231ps %2, %4, %1"     \
-                     : "+x"(sum[0]), "+x"(sum[1]), "=&x"(factor) : "x"(low), "x"(high), "m"(x))
+                     : "+v"(sum[0]), "+v"(sum[1]), "=&v"(factor) : "v"(low), "v"(high), "m"(x))
 #else
 #define LOAD_STEP(k) low = panel[2 * (k)], high = panel[2 * (k) + 1]
 #define MULTIPLY(sum, x) factor = spread(x), sum[0] = VECTOR_FMA(factor, low, sum[0]), sum[1] = VECTOR_FMA(factor, high, sum[1])
@@ -165,7 +175,7 @@ INLINE void multiply_strip(int rows, i64 valid, const float *a, i64 a_stride, co
     for (; k + 4 <= depth; k += 4) { STEP(k) STEP(k + 1) STEP(k + 2) STEP(k + 3) }
     for (; k < depth; k++) { STEP(k) }
     UNROLLED for (int i = 0; i < 2 * rows; i++)
-        if (i / 2 < valid) *(vector *)(to + i / 2 * stride + i % 2 * 8) = sums[i / 2][i % 2] + load_f32(start + i / 2 * start_stride + i % 2 * 8);
+        if (i / 2 < valid) *(vector *)(to + i / 2 * stride + i % 2 * VECTOR_LANES) = sums[i / 2][i % 2] + load_f32(start + i / 2 * start_stride + i % 2 * VECTOR_LANES);
 }
 
 /* Memory that the next panel will be packed from: so many lines, which lie in runs. */
@@ -179,7 +189,8 @@ SCALAR NOT_INLINE void multiply_panel(i64 rows, const float *a, i64 a_stride, co
             __builtin_prefetch(ahead.run + 64 * ahead.line, 0, 2);
             if (++ahead.line == ahead.lines_per_run) ahead.line = 0, ahead.run += ahead.stride;
         }
-        UNROLLED for (int i = 0; i < STRIP; i++) __builtin_prefetch(to + i * stride + PANEL - 1, 1, 3);
+        UNROLLED for (int i = 0; i < STRIP; i++)
+            UNROLLED for (int j = PANEL - 1; j > 0; j -= 16) __builtin_prefetch(to + i * stride + j, 1, 3);
         if (rows - m > 2)
             multiply_strip(STRIP, LESSER(STRIP, rows - m), a, a_stride, (const vector *)panel, depth, start, start_stride, to, stride);
         else
@@ -189,7 +200,8 @@ SCALAR NOT_INLINE void multiply_panel(i64 rows, const float *a, i64 a_stride, co
 
 INLINE Ahead lines_of(const Problem *job, i64 k, i64 n, i64 depth) {
     const char *first = (const char *)(job->b + k * job->b_step.row + n * job->b_step.column);
-    if (job->b_step.column == 1) return (Ahead){first + PANEL * sizeof(element) - 1, job->b_step.row * sizeof(element), 1, 0, depth};
+    enum { BYTES = PANEL * sizeof(element), LINES = (BYTES + 63) / 64 };
+    if (job->b_step.column == 1) return (Ahead){first + (BYTES - 1) % 64, job->b_step.row * sizeof(element), LINES, 0, LINES * depth};
     i64 lines = depth * sizeof(element) / 64 + 1;
     return (Ahead){first, job->b_step.column * sizeof(element), lines, 0, job->b_step.row == 1 ? PANEL * lines : 0};
 }

@@ -8,7 +8,6 @@ inner loops, and for reductions across the rows of memory.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 from sferic.executors.c import expressions
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
+from sferic.executors.c.streaming import CACHE_LINE, is_streamed
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.loops import without_reuse
@@ -25,7 +25,6 @@ from sferic.executors.kernels.text import Lines, format_index, identity, unflatt
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, hint, is_static
 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
-_CACHE_LINE = 64
 _ELEMENTWISE_TILE = 2048
 _COLUMN_TILE = 512
 _FEWEST_BANDS, _MOST_BANDS, _ROWS_PER_BAND = 8, 64, 256
@@ -35,7 +34,8 @@ _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in doub
 class NestEmitter:
     def __init__(self, kernel: Kernel, nest: Nest, lines: Lines) -> None:
         self.nest, self.lines, self.spell = nest, lines, kernel.spell
-        self._tensors, self._errors = kernel.names, kernel.errors
+        self._kernel, self._tensors, self._errors = kernel, kernel.names, kernel.errors
+        self._chunk_of: dict[Store, str] = {}  # the buffers of the open chunk's streamed stores
         self._numbers: dict[Expr, int] = {}
         self.arrays: set[Expr] = set()  # values that are held for each lane
 
@@ -91,28 +91,57 @@ class NestEmitter:
             self.lines.add(*[f"i64 tile = task{f' % {tiles}' * bool(variables)};"] * (tiles is not None))
             yield
 
+    def streamed(self, body: Sequence[Any], var: Var) -> list[Store]:
+        return [statement for statement in body if is_streamed(statement, var, self._kernel)]
+
+    def is_worth_chunking(self, body: Sequence[Any], var: Var, ahead: Sequence[Fetch] = ()) -> bool:
+        gains = bool(ahead) or _has_long_chains(body) or bool(self.streamed(body, var))
+        return gains and hint(var.extent) >= 2 * _LANES
+
     def chunks(
-        self, whole: str, rest: str, lanes: int, body: Sequence[Any], var: Var, ahead: Sequence[Fetch] = ()
-    ) -> Iterator[str]:
-        """Opens a loop over `lane` for the whole chunks, and one for the rest. Yields where each starts."""
+        self,
+        whole: str,
+        rest: str,
+        lanes: int,
+        body: Sequence[Any],
+        var: Var,
+        ahead: Sequence[Fetch] = (),
+        start: str = "",
+    ) -> Iterator[None]:
+        """Opens a loop over `lane` for the whole chunks, and one for the rest. `var` counts from `start`."""
+
+        def chunk_in(tensor: Any, index: Affine) -> str:
+            return (
+                f"{self._tensors[tensor]} + {self.address(index.substitute({var: Affine()}))} + {start}first"
+            )
+
+        streamed = self.streamed(body, var) if lanes == _LANES else []
         with self.block(f"for (i64 first = 0; first < {whole}; first += {lanes})"):
             for tensor, index in ahead:
-                start = f"{self._tensors[tensor]} + {self.address(index.substitute({var: Affine()}))} + first"
-                steps = range(0, lanes, _CACHE_LINE // tensor.dtype.itemsize)
-                self.lines.add(*(f"FETCH({start} + {step});" for step in steps))
+                steps = range(0, lanes, CACHE_LINE // tensor.dtype.itemsize)
+                self.lines.add(*(f"FETCH({chunk_in(tensor, index)} + {step});" for step in steps))
+            self._chunk_of = {store: f"chunk{i}" for i, store in enumerate(streamed)}
+            self.lines.add(*(f"{TYPES[s.tensor.dtype][1]} {c}[{lanes}];" for s, c in self._chunk_of.items()))
             with self.block(f"for (i64 lane = 0; lane < {lanes}; lane++)"):
-                yield "first"
+                self.lines.add(f"i64 {var.name} = {start}first + lane;")
+                yield
                 if lanes == _LANES and _has_long_chains(body):
                     self.lines.add("INTERLEAVE(lane);")
+            for store, chunk in self._chunk_of.items():
+                self.lines.add(f"stream({chunk_in(store.tensor, store.index)}, {chunk}, sizeof {chunk});")
+            self._chunk_of = {}
         if rest != "0":
             with self.block(f"for (i64 lane = 0; lane < {rest}; lane++)"):
-                yield whole
+                self.lines.add(f"i64 {var.name} = {start}{whole} + lane;")
+                yield
 
     def statement(self, statement: Expr | Store) -> None:
         if isinstance(statement, Store):
             element = f"{self._tensors[statement.tensor]}[{self.address(statement.index)}]"
             value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
-            if statement.accumulates:
+            if statement in self._chunk_of:
+                self.lines.add(f"{self._chunk_of[statement]}[lane] = {value};", about=statement.tensor)
+            elif statement.accumulates:
                 self.lines.add(f"{element.replace('[', '_part[', 1)} += {value};", about=statement.tensor)
             else:
                 self.lines.add(f"{element} = {value};", about=statement.tensor)
@@ -166,14 +195,10 @@ def _has_long_chains(body: Sequence[Any]) -> bool:
     return any(getattr(s, "op", None) in TRANSCENDENTAL and s.dtype is torch.float32 for s in body)
 
 
-def _is_worth_chunking(body: Sequence[Any], extent: Size, ahead: Sequence[Fetch] = ()) -> bool:
-    return hint(extent) >= 2 * _LANES and (bool(ahead) or _has_long_chains(body))
-
-
 class ByRows(NestEmitter):
     @functools.cached_property
     def _ahead(self) -> dict[Loop, list[Fetch]]:
-        return fetches(self.nest)
+        return fetches(self.nest, self._kernel)
 
     def emit(self) -> None:
         with self.tasks(self.nest.outer):
@@ -192,15 +217,14 @@ class ByRows(NestEmitter):
             self.lines.add(f"{TYPES[kept.dtype][0]} {self.variable(kept, 'row')}[{room}];")
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
-        if not loop.reductions and not _is_worth_chunking(loop.body, fast.extent, ahead):
+        if not loop.reductions and not self.is_worth_chunking(loop.body, fast, ahead):
             with self.counting(loop.variables):
                 self._iteration(loop)
             return
         lanes = min(_LANES, 1 << (fast.extent.bit_length() - 1)) if is_static(fast.extent) else _LANES
         self.start_reductions(loop, lanes, lanes * _LONGEST_FLOAT_SUM)
         with self.counting(slow):
-            for first in self.chunks(*self.divided(fast.extent, lanes), lanes, loop.body, fast, ahead):
-                self.lines.add(f"i64 {fast.name} = {first} + lane;")
+            for _ in self.chunks(*self.divided(fast.extent, lanes), lanes, loop.body, fast, ahead):
                 self._iteration(loop)
         for reduction in loop.reductions:
             partial, half = self.variable(reduction, "partial"), lanes // 2
@@ -226,15 +250,15 @@ class ByRows(NestEmitter):
 
 
 class ByBands(ByRows):
-    """Each band of rows builds up column sums of its own, and the last to finish adds them together.
+    """Threads draw bands of rows, build up each one's column sums, and add them to the result in turn.
 
     The number of bands does not depend on the threads, and so neither does the rounding.
     """
 
     def emit(self) -> None:
         rows, bands, sums = self.spell(self.nest.rows), _bands(self.nest), summed(self.nest)
-        *starts, width = map(self.spell, itertools.accumulate((t.numel() for t in sums), initial=0))
-        with self.tasks([Var(bands, "band")]):
+        queue = f"queues + {self._kernel.nests.index(self.nest)}"
+        with self.block(f"for (i64 band; (band = draw({queue})) < {bands};)"):
             for tensor in sums:
                 part = f"{self._tensors[tensor]}_part"
                 self.lines.add(f"float {part}[{self.spell(tensor.numel())}];")
@@ -244,18 +268,12 @@ class ByBands(ByRows):
             ):
                 self.unflatten("row", self.nest.outer)
                 self.row()
-            for tensor, start in zip(sums, starts):
-                part = f"{self._tensors[tensor]}_part"
-                self.lines.add(
-                    f"__builtin_memcpy(scratch + 1 + {width} * band + {start}, {part}, sizeof {part});"
-                )
-            with self.block(f"if (__atomic_add_fetch((i32 *)scratch, 1, __ATOMIC_ACQ_REL) == {bands})"):
-                for tensor, start in zip(sums, starts):
-                    out = self._tensors[tensor]
-                    with self.counting([Var(bands, "b"), Var(tensor.numel(), "i")]):
-                        self.lines.add(
-                            f"{out}[i] = (b ? {out}[i] : 0) + scratch[1 + {width} * b + {start} + i];"
-                        )
+            self.lines.add(f"await_turn({queue}, band);")
+            for tensor in sums:
+                out = self._tensors[tensor]
+                with self.counting([Var(tensor.numel(), "i")]):
+                    self.lines.add(f"{out}[i] = (band ? {out}[i] : 0) + {out}_part[i];")
+            self.lines.add(f"end_turn({queue});")
 
 
 def summed(nest: Nest) -> list[Any]:
@@ -265,12 +283,6 @@ def summed(nest: Nest) -> list[Any]:
 def _bands(nest: Nest) -> int:
     bands = min(_MOST_BANDS, max(_FEWEST_BANDS, hint(nest.rows) // _ROWS_PER_BAND))
     return bands if is_static(nest.rows) else max(bands, _MOST_BANDS // 4)  # there may be many more rows
-
-
-def scratch_size(kernel: Kernel) -> Size:
-    """The floats of working memory that the kernel takes after its tensors. The first is a counter."""
-    floats = sum(_bands(nest) * tensor.numel() for nest in kernel.nests for tensor in summed(nest))
-    return floats and 1 + floats
 
 
 class ByColumns(NestEmitter):
@@ -314,14 +326,14 @@ class ByColumns(NestEmitter):
 
     def _each_lane(self, statements: list[Expr | Store]) -> Iterator[None]:
         fast = self.nest.outer[-1]
-        if self.nest.loops or not _is_worth_chunking(statements, fast.extent):
+        if self.nest.loops or not self.is_worth_chunking(statements, fast):
             with self._lanes():
                 yield
             return
         rest = f"width % {_LANES}" if exact_quotient(fast.extent, _LANES) is None else "0"
-        for first in self.chunks(f"(width - {rest})", rest, _LANES, statements, fast):
-            self.lines.add(f"i64 {fast.name} = {self._width} * tile + {first} + lane;")
-            yield
+        yield from self.chunks(
+            f"(width - {rest})", rest, _LANES, statements, fast, start=f"{self._width} * tile + "
+        )
 
     def _loop(self, loop: Loop) -> None:
         self.start_reductions(loop, self._width, _LONGEST_FLOAT_SUM)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sferic.executors.kernels.form import Loop, Nest, Store
+from sferic.executors.c.streaming import is_streamed
+from sferic.executors.kernels.form import Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var
 from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.ir import TensorProxy
@@ -23,7 +24,7 @@ class Fetch(NamedTuple):
     position: Affine
 
 
-def fetches(nest: Nest) -> dict[Loop, list[Fetch]]:
+def fetches(nest: Nest, kernel: Kernel) -> dict[Loop, list[Fetch]]:
     loops = nest.loops
     if len(loops) < 2 or not nest.outer or hint(nest.rows * loops[0].length) < _FEWEST_ELEMENTS:
         return {}
@@ -42,6 +43,7 @@ def fetches(nest: Nest) -> dict[Loop, list[Fetch]]:
                 and is_plain
                 and is_one(index.stride(fast))
                 and not is_zero(index.stride(row))
+                and not is_streamed(statement, fast, kernel)
             ):
                 tensor = statement.tensor if isinstance(statement, Store) else statement.detail
                 first_use.setdefault(Fetch(tensor, index), loop)

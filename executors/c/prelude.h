@@ -36,8 +36,22 @@ static volatile i64 unknown_zero __attribute__((unused));
 
 #define FETCH(address) __builtin_prefetch(address, 0, 2)
 
-/* GCC takes as many lanes at once as the loop's narrowest type fills, so storing a byte interleaves four vectors. */
-#if defined(__AVX2__) && !defined(__clang__)
+/* Copies whole cache lines to memory, without reading them first. Other threads see them after END_STREAMS. */
+#if defined(__AVX__)
+INLINE void stream(void *to, const void *from, i64 bytes) {
+    typedef float part __attribute__((vector_size(32), aligned(1), may_alias));
+    if ((u64)to % 64) return (void)__builtin_memcpy(to, from, bytes);
+    for (i64 i = 0; i < bytes / 32; i++) __asm__ volatile("vmovntps %1, %0" : "=m"(((part *)to)[i]) : "x"(((const part *)from)[i]));
+}
+#define END_STREAMS __asm__ volatile("sfence" : : : "memory")
+#else
+#define stream __builtin_memcpy
+#define END_STREAMS
+#endif
+
+/* GCC takes as many lanes at once as the loop's narrowest type fills, so storing a byte interleaves four vectors.
+ * With AVX-512 it would only halve their width. */
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
 #define INTERLEAVE(lane) unread[lane] = 0
 #define INTERLEAVING u8 unread[32]; __asm__("" : : "r"(unread))
 #define END_INTERLEAVING __asm__("" : : "m"(unread))
@@ -242,6 +256,17 @@ static void work(void *data) {
     int error = job->part(job->tensors, openmp.thread(), openmp.threads());
     if (error) __atomic_store_n(&job->error, error, __ATOMIC_RELAXED);
 }
+
+/* Hands out numbered tasks, and lets them finish in that order. Each earlier task is with a running thread. */
+typedef struct { i64 drawn, finished; } Queue;
+int sched_yield(void);
+
+INLINE i64 draw(Queue *queue) { return __atomic_fetch_add(&queue->drawn, 1, __ATOMIC_RELAXED); }
+INLINE void await_turn(Queue *queue, i64 task) {
+    for (i64 tries = 0; __atomic_load_n(&queue->finished, __ATOMIC_ACQUIRE) != task; tries++)
+        if (tries > 4096) sched_yield();
+}
+INLINE void end_turn(Queue *queue) { __atomic_fetch_add(&queue->finished, 1, __ATOMIC_RELEASE); }
 
 INLINE int between(i64 least, i64 value, i64 most) { return value < least ? least : value > most ? most : value; }
 

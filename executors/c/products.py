@@ -6,10 +6,12 @@ Any other formula fills a small buffer with ordinary loops, which product.h then
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
+from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import is_rounding
 from sferic.executors.c.nests import ByRows
 from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
@@ -18,9 +20,10 @@ from sferic.executors.kernels.text import Lines
 from sferic.ir.layout import dtype_name
 from sferic.ir.sizes import hint, is_static
 
-_TILE_ROWS, _VECTOR_LANES = 4, 8  # as in product.h
-_SUMS = 12  # vectors that fit in registers beside their operands
+_TILE_ROWS, _FEWEST_LANES, _MOST_LANES = 4, 8, 16  # as in product.h
+_BLOCKS = 4, 8  # rows of x that are multiplied together: BLOCK_ROWS, for each width of vector
 _BAND = 24  # rows of the weight that stay in the cache while each block of x passes over them
+_MOST_STEPS = 4
 
 _LOADABLE = (torch.int8, torch.uint8, torch.bfloat16, torch.float32)
 _INTEGERS = {torch.int8: "wrap_i8", torch.uint8: "wrap_u8", torch.int32: ""}  # all held in 32 bits
@@ -83,10 +86,20 @@ def fits_registers(nest: Nest) -> bool:
     if not nest.loops or any(isinstance(statement, Store) for statement in nest.body):
         return False
     return all(
-        loop.variables[-1].extent % _VECTOR_LANES == 0
+        loop.variables[-1].extent % _FEWEST_LANES == 0
         and all(_has_vector_form(s, loop.variables[-1]) for s in loop.body)
         for loop in nest.loops
     )
+
+
+def _widest_vector(nest: Nest) -> int:
+    return math.gcd(_MOST_LANES, *(loop.variables[-1].extent for loop in nest.loops))
+
+
+def library(nest: Nest) -> str:
+    """What comes before the kernel's own function."""
+    may_be_wide = not fits_registers(nest) or _widest_vector(nest) == _MOST_LANES
+    return "#define MAY_BE_WIDE\n" * may_be_wide + header("product.h") + "\n"
 
 
 def _has_vector_form(statement: Expr | Store, fast: Var) -> bool:
@@ -112,42 +125,63 @@ def _has_vector_form(statement: Expr | Store, fast: Var) -> bool:
 class InRegisters(_ProductEmitter):
     def emit(self) -> None:
         rows = self.product.rows
-        block = min(rows, 4) if is_static(rows) else 4
-        whole, left = self.divided(rows, block)
         with self.tasks([Var(-(-self.product.columns // _BAND), "band")]):
-            with self.block(f"for (i64 m0 = 0; m0 < {whole}; m0 += {block})"):
-                self._block(block)
-            for rest in range(1, block):
-                if left == str(rest) or not left.isdigit():
-                    with self.block(f"if ({left} == {rest})"):
-                        self.lines.add(f"i64 m0 = {whole};")
-                        self._block(rest)
+            if is_static(rows):
+                self._known_rows(rows)
+            else:
+                self._any_rows(_BLOCKS[0])
 
-    def _unrolled(self, name: str, count: int) -> Any:
-        return self.block(f'_Pragma("GCC unroll {count}") for (int {name} = 0; {name} < {count}; {name}++)')
+    def _known_rows(self, rows: int) -> None:
+        block = f"LESSER({rows}, BLOCK_ROWS)"
+        self.lines.add(f"enum {{ BLOCK = {block}, PASSES = ({rows} + BLOCK - 1) / BLOCK }};")
+        with self.block(f"for (i64 m0 = 0; m0 + BLOCK <= {rows}; m0 += BLOCK)"):
+            self._block("BLOCK")
+        if any(rows % min(rows, each) for each in _BLOCKS):
+            self.lines.add(f"#if {rows} % {block}", f"i64 m0 = {rows} - {rows} % BLOCK;")
+            self._block(f"{rows} % BLOCK")
+            self.lines.add("#endif")
 
-    def _block(self, rows: int) -> None:
+    def _any_rows(self, block: int) -> None:
+        whole, left = self.divided(self.product.rows, block)
+        self.lines.add(
+            f"enum {{ BLOCK = {block}, PASSES = {max(1, -(-hint(self.product.rows) // block))} }};"
+        )
+        with self.block(f"for (i64 m0 = 0; m0 < {whole}; m0 += BLOCK)"):
+            self._block("BLOCK")
+        for rest in range(1, block * (left != "0")):
+            with self.block(f"if ({left} == {rest})"):
+                self.lines.add(f"i64 m0 = {whole};")
+                self._block(str(rest))
+
+    def _unrolled(self, name: str, count: int | str) -> Any:
+        return self.block(f"UNROLLED for (int {name} = 0; {name} < {count}; {name}++)")
+
+    def _block(self, rows: str) -> None:
         """Some rows of x, times a band of the weight, a tile at a time."""
-        columns, tile = self.product.columns, min(_TILE_ROWS, _SUMS // rows)
+        columns = self.product.columns
+        self.lines.add(f"enum {{ ROWS = {rows}, TILE = LESSER(SUMS / ROWS, TILE_ROWS) }};")
         with self.block(
-            f"for (i64 n0 = {_BAND} * band; n0 < {_BAND} * (band + 1) && n0 < {columns}; n0 += {tile})"
+            f"for (i64 n0 = {_BAND} * band; n0 < {_BAND} * (band + 1) && n0 < {columns}; n0 += TILE)"
         ):
-            self.lines.add(f"vector sums[{rows}][{tile}] = {{0}};")
+            self.lines.add("vector sums[ROWS][TILE] = {0};")
             for loop in self.nest.loops:
-                self._vector_loop(loop, rows, tile)
-            with self._unrolled("m", rows), self._unrolled("row", tile):
+                self._vector_loop(loop)
+            with self._unrolled("m", "ROWS"), self._unrolled("row", "TILE"):
                 self.lines.add(
                     f"if (n0 + row < {columns}) out0[{columns} * (m0 + m) + n0 + row] = total(sums[m][row]);"
                 )
 
-    def _vector_loop(self, loop: Loop, rows: int, tile: int) -> None:
+    def _vector_loop(self, loop: Loop) -> None:
         *slow, fast = loop.variables
         stores = [statement for statement in loop.body if isinstance(statement, Store)]
-        header = f"for (i64 {fast.name} = 0; {fast.name} < {fast.extent}; {fast.name} += {_VECTOR_LANES})"
-        with self.counting(slow), self.block(header):
-            self._prefetch(loop, tile)
-            self.lines.add(f"vector weights[{len(stores)}][{tile}];")
-            with self._unrolled("row", tile):
+        # Several vectors share a prefetch and the loop's counting, which compete with the multiplications.
+        steps = math.gcd(fast.extent // _widest_vector(self.nest), _MOST_STEPS)
+        opening = f"for (i64 first = 0; first < {fast.extent}; first += {steps} * VECTOR_LANES)"
+        with self.counting(slow), self.block(opening), self._unrolled("step", steps):
+            self.lines.add(f"i64 {fast.name} = first + VECTOR_LANES * step;")
+            self._prefetch(loop, steps)
+            self.lines.add(f"vector weights[{len(stores)}][TILE];")
+            with self._unrolled("row", "TILE"):
                 self.select_row("n0 + row")
                 for expr in (s for s in (*self.nest.body, *loop.body) if isinstance(s, Expr)):
                     if fast in expr.free:
@@ -157,20 +191,22 @@ class InRegisters(_ProductEmitter):
                         self.statement(expr)
                 self.lines.add(*(f"weights[{i}][row] = {self.name(s.value)};" for i, s in enumerate(stores)))
             for i, store in enumerate(stores):
-                with self._unrolled("m", rows):
+                with self._unrolled("m", "ROWS"):
                     position = f"{self.product.length} * (m0 + m) + {self.along_row(store)}"
                     self.lines.add(f"vector x = load_once({self.x} + {position});")
-                    with self._unrolled("row", tile):
+                    with self._unrolled("row", "TILE"):
                         self.lines.add(f"sums[m][row] = VECTOR_FMA(x, weights[{i}][row], sums[m][row]);")
 
-    def _prefetch(self, loop: Loop, tile: int) -> None:
+    def _prefetch(self, loop: Loop, steps: int) -> None:
         """Walk through the memory of the next band, evenly over all the passes that x makes over this one."""
-        per_row, position = hint(self.packed.layout.span) // self.product.columns, self.position(loop)
-        passes = -(-hint(self.product.rows) // 4)
-        done = f"{per_row} * (m0 / 4 * {_BAND} + n0 - {_BAND} * band)"
-        done += f" + ({position}) * {max(1, per_row * tile // loop.length)}"
-        ahead = f"{per_row * _BAND} * (band + 1) + (u64)({done}) / {passes}"
-        self.lines.add(f"FETCH({self._tensors[self.packed]} + {ahead});")
+        per_row = hint(self.packed.layout.span) // self.product.columns * self.packed.dtype.itemsize
+        per_tile = f"{per_row} * TILE / ({loop.length} * PASSES)"
+        done = f"{per_row} * (m0 / BLOCK * {_BAND} + n0 - {_BAND} * band) / PASSES"
+        start = f"(const char *){self._tensors[self.packed]} + {per_row * _BAND} * (band + 1) + {done}"
+        with self.block(
+            f"UNROLLED for (int byte = 0; !step && byte < {steps} * VECTOR_LANES * {per_tile}; byte += 64)"
+        ):
+            self.lines.add(f"FETCH({start} + (u64)({self.position(loop)}) * {per_tile} + byte);")
 
     def _vector_value(self, expr: Expr) -> str:
         if expr.index is not None:

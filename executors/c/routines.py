@@ -24,13 +24,16 @@ _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _MOST_SMALL_WORK, _LEAST_LARGE_WORK = 2**19, 2**22
 FEWEST_SMALL = 16  # in a trace, to be worth the time that a routine takes to build
 _FEWEST_COLUMNS, _ROWS_PER_WEIGHT = 16, 8  # reading a weight takes as long as multiplying it by so many rows
+_FEWEST_WIDE_COLUMNS = 128  # fewer would leave much of a wide panel empty
 _MOST_QUERIES, _WIDEST_HEAD, _MOST_DOT_ROWS, _MOST_STREAMED_ROWS = 8, 512, 16, 4  # as in the headers
 
 
-def is_faster_here(compiler: Compiler) -> bool:
-    """On AMD's AVX2 processors, MKL reaches two thirds of the peak. Nothing else has been measured."""
-    macros = compiler.identity
-    return "__znver" in macros and "__FMA__" in macros and "__AVX512F__" not in macros
+def is_faster_here(compiler: Compiler, product: BoundSymbol) -> bool:
+    """On AMD's processors, MKL reaches two thirds of the peak. No other maker's has been measured."""
+    macros, a = compiler.identity, product.args[-2]
+    if a.dtype is torch.bfloat16 and "__AVX512BF16__" in macros and hint(a.shape[-2]) > _ROWS_PER_WEIGHT:
+        return False  # torch's library has instructions for it, which do twice the work of ours
+    return "__znver" in macros and "__FMA__" in macros
 
 
 def _is_plain(bound: BoundSymbol) -> bool:
@@ -71,13 +74,13 @@ def _work(bound: BoundSymbol, extra_rows: int = 0) -> Any:
     return math.prod(a.shape[:-2]) * (a.shape[-2] + extra_rows) * a.shape[-1] * b.shape[-1]
 
 
-def _is_small(bound: BoundSymbol, has_fast_products: bool) -> bool:
+def _is_small(bound: BoundSymbol, compiler: Compiler) -> bool:
     """Whether a routine gains by saving the cost of a call, and loses nothing on the work."""
     if bound.sym.fn is _ATTENTION:
         query, key = bound.args[:2]
         work, queries = query.numel() * key.shape[2], query.shape[2]
         return surely(queries, "<=", _MOST_QUERIES) or surely(work, "<=", _MOST_SMALL_WORK // 8)
-    is_fast = has_fast_products and hint(bound.output.shape[-1]) >= _FEWEST_COLUMNS
+    is_fast = is_faster_here(compiler, bound) and hint(bound.output.shape[-1]) >= _FEWEST_COLUMNS
     return is_fast or surely(_work(bound), "<=", _MOST_SMALL_WORK)
 
 
@@ -92,9 +95,10 @@ def chosen_among(operators: list[BoundSymbol], find_compiler: Callable[[], Compi
     large = list(filter(_is_large, possible))
     if not large and len(possible) < FEWEST_SMALL:
         return []
-    has_fast_products = is_faster_here(find_compiler())
-    small = [bound for bound in possible if _is_small(bound, has_fast_products)]
-    return [*large * has_fast_products, *small * (len(small) >= FEWEST_SMALL)]
+    compiler = find_compiler()
+    large = [bound for bound in large if is_faster_here(compiler, bound)]
+    small = [bound for bound in possible if _is_small(bound, compiler)]
+    return [*large, *small * (len(small) >= FEWEST_SMALL)]
 
 
 def _padded(values: Sequence[Any], filler: int) -> list[Any]:
@@ -153,6 +157,9 @@ class Routine:
         self._words = _product_words if is_product else _attention_words
         options = [f"#define IS_FLOAT {int(bound.args[0].dtype is torch.float32)}"]
         options += ["#define FEW_ROWS"] * (is_product and _has_few_rows(*bound.args[-2:]))
+        options += ["#define MAY_BE_WIDE"] * (
+            is_product and hint(bound.output.shape[-1]) >= _FEWEST_WIDE_COLUMNS
+        )
         headers = ("product.h", "elements.h", "matmul.h" if is_product else "attention.h")
         self.source = "\n".join([*options, *map(header, headers)])
         self._orders = [stride_order(t.shape, t.strides)[::-1] for t in leaves(bound.output)]

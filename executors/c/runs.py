@@ -125,7 +125,7 @@ class Linker:
         for member, step in run.members.items():
             launcher.add(step, member.results, outputs)
             unread = [result for result in member.results if result in ends[None]]
-            launcher.free([*ends[self._position[member]], *unread, *step.scratch])
+            launcher.free([*ends[self._position[member]], *unread])
         name = last.sym.name if len(members) == 1 else f"{last.sym.executor.name}_run"  # type: ignore[union-attr]
         symbol = Symbol(name, launcher.build(outputs, self._driver), executor=last.sym.executor)
         arguments = [*run.given, *launcher.numbers]
@@ -174,7 +174,7 @@ class _Launcher:
         )
 
     def add(self, step: Step, results: list[Any], outputs: list[Proxy]) -> None:
-        for tensor in (*results, *step.scratch):
+        for tensor in results:
             size = _size_in_buffer(tensor)
             if tensor in outputs or size is None:
                 name, (shape, strides) = f"out{len(self._names)}", self._outline(tensor)

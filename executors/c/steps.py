@@ -15,7 +15,6 @@ class Step(NamedTuple):
 
     native: Any
     words: Sequence[Any]
-    scratch: Sequence[Any] = ()  # tensors among the words that are needed only during the step
     errors: Sequence[type[Exception]] = ()  # what a result of 1, 2 and so on stands for
 
 

@@ -12,7 +12,7 @@ from sferic.executors.kernels.form import Expr, Nest, Store
 from sferic.executors.kernels.index import Var
 from sferic.ir.sizes import can_rely_on, hint, is_one, is_zero
 
-_BAND, _COLUMNS_AHEAD = 16, 8
+_BAND, _COLUMNS_AHEAD = 16, 48
 _MOST_BYTES = 2**18  # of the bands, which live on a thread's stack
 _FEWEST_ELEMENTS, _SHORTEST_ROW = 2**16, 32
 

@@ -118,7 +118,7 @@ def _substitute(formula: Formula, node: Node, incoming: list[Any]) -> list[tuple
 
 
 def _only_at_extremes(node: Node, gradient: Any) -> Any:
-    """For a subclass such as a stand-in, torch multiplies by the mask, and so spreads an infinite gradient."""
+    """For a subclass such as a stand-in, torch multiplies by the mask, which spreads infinities."""
     x, extreme = torch_private.saved_by(node, "self"), torch_private.saved_by(node, "result")
     if gradient is None or not x.is_cpu:
         return gradient

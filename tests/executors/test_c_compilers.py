@@ -2,18 +2,18 @@
 
 import platform
 import re
-import shutil
 import subprocess
 
+import int8_weight
 import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from helpers import check, ran_by
+from helpers import C_COMPILERS, assert_same, check, need, ran_by
 
-from sferic.executors.c import CExecutor
+import sferic
+from sferic.executors.c import CExecutor, streaming
 from sferic.executors.c.compiler import describe_compiler, header
-from sferic.executors.c.nests import scratch_size
 
 
 def functions(x):
@@ -40,17 +40,46 @@ CASES = workloads.kernel_arguments("cpu", torch.float32, scale=0.01)
 CASES |= {fn: lambda: (torch.randn(64, 96),) for fn in (functions, narrow_floats, integers, columns)}
 
 
-def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"needs {' and '.join(missing)}")
-
-
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize("fn", CASES)
 def test_each_compiler_gives_eagers_results(monkeypatch, compiler, fn):
     need(compiler)
     monkeypatch.setenv("CC", compiler)
     jitted = check(fn, CASES[fn], [CExecutor()], calls=2)
+    assert ran_by(jitted, "c") and not ran_by(jitted, "torch")
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_written_past_the_cache_are_whole_at_any_alignment(monkeypatch, compiler, dtype):
+    def fn(x, y):
+        return x * y, (x + y).softmax(-1), torch.cat([x - 1, y + 1], 1)
+
+    need(compiler)
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(streaming, "_FEWEST_BYTES", 0)
+    jitted = sferic.jit(fn, executors=[CExecutor()], strict=True, dynamic=True)
+    for shape in (37, 128), (50, 300), (3, 65), (41, 7):
+        x, y = torch.randn(2, *shape, dtype=dtype).unbind()
+        assert_same(jitted(x.clone(), y.clone()), fn(x, y))
+    sources = [getattr(bound.sym.fn, "source", "") for bound in sferic.last_traces(jitted)[-1].bound_symbols]
+    assert sferic.stats(jitted).compiles == 1 and all("stream(" in source for source in sources if source)
+    assert ran_by(jitted, "c")
+
+
+@pytest.mark.parametrize("compiler", C_COMPILERS)
+def test_quantized_products_with_any_number_of_rows_in_vectors_of_either_width(monkeypatch, compiler):
+    def fn(xs, weights):
+        return [F.linear(x, weight) for x, weight in zip(xs, weights)]
+
+    need(compiler.split()[0])
+    monkeypatch.setenv("CC", compiler)
+    sizes = [(1, 96), (3, 72), (7, 64), (8, 128), (13, 48)]
+    weights = [int8_weight.quantize(torch.randn(53, length) / 8) for _, length in sizes]
+    jitted = sferic.jit(fn, executors=[CExecutor()], strict=True)
+    for _ in range(2):
+        xs = list(map(torch.randn, sizes))
+        assert_same(jitted(xs, weights), fn(xs, weights))
     assert ran_by(jitted, "c") and not ran_by(jitted, "torch")
 
 
@@ -94,14 +123,11 @@ def on_arm(launcher, folder):
     """A function like the launcher, which runs its kernel as an emulated aarch64 program."""
     kernel, program = launcher.kernel, folder / f"kernel{id(launcher)}"
     sizes = [tensor.layout.span * tensor.dtype.itemsize for tensor in kernel.names]
-    floats = scratch_size(kernel)
     main = ARM_MAIN.format(
         sizes=", ".join(map(str, sizes)),
         count=len(sizes),
         inputs=len(kernel.inputs),
-        arguments=", ".join(
-            [*(f"t[{i}]" for i in range(len(sizes))), *[f"malloc(4 * {floats})"] * bool(floats)]
-        ),
+        arguments=", ".join(f"t[{i}]" for i in range(len(sizes))),
     )
     command = [
         a for a in describe_compiler(["aarch64-linux-gnu-gcc"], "-march=armv8-a").command if a != "-shared"

@@ -1,13 +1,12 @@
 """The hand-written products and attention, and the runs of kernels that are launched with one call."""
 
 import random
-import shutil
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, check, ran_by
+from helpers import C_COMPILERS, assert_same, check, need, ran_by
 from torch import nn
 
 import sferic
@@ -16,12 +15,11 @@ from sferic.executors.c import CExecutor, routines
 TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 2e-5}, torch.bfloat16: {"rtol": 1.6e-2, "atol": 1.6e-2}}
 
 
-@pytest.fixture(params=["gcc", "clang"])
+@pytest.fixture(params=C_COMPILERS)
 def always_chosen(request, monkeypatch):
-    if not shutil.which(request.param):
-        pytest.skip(f"{request.param} is not installed")
+    need(request.param.split()[0])
     monkeypatch.setenv("CC", request.param)
-    monkeypatch.setattr(routines, "is_faster_here", lambda compiler: True)
+    monkeypatch.setattr(routines, "is_faster_here", lambda compiler, product: True)
     monkeypatch.setattr(routines, "FEWEST_SMALL", 1)
     return [CExecutor()]
 
