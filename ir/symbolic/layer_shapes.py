@@ -5,10 +5,11 @@ A rule gives `...` for a result whose shape it has fixed, which is then the one 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, expect, fixed
+from sferic.ir.sizes import Shape, Size, expect, fixed
 from sferic.ir.symbolic.shapes import expect_same, loss, rule, tensors
 
 
@@ -59,3 +60,36 @@ rule("binary_cross_entropy")(lambda x, target, weight=None, reduction=1: loss(x,
 rule("binary_cross_entropy_with_logits")(
     lambda x, target, weight=None, pos_weight=None, reduction=1: loss(x, target, reduction)
 )
+
+
+def _pair(values: Any) -> tuple[Any, ...]:
+    return (values, values) if not isinstance(values, Sequence) else (values[0], values[-1])
+
+
+def _pooled(x: Layout, window: Any, stride: Any, padding: Any, dilation: Any, rounds_up: bool) -> Shape:
+    """In torch 2.10, the meta kernels guard on whether the stride divides the size."""
+    sides = []
+    for size, *options in zip(x.shape[-2:], *map(_pair, (window, stride or window, padding, dilation))):
+        width, step, pad, spacing = map(fixed, options)
+        slack = size + 2 * pad - spacing * (width - 1) - 1 + (step - 1) * rounds_up
+        expect(slack, ">=", 0)
+        last = slack // step
+        sides.append(last if rounds_up and last * step >= size + pad else last + 1)
+    return (*x.shape[:-2], *sides)
+
+
+@rule("max_pool2d_with_indices")
+def max_pool(
+    x: Layout, window: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, rounds_up: bool = False
+) -> Any:
+    return [_pooled(x, window, stride, padding, dilation, rounds_up)] * 2
+
+
+@rule("avg_pool2d")
+def average_pool(
+    x: Layout, window: Any, stride: Any = (), padding: Any = 0, rounds_up: bool = False, *divisors: Any
+) -> Shape:
+    return _pooled(x, window, stride, padding, 1, rounds_up)
+
+
+rule("max_pool2d_with_indices_backward avg_pool2d_backward")(lambda grad, x, *args: x.shape)

@@ -82,6 +82,10 @@ def test_mixtral_trains_on_fresh_data(experts):
     model = transformers.MixtralForCausalLM(config).train()
     twin = copy.deepcopy(model)
     jitted = sferic.jit(model, strict=True)
+    if experts is None and torch.__version__ < "2.11":  # transformers then chooses by a tensor's address
+        with pytest.raises(sferic.UnsupportedError, match=r"moe\.py.*`data_ptr`"):
+            jitted(torch.randint(97, (2, 12)), use_cache=False)
+        return
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, twin)]
     for _ in range(20):
         ids, losses = torch.randint(97, (2, 12)), []

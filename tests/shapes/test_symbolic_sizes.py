@@ -122,6 +122,9 @@ LAYERS = {
     "residual block": lambda: nn.Sequential(
         nn.Conv2d(4, 6, 3, 2, 1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     ),
+    "pooling": lambda: nn.Sequential(
+        nn.MaxPool2d((2, 3), (1, 2), dilation=(2, 1)), nn.AvgPool2d(2, ceil_mode=True)
+    ),
     "batch norm in eval": lambda: nn.BatchNorm2d(4).eval(),
     "group and instance norm": lambda: nn.Sequential(
         nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.AdaptiveAvgPool2d(2)

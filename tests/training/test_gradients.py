@@ -529,3 +529,16 @@ def test_backward_signature_says_what_each_value_is():
         assert note in forward
     for note in ("saved activation\n", "parameter 3.0.weight\n", "# gradient of v3_0_weight\n"):
         assert note in backward
+
+
+@pytest.mark.parametrize("extreme", [torch.max, torch.min, torch.median])
+def test_an_infinite_gradient_of_an_extreme_stays_at_its_place(extreme):
+    def fn(x):
+        return extreme(x * 2)
+
+    jitted = sferic.jit(fn, strict=True)
+    for _ in range(2):
+        x, seed = torch.randn(3, 5, requires_grad=True), torch.tensor(torch.inf)
+        got, expected = (torch.autograd.grad(each(x), x, seed)[0] for each in (jitted, fn))
+        assert torch.equal(got, expected) and got.isinf().sum() == 1
+    assert sferic.last_backward_traces(jitted)

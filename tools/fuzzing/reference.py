@@ -105,6 +105,10 @@ class Reference:
         for node in _nodes(results):
             node.register_hook(disturb)
         trials = [gradients(results, inputs, seeds) for _ in range(4)]
+        pairs = (pair for trial in trials for pair in zip(trial, expected) if pair[1] is not None)
+        if any(grad.isfinite().all() and not moved.isfinite().any() for moved, grad in pairs):
+            forward_error = 0.0  # with it the disturbance overflows, and says nothing
+            trials = [gradients(results, inputs, seeds) for _ in range(4)]
         return [
             None if grad is None else torch.stack([(t[i] - grad).double().abs() for t in trials]).amax(0)
             for i, grad in enumerate(expected)
