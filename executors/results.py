@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir import torch_private
+from sferic.ir.errors import has_plain_message
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape
@@ -63,7 +64,7 @@ def blame(error: Exception, culprit: str) -> None:
     """Put the culprit in the error's message, or in a note if the message is not plain text."""
     if vars(error).setdefault("sferic_culprit", culprit) is not culprit:
         return  # one that is closer to the cause has been named
-    if len(error.args) == 1 and type(error.args[0]) is str and str(error) == error.args[0]:
+    if has_plain_message(error):
         error.args = (f"{culprit} raised: {error}",)
     else:
         error.add_note(f"{culprit} raised this")

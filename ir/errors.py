@@ -39,3 +39,8 @@ class Refusal(Abort):
 
 class InvalidTraceError(RuntimeError):
     """A pass or an executor made a trace that breaks the IR's rules."""
+
+
+def has_plain_message(error: BaseException) -> bool:
+    """Then replacing its one argument changes what it prints, and nothing else."""
+    return len(error.args) == 1 and type(error.args[0]) is str and str(error) == error.args[0]

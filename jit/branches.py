@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sferic.ir import exits
+from sferic.ir.errors import has_plain_message
 from sferic.ir.exits import ConditionExit, GuardExit, outcome_key
 from sferic.ir.passes.conditions import checked_condition
 from sferic.ir.symbolic.conditions import Condition
@@ -79,7 +80,7 @@ class Path:
         """Eager has raised its own error where an assertion failed. Say which one that was."""
         if self.failed_assertion is None:
             return
-        if len(error.args) == 1 and type(error.args[0]) is str and str(error) == error.args[0]:
+        if has_plain_message(error):
             error.args = (f"{error}\n{self.failed_assertion}",)
         else:
             error.add_note(self.failed_assertion)

@@ -76,6 +76,8 @@ _OF_ENUMS = _STATELESS | {"__int__", "__index__", "name", ""}  # a property's ge
 # Methods of containers, by how far they look into the container and their other arguments.
 _COMPARING = _COMPARISONS | _words("index count remove sort __contains__")
 _KEYED = _words("__getitem__ get __contains__ __setitem__ __delitem__ pop setdefault")
+_READING_A_DICT = set(map(id, (dict.__getitem__, dict.get, dict.__contains__, dict.__len__, dict.items)))
+_PLAIN_READS = [(cls, *key) for cls in (dict, collections.OrderedDict) for key in ((), (str,))]
 _INDEXED = _words("__getitem__ __setitem__ __delitem__ insert pop")
 _APPENDING = _words("append appendleft add extend extendleft __iadd__")
 _CHANGING = _words(
@@ -131,6 +133,8 @@ class Natives:
             self._provenance.distinguish(part)
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if id(fn) in _READING_A_DICT and tuple(map(type, args)) in _PLAIN_READS:
+            return self._call_method(fn, fn.__name__, args, kwargs)  # most calls; these reach no Python
         if is_torch_operator(fn):
             if (fn is torch.Tensor.__getitem__ or fn is torch.Tensor.__setitem__) and len(args) > 1:
                 args = (args[0], arrays.as_indices(self._tracer, args[1]), *args[2:])

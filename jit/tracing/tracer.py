@@ -1,4 +1,4 @@
-"""The interpreter, with every look at the outside world guarded and every write to it journaled."""
+"""Join the guarded interpreter to the recorder: route each call, and answer what the recorder asks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import os
-import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,12 +15,11 @@ from typing import Any
 import torch
 
 from sferic.interpreter import attributes
-from sferic.interpreter.attributes import filled_slots, is_empty, set_field
 from sferic.interpreter.bytecode import has_except_clause
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides import tracing_lookaside
-from sferic.interpreter.machine import Kwargs, Machine
-from sferic.interpreter.native import class_dict, is_builtin_class
+from sferic.interpreter.machine import Kwargs
+from sferic.interpreter.native import is_builtin_class
 from sferic.ir import distributed_private, effects, operators, torch_private
 from sferic.ir.errors import Abort, DeferredError
 from sferic.ir.jagged_private import is_jagged
@@ -31,7 +29,7 @@ from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.reshaping import take_layout
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.symbolic.traced import TracedFloat, TracedInt, concrete, is_traced
+from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import Location
 from sferic.ir.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.tree import leaves
@@ -48,7 +46,7 @@ from sferic.tracing import (
 )
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.function_modes import SEEN_BY_MODES, FunctionModes
-from sferic.tracing.journal import Journal
+from sferic.tracing.guarded_machine import GuardedMachine
 from sferic.tracing.natives import Natives, is_torch_operator
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
@@ -59,7 +57,6 @@ _LIBRARY_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_APPARENT_CLASSES = {StandIn: torch.Tensor, TracedInt: int, TracedFloat: float}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,7 +71,7 @@ class Transparent:
     __slots__ = ()
 
 
-class Tracer(Machine, Host):
+class Tracer(GuardedMachine, Host):
     uncatchable = (Abort, DeferredError, KeyboardInterrupt, MemoryError)
 
     def __init__(
@@ -88,21 +85,15 @@ class Tracer(Machine, Host):
         pins: Pins,
     ) -> None:
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
-        super().__init__(depth_limit)
         self.variation = Variation(self, history, pins)
+        super().__init__(depth_limit, Provenance(self.variation.number))
         self.reads_symbolically, self._pins = history.is_enabled, pins
-        self.new_parameters: dict[int, torch.Tensor] = {}  # the stand-ins that pass for them, by id
-        self.provenance = Provenance(self.variation.number)
-        self.provenance.pin(MISSING, "MISSING")
-        self.journal = Journal(self.provenance)
         self.recorder = Recorder(self, outcomes, log=log)
         self.natives = Natives(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
         self.roles: dict[Proxy, str] = {}
-        self.hooked: list[
-            tuple[torch.Tensor, Any]
-        ] = []  # each with its place in autograd's graph at the time
+        self.hooked: list[tuple[torch.Tensor, Any]] = []  # each with its node in autograd's graph then
         self.opaque_backwards = opaque_backwards
         self.spent_nodes: set[Any] = set()
         self.results_of_effects: dict[int, Any] = {}  # by position in the journal
@@ -113,9 +104,7 @@ class Tracer(Machine, Host):
         self.stopped_at: Location | None = None
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
         self._parameter_names: dict[int, str] = {}
-        self._entered: set[int] = set()
         self._relied_on: set[Any] = set()
-        self._lookups: dict[tuple[type, str], Any] = {}
         self.lookasides |= tracing_lookaside.by_id
         self.lookasides |= {id(fn): lookaside for fn, lookaside in self.ambient.lookasides().items()}
         self.lookasides |= triton_kernels.lookasides() | replaced_functions.lookasides(replaced)
@@ -231,125 +220,6 @@ class Tracer(Machine, Host):
         yield
         del self.journal.calls[count:]
 
-    # ----- Reads
-
-    def type_of(self, value: Any) -> type:
-        if id(value) in self.new_parameters:
-            return torch.nn.Parameter
-        return _APPARENT_CLASSES.get(type(value)) or type(value)
-
-    def class_entry(self, cls: type, name: str) -> Any:
-        if is_builtin_class(cls):
-            return class_dict(cls).get(name, MISSING)
-        return self.provenance.read_key(self.provenance.class_dict(cls), name)
-
-    def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
-        if after is not None:
-            return super().lookup(cls, name, after)
-        if (cls, name) not in self._lookups:
-            self._lookups[cls, name] = super().lookup(cls, name)
-        return self._lookups[cls, name]
-
-    def instance_dict(self, value: Any) -> dict[str, Any] | None:
-        own = attributes.real_dict(value)
-        if own is not None:
-            self.provenance.instance_dict(value, own)
-        return own
-
-    def slot_values(self, value: Any) -> list[Any]:
-        return [self.provenance.read_field(value, slot.__name__, slot) for slot in filled_slots(value)]
-
-    def read_key(self, mapping: dict[Any, Any], key: Any) -> Any:
-        return self.provenance.read_key(mapping, key, may_vary=True)
-
-    def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
-        if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
-            if self.function_modes.stack:
-                return self.function_modes.handle(descriptor.__get__, (torch.Tensor,), (value,))
-            if name == "grad_fn" and id(value) in self.new_parameters and value.is_leaf:
-                return None  # which a module asks before it registers one
-            if name != "grad":
-                return descriptor.__get__(value)
-            with self.recorder.paused():
-                return self.provenance.read_field(value, name, descriptor)
-        if isinstance(value, type) and name == "__dict__":
-            return self.provenance.class_dict(value)
-        may_vary = name == "cell_contents" or type(descriptor) is types.MemberDescriptorType
-        return self.provenance.read_field(concrete(value), name, descriptor, may_vary)
-
-    def enter(self, fn: types.FunctionType) -> Frame:
-        outside = self.provenance.find(fn)
-        if outside is not None and id(fn) not in self._entered:
-            self._entered.add(id(fn))
-            self.provenance.read_field(fn, "__code__")
-            namespace = self.provenance.pin(fn.__globals__, fn.__globals__.get("__name__", "globals"))
-            namespace.is_namespace = True
-            if type(outside.source) is Source:
-                self.provenance.check("{}.__globals__ is {}", outside.source, namespace.source)
-            for index, (name, cell) in enumerate(zip(fn.__code__.co_freevars, fn.__closure__ or ())):
-                label = name if name.isidentifier() else None
-                source = Source("{}.__closure__[{}]", outside.source, index, label=label)
-                source.path = () if name == "self" else (name,)
-                self.provenance.adopt_unchecked(cell, source)
-        return super().enter(fn)
-
-    def import_module(self, name: str, globals_: Any, names: Any, level: int) -> Any:
-        with self.recorder.paused():  # a module is loaded once, whoever asks first
-            module = super().import_module(name, globals_, names, level)
-        self.depend_on_import(module)
-        return module
-
-    def depend_on_import(self, module: Any) -> None:
-        if sys.modules.get(name := getattr(module, "__name__", "")) is module:
-            self.provenance.read_key(self.provenance.pin(sys.modules, "modules").value, name)
-
-    def is_hidden_from_c(self, iterable: Any) -> bool:
-        is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None
-        return is_outside_array or streams.is_outside_iterator(self, iterable)
-
-    def compare_identity(self, a: Any, b: Any) -> bool:
-        if a is not b and type(a) is type(b):
-            first, second = self.provenance.find(a), self.provenance.find(b)
-            if first and second and Source in (type(first.source), type(second.source)):
-                self.provenance.check("{} is not {}", first.source, second.source)
-        return a is b
-
-    # ----- Writes
-
-    def write_field(self, value: Any, descriptor: Any, content: Any) -> None:
-        name = descriptor.__name__
-        is_tensor_field = descriptor.__objclass__ is torch_private.TensorBase
-        if is_tensor_field and self.function_modes.stack and content is not MISSING:
-            return self.function_modes.handle(descriptor.__set__, (torch.Tensor,), (value, content))
-        outside = self.provenance.find(value)
-        if outside is None or (is_tensor_field and name != "grad"):
-            with self.recorder.paused() if is_tensor_field and name == "grad" else contextlib.nullcontext():
-                super().write_field(value, descriptor, content)
-            return
-        if name in ("__class__", "__dict__", "__code__", "__bases__"):
-            raise Abort(f"`{name}` of an object from outside the call is replaced")
-        with self.recorder.paused():
-            before = MISSING if is_empty(value, descriptor) else descriptor.__get__(value)
-            set_field(value, descriptor, content)
-        outside.overwrite((Source, name))
-        self.provenance.distinguish(value)
-        self.journal.on_undo(set_field, value, descriptor, before)
-        self.journal.record(set_field, value, descriptor, content)
-
-    def write_class_attribute(self, cls: type, name: str, *content: Any) -> None:
-        entries = self.provenance.class_dict(cls)
-        write, before = type.__setattr__ if content else type.__delattr__, entries.get(name, MISSING)
-        write(cls, name, *content)
-        self.provenance.pin(entries).known.add(name)
-        self.journal.record(write, cls, name, *content)
-        restore = (
-            (type.__delattr__, cls, name) if before is MISSING else (type.__setattr__, cls, name, before)
-        )
-        self.journal.on_undo(*restore)
-
-    def class_created(self, cls: Any) -> None:
-        self.provenance.add_fresh_class(cls)
-
     # ----- Names
 
     def arguments_bound(self, frame: Frame) -> None:
@@ -364,6 +234,10 @@ class Tracer(Machine, Host):
             value.sferic_proxy.hint = value.sferic_proxy.hint or (name if name != "_" else None)
 
     # ----- Calls
+
+    def is_hidden_from_c(self, iterable: Any) -> bool:
+        is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None
+        return is_outside_array or streams.is_outside_iterator(self, iterable)
 
     def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         # A trace cannot keep an object of options as an argument, so then the function's body is traced.

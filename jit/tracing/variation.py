@@ -158,6 +158,11 @@ class Variation:
                     shape[dim] = self._new_size(key, SIZE, tensor, source, dim, size, least=2)
                 if before[dim] is not None:
                     self._shared[before[dim], size] = shape[dim]
+        return layout._replace(shape=tuple(shape), strides=self._strides(tensor, source, shape, before))
+
+    def _strides(self, tensor: torch.Tensor, source: Source, shape: list[Any], before: list[Any]) -> Any:
+        """In terms of `shape`, where they follow from it. `before` has the sizes of the last trace."""
+        layout, name = Layout.of(tensor), (str(source), len(shape))
         strides, reaches, reach, has_resized = list(layout.strides), {1: 1}, 1, False
         for dim in stride_order(layout.shape, layout.strides):
             stride, key = layout.strides[dim], (*name, STRIDE.name, dim)
@@ -174,7 +179,7 @@ class Variation:
             if stride and layout.shape[dim] > 1:
                 reaches[stride * layout.shape[dim]] = reach = strides[dim] * shape[dim]
             has_resized |= before[dim] not in (None, layout.shape[dim])
-        return layout._replace(shape=tuple(shape), strides=tuple(strides))
+        return tuple(strides)
 
     def _inherited_marks(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor]) -> set[int]:
         if not holders or not is_jagged(holders[-1]):

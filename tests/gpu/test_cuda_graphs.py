@@ -302,8 +302,7 @@ def test_decoding_writes_its_cache_in_place():
         got, expected = jitted(token, position), twin(token, position)
         assert_same((got, list(model.buffers())), (expected, list(twin.buffers())), rtol=1e-4, atol=1e-4)
         token = expected.argmax(-1)
-    print(sferic.explain(jitted))
-    assert counts(jitted)[0][1] == 4
+    assert counts(jitted)[0][1] == 4, sferic.explain(jitted)
 
 
 @without_gpu
