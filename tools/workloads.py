@@ -108,6 +108,41 @@ def bert(device, dtype):
     return Logits(model), (_tokens(2, 64, device), mask.long())
 
 
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x)[0]
+
+
+def _from_transformers(name, make_input, **config):
+    def build(device, dtype):
+        import transformers
+
+        cls = getattr(transformers, name)
+        model = cls(cls.config_class(**config)).to(device, dtype).eval()
+        return FirstOutput(model), (make_input(device, dtype),)
+
+    return build
+
+
+def _image(device, dtype):
+    return torch.randn(1, 3, 224, 224, device=device, dtype=dtype)
+
+
+OTHER_ARCHITECTURES = {
+    "vit_small": _from_transformers(
+        "ViTModel", _image, hidden_size=384, num_attention_heads=6, intermediate_size=1536
+    ),
+    "t5_small_encoder": _from_transformers("T5EncoderModel", lambda device, _: _tokens(3, 77, device)),
+    "resnet_18": _from_transformers(
+        "ResNetModel", _image, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+    ),
+}
+
+
 def llama(width, layers, vocabulary=8000):
     import transformers
 
@@ -222,6 +257,7 @@ WORKLOADS = [
     Workload("gpt2", "models", gpt2, tolerance=1e-3),
     Workload("bert", "models", bert, tolerance=1e-3),
     Workload("llama_training", "models", llama_training, needs_grad=True),
+    *(Workload(name, "other architectures", build, 1e-3) for name, build in OTHER_ARCHITECTURES.items()),
     Workload("int8_llama_1_token", "int8 weights", int8_llama(1), tolerance=1e-3),
     Workload("int8_llama_8_tokens", "int8 weights", int8_llama(8), tolerance=1e-3),
     Workload("two_operations", "cost of a call", two_operations),

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from helpers import check, ran_by
+from helpers import assert_same, check, ran_by
 
 import sferic
 
@@ -181,3 +181,33 @@ def test_a_sibling_that_can_still_fuse_is_not_written_early(target):
 
     jitted = check(fn, lambda: [target.randn(8, 8)], [target.executor])
     assert [len(launcher.kernel.outputs) for launcher in target.launchers(jitted)] == [1, 1]
+
+
+def test_a_product_that_is_only_returned_does_not_cut_a_region_in_two():
+    def fn(x, w):
+        y = x.sin()
+        return y @ w, (y + 1).cos()
+
+    jitted = check(fn, lambda: (torch.randn(8, 8), torch.randn(8, 8)), ["c"])
+    assert len(ran_by(jitted, "c")) == 1 and len(ran_by(jitted, "torch")) == 1
+
+
+def test_a_product_that_waits_for_its_region_runs_before_its_operand_is_written():
+    def fn(x, w):
+        y = x.sin()
+        product = y @ w
+        w.add_(1)
+        return product, (y + 1).cos()
+
+    assert ran_by(check(fn, lambda: (torch.randn(8, 8), torch.randn(8, 8)), ["c"]), "c")
+
+
+def test_the_backward_pass_of_cross_entropy_is_one_pass_over_the_logits():
+    jitted = sferic.jit(F.cross_entropy, executors=["c"], strict=True)
+    for _ in range(2):
+        logits, targets = torch.randn(6, 200, requires_grad=True), torch.randint(200, (6,))
+        losses = jitted(logits, targets), F.cross_entropy(logits, targets)
+        assert_same(*((loss, torch.autograd.grad(loss, logits)) for loss in losses))
+    backward = sferic.last_backward_traces(jitted)[-1]
+    assert len(ran_by(jitted, "c", backward)) == 1 and not ran_by(jitted, "torch", backward)
+    assert sum(arg.numel() == 1200 for arg in backward.args) == 1
