@@ -109,7 +109,7 @@ class KernelExecutor(FusionExecutor):
             ]
             for kernel, step in zip(kernels, self._plans[key]):
                 vars(step.function)["made"] = [
-                    p.output for p in _behind(all_prims, kernel.inputs, kernel.outputs)
+                    p.output for p in behind(all_prims, kernel.inputs, kernel.outputs)
                 ]
         return [
             self._bind(step, [tensors[i] for i in step.inputs], [tensors[i] for i in step.outputs], region)
@@ -121,7 +121,7 @@ class KernelExecutor(FusionExecutor):
         # Operands that the result does not depend on, such as the tensor in `zeros_like`, are not loaded.
         made = {result for part in parts for result in part.results}
         if any(p not in made and p not in inputs for part in parts for p in part.operands):
-            parts = _behind([prim for part in parts for prim in prims_of(part)], inputs, outputs)
+            parts = behind([prim for part in parts for prim in prims_of(part)], inputs, outputs)
             parts = _without_unread(parts, inputs)
         symbol = Symbol("_".join([self.name, *names]), step.function, executor=self)
         last = region.bound_symbols[-1]
@@ -143,13 +143,13 @@ class KernelExecutor(FusionExecutor):
     def listing(self, bound: BoundSymbol) -> list[tuple[str, BoundSymbol | None]]:
         # The code may have been made for another region, whose prims correspond to these one by one.
         part_of = {prim: part for part in bound.subsymbols for prim in prims_of(part)}
-        own = _behind(list(part_of), bound.operands, bound.results)
+        own = behind(list(part_of), bound.operands, bound.results)
         parts = {tensor: part_of[prim] for tensor, prim in zip(getattr(bound.sym.fn, "made", ()), own)}
         subjects = getattr(bound.sym.fn.source, "subjects", {})
         return [(line, parts.get(subjects.get(i))) for i, line in enumerate(bound.sym.fn.source.splitlines())]
 
 
-def _behind(
+def behind(
     parts: Sequence[BoundSymbol], inputs: Sequence[Proxy], outputs: Sequence[Proxy]
 ) -> list[BoundSymbol]:
     """The parts that lead from the inputs to the outputs."""
@@ -179,7 +179,7 @@ def _without_unread(parts: list[BoundSymbol], inputs: Sequence[Proxy]) -> list[B
 
 def _share_of(region: Region, inputs: list[Any], outputs: list[Any]) -> tuple[list[BoundSymbol], list[str]]:
     """A kernel's subsymbols, whole operators where it computes them whole, and the words of its name."""
-    used = set(_behind([prim for bound in region.bound_symbols for prim in prims_of(bound)], inputs, outputs))
+    used = set(behind([prim for bound in region.bound_symbols for prim in prims_of(bound)], inputs, outputs))
     parts, names = [], []
     for bound in region.bound_symbols:
         own = [prim for prim in prims_of(bound) if prim in used]

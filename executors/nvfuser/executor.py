@@ -21,6 +21,7 @@ from sferic.executors.nvfuser.script import (
     View,
     can_translate,
 )
+from sferic.executors.nvfuser.splitting import split
 from sferic.executors.results import conform
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, current_value, is_zero
@@ -101,6 +102,10 @@ class NvFuserExecutor(FusionExecutor):
         )
 
     def fuse(self, region: Region) -> Sequence[BoundSymbol] | None:
+        fusions = [fusion for part in split(region) if (fusion := self._fusion(part)) is not None]
+        return fusions if sum(len(fusion.results) for fusion in fusions) == len(region.outputs) else None
+
+    def _fusion(self, region: Region) -> BoundSymbol | None:
         outputs: Any = region.outputs
         try:
             script = Script([prim for bound in region.bound_symbols for prim in prims_of(bound)], outputs)
@@ -112,13 +117,11 @@ class NvFuserExecutor(FusionExecutor):
         if (run := self._runs[key]) is None:
             return None
         launcher, last = Launcher(script, region), region.bound_symbols[-1]
-        symbol, args = (
-            Symbol(_name_of(region), launcher.around(run), executor=self),
-            [*region.inputs, *launcher.numbers],
+        symbol = Symbol(_name_of(region), launcher.around(run), executor=self)
+        args = [*region.inputs, *launcher.numbers]
+        return composite(
+            symbol, args, {}, outputs, region.bound_symbols, mode=last.mode, location=last.location
         )
-        return [
-            composite(symbol, args, {}, outputs, region.bound_symbols, mode=last.mode, location=last.location)
-        ]
 
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
         return {f"{name}.py": bound.sym.fn.exported()}

@@ -43,6 +43,17 @@ def test_regions_form_no_cycle_around_a_product():
     assert ran_by(jitted, "torch") == ["matmul"]
 
 
+@pytest.mark.parametrize("sibling", [lambda t: t, torch.cos], ids=["itself", "a sibling"])
+def test_a_result_that_is_also_broadcast_has_a_fusion_of_its_own(sibling):
+    def fn(x, bias):
+        small = bias.sin()
+        return sibling(small), (x + small).softmax(-1)
+
+    jitted = check(fn, lambda: (randn(3, 8, 8), randn(8, 8)), [WithoutGpu()])
+    assert [fusion.source.count("add_output") for fusion in fusions(jitted)] == [1, 1]
+    assert not ran_by(jitted, "torch")
+
+
 def test_layers_share_their_definitions():
     layers = [torch.nn.TransformerEncoderLayer(32, 2, 64, 0, F.gelu, norm_first=True) for _ in range(3)]
     executor = WithoutGpu()
