@@ -148,7 +148,8 @@ def test_a_child_never_inherits_the_writes_of_a_half_made_trace():
     def f(x):
         state.phase = "busy"
         linger()
-        return x + 1, state.__setattr__("phase", "idle")
+        state.phase = "idle"
+        return x + 1
 
     def child():
         assert state.phase == "idle" and sys.getrecursionlimit() == limit
@@ -162,6 +163,7 @@ def test_a_child_never_inherits_the_writes_of_a_half_made_trace():
     is_tracing.wait()
     assert in_children(child) == [0]
     thread.join()
+    assert sferic.stats(jitted).compiles == 1
 
 
 # ----- Threads

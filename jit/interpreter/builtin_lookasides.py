@@ -165,7 +165,8 @@ def _getattribute(slot: Any, m: Machine, value: Any, name: str) -> Any:
     return attributes.found_or_raise(m, attributes.find_with(slot, m, value, _name(name)), value, name)
 
 
-for _cls in (object, type, types.ModuleType, dict, list, tuple, threading.local, BaseException):
+_WITH_ATTRIBUTES = (object, type, types.ModuleType, types.SimpleNamespace, threading.local, BaseException)
+for _cls in (*_WITH_ATTRIBUTES, dict, list, tuple):
     lookaside(_cls.__getattribute__, arity=TWO)(functools.partial(_getattribute, _cls.__getattribute__))
     lookaside(_cls.__setattr__, arity=THREE)(functools.partial(attributes.assign_with, _cls.__setattr__))
     lookaside(_cls.__delattr__, arity=TWO)(functools.partial(attributes.assign_with, _cls.__delattr__))

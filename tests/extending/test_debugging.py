@@ -138,7 +138,7 @@ def test_explain_says_why_kernels_stay_apart():
     def f(x):
         early = x.sin()
         summed = early.cumsum(0)
-        return (early * 2) / (early * 2).sum(0).exp().sum(), summed
+        return (early * 2) / (early * 2).sum(0).exp().sum(), summed + 1
 
     jitted = sferic.jit(f, strict=True)
     jitted(torch.randn(300, 300))
