@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType, MethodType
-from typing import Any, cast
+from typing import Any
 
 from sferic.interpreter import attributes, generators, mirrors, opcodes
 from sferic.interpreter.frame import MISSING, Frame
@@ -112,7 +112,7 @@ class Machine:
 
     def enter(self, fn: FunctionType) -> Frame:
         frame = Frame(self, fn.__code__, fn.__globals__, fn.__closure__)
-        frame.builtins = cast(Any, fn).__builtins__  # only newer stubs have it
+        frame.builtins = fn.__builtins__  # type: ignore[attr-defined, unused-ignore]  # in newer stubs
         return frame
 
     def call_function(self, fn: FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
