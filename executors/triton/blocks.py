@@ -96,8 +96,8 @@ def for_columns(rows: int, length: int, vector: int) -> tuple[Blocks, ...]:
 
 def for_summed_rows(rows: int, length: int, width: int, vector: int) -> tuple[Blocks, ...]:
     """For programs that each walk down many rows, of which they take `width` elements."""
-    # In a deep pipeline, 16 warps leave each thread too few registers.
-    shapes = (2048, max(2 * vector, width // 256), 3), (2048, vector, 1), (4096, 4 * vector, 3)
+    each = max(2 * vector, width // 256)  # in a deep pipeline, 16 warps leave each thread too few registers
+    shapes = (2048, each, 1), (2048, each, 3), (2048, vector, 1), (4096, 4 * vector, 3)
     return _offer(rows * length, (_filled(rows, width, *shape) for shape in shapes))
 
 
