@@ -12,6 +12,8 @@ from sferic.executors.kernels.cache import cache_folder
 
 PROBES = r"""
 static volatile float sink;
+const int lanes = VECTOR_LANES;
+enum { PER_PAGE = 4096 / sizeof(integers) };
 
 static int multiply(void *const *arguments, i64 part, i64 parts) {
     vector sums[12], x = {sink}, y = x + 1.0f;
@@ -28,10 +30,10 @@ static int pass_over(void *const *arguments, i64 part, i64 parts) {
     integers *to = arguments[1], seen = {0};
     i64 reads = (i64)arguments[2] / 4096, writes = (i64)arguments[3] / 4096, written = writes * part / parts;
     for (i64 page = reads * part / parts; page < reads * (part + 1) / parts; page++) {
-        for (int i = 0; i < 128; i++)
-            __builtin_prefetch(from + 128 * (page + 1) + i), seen |= from[128 * page + i];
+        for (int i = 0; i < PER_PAGE; i++)
+            __builtin_prefetch(from + PER_PAGE * (page + 1) + i), seen |= from[PER_PAGE * page + i];
         for (; written < writes * (page + 1) / reads; written++)
-            for (int i = 0; i < 128; i++) to[128 * written + i] = seen;
+            for (int i = 0; i < PER_PAGE; i++) to[PER_PAGE * written + i] = seen;
     }
     sink = seen[0];
     return 0;
@@ -42,28 +44,30 @@ int probe(i64 is_stream, void *a, void *b, void *c, void *d, int threads) {
     return run(is_stream ? pass_over : multiply, arguments, threads, threads);
 }
 """
-STEPS, FLOPS_PER_STEP = 10**6, 12 * 8 * 2
+STEPS, FLOPS_PER_STEP_AND_LANE = 10**6, 12 * 2
 
 
 @functools.cache
-def _probe():
-    probe = find_compiler().load(header("product.h") + PROBES, cache_folder("c")).probe
-    probe.argtypes = [ctypes.c_int64] * 5 + [ctypes.c_int]
-    return probe
+def _library():
+    source = f"#define MAY_BE_WIDE\n{header('product.h')}{PROBES}"
+    library = find_compiler().load(source, cache_folder("c"))
+    library.probe.argtypes = [ctypes.c_int64] * 5 + [ctypes.c_int]
+    return library
 
 
 def _fastest(*arguments):
     times = []
     for _ in range(15):
         start = time.perf_counter()
-        _probe()(*arguments, torch.get_num_threads())
+        _library().probe(*arguments, torch.get_num_threads())
         times.append(time.perf_counter() - start)
     return min(times)
 
 
 def flops_per_second():
-    """Of fused multiply-adds on vectors of eight floats."""
-    return STEPS * FLOPS_PER_STEP * torch.get_num_threads() / _fastest(0, STEPS, 0, 0, 0)
+    """Of fused multiply-adds in float32, on the widest vectors."""
+    lanes = ctypes.c_int.in_dll(_library(), "lanes").value * torch.get_num_threads()
+    return STEPS * FLOPS_PER_STEP_AND_LANE * lanes / _fastest(0, STEPS, 0, 0, 0)
 
 
 def seconds_to_stream(read, written):
