@@ -9,6 +9,7 @@ import torch
 
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr
 from sferic.ir.layout import dtype_name
+from sferic.ir.sizes import is_static
 
 # The types of a dtype in a variable and in memory. Booleans are as wide as floats, so that both share lanes.
 TYPES = {
@@ -108,6 +109,12 @@ def literal(number: Any, dtype: torch.dtype) -> str:
     return f"(-{text})" if math.copysign(1, number) < 0 else text
 
 
+_PASSING_NANS_ON = (
+    *("cast", "add", "sub", "mul", "div", "neg", "abs", "sqrt", "where", "maximum", "minimum", "reduce"),
+    *("exp", "tanh", "erf"),
+)
+
+
 def _is_narrow(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4
 
@@ -115,7 +122,27 @@ def _is_narrow(dtype: torch.dtype) -> bool:
 def is_rounding(cast: Expr) -> bool:
     """Whether a cast leads to a narrow float that may lack the value. Every 8-bit number fits in 16 bits."""
     origin = cast.args[0].args[0] if cast.args[0].op == "cast" else cast.args[0]
-    return _is_narrow(cast.dtype) and (cast.dtype.itemsize, origin.dtype.itemsize) != (2, 1)
+    is_round_trip = origin.dtype is cast.dtype and cast.args[0].dtype is torch.float32
+    return (
+        _is_narrow(cast.dtype)
+        and (cast.dtype.itemsize, origin.dtype.itemsize) != (2, 1)
+        and not is_round_trip
+    )
+
+
+def _has_short_nans(value: Expr) -> bool:
+    """Whether a NaN here has nothing in its low 16 bits, as those of bfloat16 and of the processor do."""
+    waiting, seen = [value], {value}
+    while waiting:
+        expr = waiting.pop()
+        if expr.dtype is torch.bfloat16 or not expr.dtype.is_floating_point:
+            continue
+        is_plain = is_static(expr.detail) if expr.op == "const" else expr.op in _PASSING_NANS_ON
+        if expr.dtype is not torch.float32 or not is_plain:
+            return False
+        waiting += set(expr.args) - seen
+        seen.update(expr.args)
+    return True
 
 
 def cast(expr: Expr, operand: str) -> str:
@@ -126,6 +153,8 @@ def cast(expr: Expr, operand: str) -> str:
         # It has no infinity. Some releases of torch give NaN instead, and others the largest number.
         overflow = torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(target).item()
         return f"round_f8_e4m3fn({operand}, {literal(overflow, target)})"
+    if target is torch.bfloat16 and is_rounding(expr) and _has_short_nans(expr.args[0]):
+        return f"round_bf16_quickly({operand})"
     if _is_narrow(target):
         return f"round_{dtype_name(target)}({operand})" if is_rounding(expr) else operand
     if source.is_floating_point and target.itemsize < 4:

@@ -64,10 +64,9 @@ INLINE void stream(void *to, const void *from, i64 bytes) {
 /* ----- Narrow floats, which are held as floats between a load and a store */
 
 INLINE float from_bf16(u16 x) { return from_bits((u32)x << 16); }
-INLINE float round_bf16(float x) {
-    u32 rounded = (bits(x) + 0x7fff + (bits(x) >> 16 & 1)) & 0xffff0000;
-    return from_bits(choose_bits(x != x, 0x7fc00000, rounded));
-}
+/* Spoils a NaN that has something in its low 16 bits. */
+INLINE float round_bf16_quickly(float x) { return from_bits((bits(x) + 0x7fff + (bits(x) >> 16 & 1)) & 0xffff0000); }
+INLINE float round_bf16(float x) { return choose(x != x, NAN, round_bf16_quickly(x)); }
 INLINE u16 to_bf16(float x) { return bits(x) >> 16; }
 
 /* The value of a sign-less float with the given exponent bias and number of mantissa bits.

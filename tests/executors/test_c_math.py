@@ -97,3 +97,14 @@ def test_rounding_at_every_value_and_either_side_of_every_tie(apply, name):
     leading = torch.arange(-(2**31), 2**31, 2**11)
     x = torch.cat([leading + 1, leading, leading - 1]).to(torch.int32).view(torch.float32)
     assert_identical(apply(f"to_{name}", x, NARROW[name]), x.to(NARROW[name]))
+
+
+def test_every_nan_stays_one_when_it_is_rounded_to_bfloat16(c):
+    def fn(x, wide):
+        rounded = [x * x - x, x.exp(), x.tanh(), x.erf(), x.sqrt(), x.log(), x.sum(-1), x.amax(-1)]
+        return [y.isnan() for y in (*rounded, (x + wide).bfloat16(), wide.bfloat16())]
+
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).view(-1, 2)
+    long_nans = torch.tensor([-1, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    launchers = c.check(fn, lambda: (every.clone(), long_nans.clone()))
+    assert any("round_bf16_quickly(" in launcher.source for launcher in launchers)
