@@ -22,7 +22,7 @@ from sferic.ir import BoundSymbol, Proxy, Symbol, TensorProxy
 from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
 
 # A run holds what it is given and what it gives until its end, so these bound the memory that it costs.
-_LARGEST_TENSOR = _MOST_HELD_BYTES = 2**18
+_LARGEST_TENSOR, _MOST_HELD_BYTES = 2**17, 2**18
 _MOST_UNBOUNDED = 2  # tensors of symbolic size, unless the trace returns them anyway
 _ALIGNMENT = 64
 
