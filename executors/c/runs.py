@@ -48,6 +48,9 @@ class Linker:
         self._views = {
             p: bound for bound in bound_symbols if _is_only_an_address(bound) for p in bound.results
         }
+        self._bases: dict[Proxy, Proxy] = {}
+        for view, bound in self._views.items():
+            self._bases[view] = self.base(bound.operands[0])
         self._returned = {getattr(proxy, "storage", None) for proxy in bound_symbols[-1].operands}
         self._last_reader: dict[Proxy, int] = {}
         self._position = {bound: position for position, bound in enumerate(bound_symbols)}
@@ -62,9 +65,7 @@ class Linker:
         return bool(bound.results) and bound.results[0] in self._views
 
     def base(self, proxy: Any) -> Any:
-        while proxy in self._views:
-            (proxy,) = self._views[proxy].operands
-        return proxy
+        return self._bases.get(proxy, proxy)
 
     def link(self) -> list[BoundSymbol]:
         for bound in self._bound_symbols:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir.autograd.flow import FlowNetwork
 from sferic.ir.decompositions import decompose
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.sizes import hint
@@ -154,10 +155,7 @@ class _Network:
 
     def cut(self, rate: float | None) -> set[Proxy]:
         """`rate` is the bytes that a unit of time is worth. With None, only what fuses is run again."""
-        import networkx  # slow to import, and not needed for inference
-
-        graph, network = self._graph, networkx.DiGraph()
-        network.add_nodes_from(["forward", "backward"])
+        graph, network = self._graph, FlowNetwork("forward", "backward")
         for tensor in self.tensors:
             made, saved, op = ("made", tensor), ("saved", tensor), graph.producer.get(tensor)
             network.add_edge(made, saved, capacity=self._cost_of_saving(tensor, rate))
@@ -169,9 +167,9 @@ class _Network:
                 network.add_edge(saved, "backward")
         for op in self._operators:
             network.add_edge("forward", op, capacity=self._cost_of_repeating(op, rate))
-            network.add_edges_from((("saved", graph.base(operand)), op) for operand in op.operands)
-        flow = networkx.algorithms.flow.boykov_kolmogorov
-        _, (_, behind) = networkx.minimum_cut(network, "forward", "backward", flow_func=flow)
+            for operand in op.operands:
+                network.add_edge(("saved", graph.base(operand)), op)
+        behind = network.sink_side()
         return {t for t in self.tensors if ("made", t) not in behind and ("saved", t) in behind}
 
     def _may_repeat_by_default(self, tensor: Any, op: Any) -> bool:
