@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sferic.executors.c.streaming import is_streamed
 from sferic.executors.kernels.form import Kernel, Loop, Nest, Store
-from sferic.executors.kernels.index import Affine, Var
+from sferic.executors.kernels.index import Affine
 from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.ir import TensorProxy
 from sferic.ir.sizes import hint, is_one, is_zero
@@ -36,11 +36,10 @@ def fetches(nest: Nest, kernel: Kernel) -> dict[Loop, list[Fetch]]:
         for statement in loop.body:
             is_memory = isinstance(statement, Store) or statement.op == "load"
             index = statement.index
-            is_plain = index is not None and all(isinstance(atom, Var) for atom, _ in index.terms)
             if (
                 is_memory
                 and index
-                and is_plain
+                and index.is_plain
                 and is_one(index.stride(fast))
                 and not is_zero(index.stride(row))
                 and not is_streamed(statement, fast, kernel)

@@ -18,7 +18,7 @@ def is_streamed(statement: Expr | Store, fast: Var, kernel: Kernel) -> bool:
     if not isinstance(statement, Store) or statement.accumulates or statement.tensor not in kernel.outputs:
         return False
     index, itemsize = statement.index, statement.tensor.dtype.itemsize
-    if not all(isinstance(atom, Var) for atom, _ in index.terms) or not is_one(index.stride(fast)):
+    if not index.is_plain or not is_one(index.stride(fast)):
         return False
     # Only whole lines can be streamed, so each row must start at one.
     starts = [index.offset, *(stride for var, stride in index.terms if var is not fast)]

@@ -63,6 +63,11 @@ class Affine(NamedTuple):
         return Affine.combine(parts, self.offset)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is made of loop variables alone, with nothing looked up."""
+        return all(isinstance(atom, Var) for atom, _ in self.terms)
+
+    @property
     def free(self) -> frozenset[Var]:
         return frozenset(var for atom, _ in self.terms for var in atom.free)
 

@@ -102,8 +102,9 @@ class NvFuserExecutor(FusionExecutor):
         )
 
     def fuse(self, region: Region) -> Sequence[BoundSymbol] | None:
-        fusions = [fusion for part in split(region) if (fusion := self._fusion(part)) is not None]
-        return fusions if sum(len(fusion.results) for fusion in fusions) == len(region.outputs) else None
+        parts = split(region)
+        fusions = [fusion for fusion in map(self._fusion, parts) if fusion is not None]
+        return fusions if len(fusions) == len(parts) else None
 
     def _fusion(self, region: Region) -> BoundSymbol | None:
         outputs: Any = region.outputs
