@@ -148,8 +148,7 @@ def test_a_child_never_inherits_the_writes_of_a_half_made_trace():
     def f(x):
         state.phase = "busy"
         linger()
-        state.phase = "idle"
-        return x + 1
+        return x + 1, state.__setattr__("phase", "idle")
 
     def child():
         assert state.phase == "idle" and sys.getrecursionlimit() == limit

@@ -14,7 +14,10 @@ import sferic
 
 BERT = "google-bert/bert-base-uncased"
 # All that may stay with torch: matrix products, attention, a scan, copies, indexing and reading a value.
-LEFT_TO_TORCH = re.compile(r"addmm|linear|_?scaled_dot_product_\w+|cumsum|cat|getitem|tensor|bool|guard")
+LEFT_TO_TORCH = re.compile(
+    r"addmm|linear|scaled_dot_product_attention|_scaled_dot_product_flash_attention_for_cpu"
+    r"|cumsum|cat|getitem|tensor|bool|guard"
+)
 
 
 @pytest.fixture(autouse=True)
