@@ -161,14 +161,14 @@ class InRegisters(_ProductEmitter):
         columns = self.product.columns
         self.lines.add(f"enum {{ ROWS = {rows}, TILE = LESSER(SUMS / ROWS, TILE_ROWS) }};")
         with self.block(
-            f"for (i64 n0 = {_BAND} * band; n0 < {_BAND} * (band + 1) && n0 < {columns}; n0 += TILE)"
+            f"for (i64 top = {_BAND} * band; top < {_BAND} * (band + 1) && top < {columns}; top += TILE)"
         ):
             self.lines.add("vector sums[ROWS][TILE] = {0};")
             for loop in self.nest.loops:
                 self._vector_loop(loop)
             with self._unrolled("m", "ROWS"), self._unrolled("row", "TILE"):
                 self.lines.add(
-                    f"if (n0 + row < {columns}) out0[{columns} * (m0 + m) + n0 + row] = total(sums[m][row]);"
+                    f"if (top + row < {columns}) out0[{columns} * (m0 + m) + top + row] = total(sums[m][row]);"
                 )
 
     def _vector_loop(self, loop: Loop) -> None:
@@ -182,7 +182,7 @@ class InRegisters(_ProductEmitter):
             self._prefetch(loop, steps)
             self.lines.add(f"vector weights[{len(stores)}][TILE];")
             with self._unrolled("row", "TILE"):
-                self.select_row("n0 + row")
+                self.select_row("top + row")
                 for expr in (s for s in (*self.nest.body, *loop.body) if isinstance(s, Expr)):
                     if fast in expr.free:
                         kind = "vector" if expr.dtype.is_floating_point else "integers"
@@ -201,7 +201,7 @@ class InRegisters(_ProductEmitter):
         """Walk through the memory of the next band, evenly over all the passes that x makes over this one."""
         per_row = hint(self.packed.layout.span) // self.product.columns * self.packed.dtype.itemsize
         per_tile = f"{per_row} * TILE / ({loop.length} * PASSES)"
-        done = f"{per_row} * (m0 / BLOCK * {_BAND} + n0 - {_BAND} * band) / PASSES"
+        done = f"{per_row} * (m0 / BLOCK * {_BAND} + top - {_BAND} * band) / PASSES"
         start = f"(const char *){self._tensors[self.packed]} + {per_row * _BAND} * (band + 1) + {done}"
         with self.block(
             f"UNROLLED for (int byte = 0; !step && byte < {steps} * VECTOR_LANES * {per_tile}; byte += 64)"

@@ -70,6 +70,30 @@ def test_odd_sizes(tokens, rows, length, executor):
     check_fused(int8_weight.quantize, executor, tokens, rows, length, torch.float32)
 
 
+SLICES = {
+    "last": lambda x: x[:, -1:],
+    "last_three": lambda x: x[:, -3:],
+    "second_half": lambda x: x[:, x.shape[1] // 2 :][:, :2],
+}
+
+
+@pytest.mark.parametrize("executor", ["c", "triton"])
+@pytest.mark.parametrize("name", ["own_int8", "own_int4_interleaved", "torchao_nf4"])
+@pytest.mark.parametrize("take", SLICES.values(), ids=SLICES)
+@torch.no_grad()
+def test_rows_that_start_at_a_symbolic_offset(take, name, executor):
+    def fn(x, weight):
+        return F.linear(take(x * 2), weight)
+
+    jitted = sferic.jit(fn, executors=[executor], strict=True, dynamic=True)
+    weight = WEIGHTS[name](torch.randn(128, 256))
+    for length in (6, 7, 40, 2000 if executor == "c" else 100):
+        x = torch.randn(1, length, 256)
+        torch.testing.assert_close(jitted(x, weight), fn(x, weight), atol=1e-3, rtol=1e-4)
+    assert sferic.stats(jitted).hits >= 2
+    assert set(ran_by(jitted, "torch")) <= {"size"}
+
+
 def test_many_tokens_and_float_weights_stay_with_the_library():
     for x, weight in [
         (torch.randn(200, 64), int8_weight.quantize(torch.randn(32, 64))),
