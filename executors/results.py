@@ -1,14 +1,15 @@
-"""Hold an executor's functions to the layouts that eager gives, which the rest of the trace relies on."""
+"""Hold tensors to the layouts that the trace relies on: what enters native code, and what executors give."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from typing import Any
 
 import torch
 
-from sferic.ir import torch_private
+from sferic.ir import memory_private, torch_private
 from sferic.ir.errors import has_plain_message
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
@@ -25,32 +26,69 @@ class KernelIndexError(Exception):
 
 
 def conform(tensor: Any, layout: Layout, source: str) -> torch.Tensor:
-    """The tensor with the layout's strides, copied if need be. Any other difference is an error."""
-    is_tensor = isinstance(tensor, torch.Tensor)
-    if not is_tensor or (tensor.shape, tensor.dtype, tensor.device) != (
-        layout.shape,
-        layout.dtype,
-        layout.device,
-    ):
-        found = Layout.of(tensor) if is_tensor else type(tensor).__name__
+    """The door of native code: a tensor whose memory holds its values where the layout says.
+
+    It is copied if it has other strides or lazy bits, or is one of torch's zero tensors, which have no
+    memory. Any other difference is an error, and so is a storage that has been freed or cut short.
+    """
+    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        found = f"a {tensor.layout} tensor" if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         raise RuntimeError(f"{source} gave {found}, where the trace expects {layout}")
+    if (tensor.shape, tensor.dtype, tensor.device) != (layout.shape, layout.dtype, layout.device):
+        raise RuntimeError(f"{source} gave {Layout.of(tensor)}, where the trace expects {layout}")
     strides = tensor.stride()
-    if strides == layout.strides or all(
-        size == 1 or a == b for size, a, b in zip(layout.shape, strides, layout.strides)
-    ):
-        return tensor
-    result = tensor.new_empty_strided(layout.shape, layout.strides)
+    if tensor.is_meta or _has_memory(tensor, _extent(tensor)) or not tensor.numel():
+        has_strides = strides == layout.strides or all(
+            size == 1 or a == b for size, a, b in zip(layout.shape, strides, layout.strides)
+        )
+        if has_strides and tensor.is_neg() is layout.neg and tensor.is_conj() is layout.conj:
+            return tensor
+    elif not memory_private.is_computed_on_demand(tensor):
+        raise RuntimeError(
+            f"{source} gave {layout} with a storage of {tensor.untyped_storage().nbytes()} bytes, "
+            "which has been freed or is too small for it"
+        )
     distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in layout.strides)
     with torch_private.no_torch_function():
+        result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+        torch_private.set_lazy_bits(result, layout.conj, layout.neg)
         result[distinct] = tensor[distinct]
     return result
 
 
-def restride(x: torch.Tensor, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+# The two quick ways through that door, for launchers. Each leaves whatever is unusual to `conform`.
+
+
+def restride(
+    x: torch.Tensor, shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device | None = None
+) -> torch.Tensor:
     """An operator's result as a kernel expects it. A library may choose other strides than it did before."""
-    if x.stride() == strides and x.shape == shape and x.dtype is dtype:
+    is_alike = x.stride() == strides and x.shape == shape and x.dtype is dtype
+    is_plain = not (x.is_neg() or x.is_conj()) and (device is None or x.device == device)
+    if is_alike and is_plain and _has_memory(x, _extent(x)):
         return x
-    return conform(x, Layout(shape, strides, dtype, x.device), "an operator")
+    return conform(x, Layout(shape, strides, dtype, device or x.device), "an operator")
+
+
+def backed(x: torch.Tensor, extent: int = 0) -> torch.Tensor:
+    """An input, for whose layout the guards vouch. `extent` is its span in bytes, if that is known."""
+    return x if _has_memory(x, extent or _extent(x)) else conform(x, Layout.of(x), "the caller")
+
+
+def _extent(x: torch.Tensor) -> int:
+    """In bytes, from the first element to the end of the last."""
+    if x.is_contiguous():
+        return x.nbytes
+    strides = x.stride()
+    return (1 + sum(map(operator.mul, x.shape, strides)) - sum(strides)) * x.itemsize
+
+
+def _has_memory(x: torch.Tensor, extent: int) -> bool:
+    try:
+        storage = x.untyped_storage()
+        return storage.data_ptr() != 0 and storage.nbytes() - x.storage_offset() * x.itemsize >= extent
+    except RuntimeError:  # a storage without an address
+        return False
 
 
 def describe_work(*bound_symbols: BoundSymbol) -> str:

@@ -1,6 +1,6 @@
 """What the built-in code generators take from Sferic beyond `sferic.ir`, for yours to take too."""
 
-from sferic.executors.results import KernelIndexError, conform, restride
+from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.ir.decompositions.products import open_dequantized_products
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.decompositions.value import compute_dtype, number_as
@@ -12,6 +12,7 @@ from sferic.ir.tree import leaves, map_leaves, signature
 __all__ = [
     "LONG_REDUCTION",
     "KernelIndexError",
+    "backed",
     "composite",
     "compute_dtype",
     "conform",

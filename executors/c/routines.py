@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sferic.executors.c.compiler import Compiler, header
 from sferic.executors.c.steps import Step, words_to_bytes
-from sferic.executors.toolkit import leaves, map_leaves, named_arguments, stride_order
+from sferic.executors.toolkit import backed, leaves, map_leaves, named_arguments, stride_order
 from sferic.ir import BoundSymbol, Layout, TensorProxy
-from sferic.ir.sizes import are_same, hint, is_one, is_static, surely
+from sferic.ir.sizes import are_same, hint, identity, is_one, is_static, surely
 
 aten = torch.ops.aten
 
@@ -147,6 +147,30 @@ def _has_few_rows(a: TensorProxy, b: TensorProxy) -> bool:
     return is_static(a.shape[-2]) and a.shape[-2] <= most
 
 
+class _Traced(NamedTuple):
+    """What a routine relies on in an operand. It reads the other strides from the tensor."""
+
+    dtype: torch.dtype
+    sizes: list[Any]  # an int, or the identity of a symbolic size
+    unit_strides: list[int]  # the dimensions that have one
+
+    @classmethod
+    def of(cls, tensor: TensorProxy) -> _Traced:
+        units = [dim for dim, stride in enumerate(tensor.strides) if is_one(stride)]
+        return cls(tensor.dtype, [*map(identity, tensor.shape)], units)
+
+    def fits(self, x: torch.Tensor, seen: dict[Any, int]) -> bool:
+        """`seen` has the values that the symbolic sizes had in other operands."""
+        return (
+            (x.dtype, x.ndim, x.is_cpu, x.is_neg()) == (self.dtype, len(self.sizes), True, False)
+            and all(x.stride(dim) == 1 for dim in self.unit_strides)
+            and all(
+                n == (size if type(size) is int else seen.setdefault(size, n))
+                for size, n in zip(self.sizes, x.shape)
+            )
+        )
+
+
 class Routine:
     """Takes the operator's own arguments. A trace that runs launches it as a `step`, with no Python."""
 
@@ -163,7 +187,7 @@ class Routine:
         headers = ("product.h", "elements.h", "matmul.h" if is_product else "attention.h")
         self.source = "\n".join([*options, *map(header, headers)])
         self._orders = [stride_order(t.shape, t.strides)[::-1] for t in leaves(bound.output)]
-        self._unit_strides = [[is_one(stride) for stride in t.strides] for t in bound.operands]  # type: ignore[attr-defined]
+        self._traced = [_Traced.of(tensor) for tensor in leaves((bound.args, bound.kwargs), TensorProxy)]
 
     def step(self, bound: BoundSymbol) -> Step:
         arguments = named_arguments(self.operator, bound.args, bound.kwargs)
@@ -172,10 +196,11 @@ class Routine:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves(backed, (args, kwargs), torch.Tensor)
+        sizes: dict[Any, int] = {}
         tensors = leaves((args, kwargs), torch.Tensor)
-        strides = (pair for t, units in zip(tensors, self._unit_strides) for pair in zip(t.stride(), units))
-        if any(is_unit and stride != 1 for stride, is_unit in strides):
-            return self.operator(*args, **kwargs)  # a library has chosen other strides than when traced
+        if not all(traced.fits(tensor, sizes) for traced, tensor in zip(self._traced, tensors)):
+            return self.operator(*args, **kwargs)  # a library has given something else than when traced
         if self.operator is _ATTENTION:
             outlines = [(args[0].shape, args[0].dtype), (args[0].shape[:3], torch.float32)]
         else:

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from sferic.executors.c.steps import Step, as_word, words_to_bytes
+from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.kernels.executor import raise_for_index
-from sferic.executors.toolkit import composite, restride
+from sferic.executors.toolkit import composite
 from sferic.ir import BoundSymbol, Proxy, Symbol, TensorProxy
 from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
 
@@ -137,11 +138,12 @@ class Linker:
 
 
 def _is_only_an_address(bound: BoundSymbol) -> bool:
-    """`as_strided` may reach memory that its operand does not cover."""
+    """`as_strided` may reach memory that its operand does not cover, and an address has no lazy bits."""
     is_torchs = bound.sym.executor is not None and bound.sym.executor.name == "torch"
     if not (is_torchs and bound.is_view) or bound.differentiable:
         return False
-    return all(op.sym.name != "as_strided" for op in bound.operators())
+    is_lazy = any(t.layout.neg or t.layout.conj for t in bound.operands if isinstance(t, TensorProxy))
+    return not is_lazy and all(op.sym.name != "as_strided" for op in bound.operators())
 
 
 class _Launcher:
@@ -151,7 +153,7 @@ class _Launcher:
         self.numbers: dict[Symbolic, str] = {}
         self._names = {tensor: f"in{i}" for i, tensor in enumerate(inputs)}
         self._inputs, self._base = inputs, base
-        self._namespace: dict[str, Any] = {"torch": torch, "empty": torch.empty_strided, "restride": restride}
+        self._namespace: dict[str, Any] = door_names(torch.device("cpu")) | {"empty": torch.empty_strided}
         self._lines: list[str] = []
         self._bases: dict[str, int] = {"0": 0}  # Python expressions, by their positions
         self._floats: set[str] = set()
@@ -160,9 +162,11 @@ class _Launcher:
         self._places: dict[TensorProxy, int] = {}  # in the buffer
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # by size
         self._buffer_size = 0
-        for tensor in (t for t in inputs if not t.storage.is_input and t not in trusted):
-            name, (shape, strides) = self._names[tensor], self._outline(tensor)  # guards vouch for inputs
-            self._lines.append(f"{name} = restride({name}, {shape}, {strides}, {tensor.dtype})")
+        for tensor, name in self._names.items():
+            if tensor not in trusted:
+                self._lines.append(
+                    f"{name} = {through_door(name, tensor, self._spell, tensor.storage.is_input)}"
+                )
 
     def _spell(self, number: Any) -> str:
         number = simplified(number)
@@ -205,7 +209,9 @@ class _Launcher:
         if not isinstance(word, TensorProxy):
             return "0", as_word(word)
         base = self._base(word)
-        shift = simplified((word.layout.offset - base.layout.offset) * word.dtype.itemsize)
+        shift = simplified(
+            word.layout.offset * word.dtype.itemsize - base.layout.offset * base.dtype.itemsize
+        )
         start, place = ("buffer", self._places[base]) if base in self._places else (self._names[base], 0)
         if is_static(shift):
             return f"{start}.data_ptr()", place + shift

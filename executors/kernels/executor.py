@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from sferic.executors.api import FusionExecutor, Region
+from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.kernels.elements import Dataflow
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.refusals import refusal
 from sferic.executors.kernels.scheduler import Limits, schedule
-from sferic.executors.results import KernelIndexError, restride
+from sferic.executors.results import KernelIndexError
 from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.decompositions.products import open_dequantized_products
@@ -201,22 +202,24 @@ def make_launcher(kernel: Kernel, launch: list[str], namespace: dict[str, Any], 
 
     It takes the kernel's inputs and then its numbers, which must all have been spelled by now.
     """
-    names, body = kernel.names, []
-    namespace |= {"torch": torch, "empty": torch.empty_strided, "restride": restride, "fail": raise_for_index}
-    for tensor in kernel.inputs:
-        if not tensor.storage.is_input:  # guards vouch for inputs
-            name, shape, strides = names[tensor], *map(kernel.spell_tuple, (tensor.shape, tensor.strides))
-            body.append(f"{name} = restride({name}, {shape}, {strides}, {tensor.dtype})")
-    namespace |= {"device": kernel.outputs[0].device, "errors": kernel.errors}
+    names, device = kernel.names, kernel.outputs[0].device
+    namespace |= door_names(device) | {"empty": torch.empty_strided, "device": device}
+    namespace |= {"fail": raise_for_index, "errors": kernel.errors}
+    checks = {
+        t: f"{names[t]} = {through_door(names[t], t, kernel.spell, t.storage.is_input)}"
+        for t in kernel.inputs
+    }
+    body = []
     for tensor in kernel.outputs:
         shape, strides = map(kernel.spell_tuple, (tensor.shape, tensor.strides))
         body.append(f"{names[tensor]} = empty({shape}, {strides}, dtype={tensor.dtype}, device=device)")
     body += [*launch, f"return {', '.join(names[tensor] for tensor in kernel.outputs)}"]
     header = f"def run({', '.join([*map(names.__getitem__, kernel.inputs), *kernel.numbers.values()])}):"
-    text = "\n    ".join([header, *body])
-    exec(compile(text, "<sferic launcher>", "exec"), namespace)
+    exec(compile("\n    ".join([header, *checks.values(), *body]), "<sferic launcher>", "exec"), namespace)
     function = namespace["run"]
-    function.source, function.kernel, function.text = source, kernel, text
+    # An export's loader checks the inputs itself.
+    exported = [header, *(line for tensor, line in checks.items() if not tensor.storage.is_input), *body]
+    function.source, function.kernel, function.text = source, kernel, "\n    ".join(exported)
     return function
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from sferic.executors.api import Region
+from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.nvfuser.script import DISABLED_OPTIONS, Script, View
-from sferic.executors.results import restride
-from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, identity, is_static, simplified
 
 
@@ -24,15 +23,21 @@ class Launcher:
         self.numbers: list[Symbolic] = []
         self._script, self._device = script, outputs[0].device
         self._names: dict[Any, str] = {tensor: f"in{i}" for i, tensor in enumerate(tensors)}
-        unguarded = {self._names[x]: x for x in tensors if not x.storage.is_input}
-        body = [f"{name} = {self._restrided(name, x)}" for name, x in unguarded.items()]
-        body.append(f"inputs = [{', '.join(map(self._input, script.inputs))}]")
+        checks = {
+            x: f"{name} = {through_door(name, x, self._size, x.storage.is_input)}"
+            for x, name in [*self._names.items()]
+        }
+        body = [f"inputs = [{', '.join(map(self._input, script.inputs))}]"]
         body.append(
             f"results = {'unshared(execute(inputs), inputs)' if script.may_alias else 'execute(inputs)'}"
         )
-        results = (f"{self._restrided(f'results[{i}]', output)}," for i, output in enumerate(outputs))
+        results = (f"{through_door(f'results[{i}]', x, self._size, False)}," for i, x in enumerate(outputs))
         body.append(f"return {' '.join(results)}")
-        self._text = "\n    ".join([f"def run({', '.join(self._names.values())}):", *body])
+        header = f"def run({', '.join(self._names.values())}):"
+        self._text = "\n    ".join([header, *checks.values(), *body])
+        # An export's loader checks the inputs itself.
+        unguarded = [line for x, line in checks.items() if not x.storage.is_input]
+        self._exported_text = "\n    ".join([header, *unguarded, *body])
 
     def _size(self, size: Size) -> str:
         if is_static(size):
@@ -45,9 +50,6 @@ class Launcher:
     def _sizes(self, sizes: Iterable[Size]) -> str:
         return f"({''.join(f'{self._size(size)}, ' for size in sizes)})"
 
-    def _restrided(self, name: str, tensor: TensorProxy) -> str:
-        return f"restride({name}, {self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {tensor.dtype})"
-
     def _input(self, x: View | Symbolic) -> str:
         if not isinstance(x, View):
             return self._size(x)
@@ -59,12 +61,7 @@ class Launcher:
 
     def around(self, execute: Callable[..., Any]) -> Callable[..., Any]:
         """The function. Its `source` is a program that reproduces the fusion."""
-        namespace: dict[str, Any] = {
-            "torch": torch,
-            "execute": execute,
-            "restride": restride,
-            "unshared": unshared,
-        }
+        namespace = door_names(self._device) | {"execute": execute, "unshared": unshared}
         exec(compile(self._text, "<sferic launcher>", "exec"), namespace)
         run = namespace["run"]
         run.source, run.exported = self._script.standalone(self._device), self.exported
@@ -79,7 +76,7 @@ class Launcher:
             f"{self._script.definition}\n\n"
             "with FusionDefinition() as fd:\n    define(fd)\n"
             f"execute = functools.partial(fd.execute, {options})\n\n\n"
-            f"{inspect.getsource(unshared)}\n\n{self._text}\n"
+            f"{inspect.getsource(unshared)}\n\n{self._exported_text}\n"
         )
 
 

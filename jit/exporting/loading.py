@@ -16,12 +16,13 @@ import torch
 
 from sferic.executors.c.compiler import find_compiler
 from sferic.executors.kernels.cache import cache_folder
-from sferic.executors.results import restride
+from sferic.executors.results import backed, conform, restride
 from sferic.exporting import arguments, folder, runtime
 from sferic.exporting.folder import ExportError
 from sferic.exporting.runtime import Mismatch
 from sferic.exporting.weights import dtype_named, load_weights
 from sferic.ir import randomness, torch_private
+from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 
 _MOST_REASONS = 3
@@ -126,6 +127,7 @@ class Exported:
         self._name, self._parameters = manifest["name"], manifest["parameters"]
         self._default_dtype = dtype_named(manifest["default_dtype"])
         self._plain, self._fused = plain, fused
+        self._layouts = {name: Layout.of(weight) for name, weight in weights.items()}
 
     def __repr__(self) -> str:
         return f"<export of {self._name}({', '.join(self._plain[0].arguments)})>"
@@ -137,6 +139,7 @@ class Exported:
                 f"{self._name} was exported under the default dtype {self._default_dtype}, "
                 f"and torch's is now {torch.get_default_dtype()}"
             )
+        self._check_weights()
         for example in self._fused:
             with contextlib.suppress(Mismatch):  # torch covers all that the kernels do, and perhaps more
                 return example.run(example.accept(named))
@@ -150,6 +153,13 @@ class Exported:
             except Mismatch as mismatch:
                 (unfit if tensors is None else abandoned).append(mismatch)
         raise self._error(abandoned or unfit)  # an example that took the arguments says best what is wrong
+
+    def _check_weights(self) -> None:
+        """They are the user's to change, and the programs rely on their layouts."""
+        for name, layout in self._layouts.items():
+            weight = self.weights[name]
+            if (fitting := conform(weight, layout, f"the weight {name!r}")) is not weight:
+                weight.data = fitting
 
     def _error(self, mismatches: list[Mismatch]) -> Exception:
         errors = {mismatch.error for mismatch in mismatches}
@@ -205,6 +215,7 @@ class _Example:
         strides = arguments.strides_for(tensor.shape, spec["order"])
         if self._spec["reads_offsets"] and (tensor.storage_offset() or tensor.stride() != strides):
             raise Mismatch(f"{place} must have strides {strides} and no storage offset, which the call reads")
+        tensor = backed(tensor)
         if not (tensor.is_conj() or tensor.is_neg()):
             if tensor.stride() == strides:
                 return tensor

@@ -85,9 +85,9 @@ def test_rows_that_start_at_a_symbolic_offset(take, name, executor):
     def fn(x, weight):
         return F.linear(take(x * 2), weight)
 
-    jitted = sferic.jit(fn, executors=[executor], strict=True, dynamic=True)
+    jitted = sferic.jit(fn, executors=[executor], strict=True)
     weight = WEIGHTS[name](torch.randn(128, 256))
-    for length in (6, 7, 40, 2000 if executor == "c" else 100):
+    for length in (6, 7, 9, 40, 2000 if executor == "c" else 100):
         x = torch.randn(1, length, 256)
         torch.testing.assert_close(jitted(x, weight), fn(x, weight), atol=1e-3, rtol=1e-4)
     assert sferic.stats(jitted).hits >= 2
