@@ -18,6 +18,9 @@ from pathlib import Path
 
 import torch
 
+from sferic.executors.c import sanitizer
+from sferic.executors.kernels.cache import mark_as_used
+
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-pipe"),
     # No flag here changes a value: these only drop errno and floating-point traps, and define overflow.
@@ -52,6 +55,7 @@ class Compiler:
         """`text` has a prelude of its own, as in an export."""
         key = hashlib.sha256(repr((text, self.command, self.identity)).encode()).hexdigest()[:32]
         path = folder / f"{key}.so"
+        mark_as_used(path)
         try:
             if not _is_intact(path):
                 self._build(text, path)
@@ -87,9 +91,10 @@ def _is_intact(path: Path) -> bool:
 
 
 def _run(command: list[str], text: str = "") -> str:
+    env = os.environ | {"LD_PRELOAD": ""} if sanitizer.is_on() else None  # the compiler is not under test
     try:
         done = subprocess.run(
-            command, input=text, capture_output=True, text=True, errors="replace", check=False
+            command, input=text, capture_output=True, text=True, errors="replace", env=env, check=False
         )
     except OSError as error:
         raise CompilerError(f"the C compiler {command[0]} could not be started: {error}") from error
@@ -101,7 +106,12 @@ def _run(command: list[str], text: str = "") -> str:
 
 
 def find_compiler() -> Compiler:
-    return _find_compiler(os.environ.get("CC", ""), os.environ.get("PATH"))
+    compiler = _find_compiler(os.environ.get("CC", ""), os.environ.get("PATH"))
+    if not sanitizer.is_on():
+        return compiler
+    if not sanitizer.has_runtime():
+        raise CompilerError("SFERIC_SANITIZE is set, but LD_PRELOAD does not name libasan and libubsan")
+    return dataclasses.replace(compiler, command=(*compiler.command, *sanitizer.FLAGS))
 
 
 @functools.cache
