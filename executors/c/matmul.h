@@ -153,7 +153,7 @@ SCALAR NOT_INLINE void pack(float *to, i64 pitch, const element *from, i64 down,
 }
 
 /* Twelve sums need fifteen of x86's sixteen vector registers, and compilers spill unless told the order. */
-#if defined(__x86_64__) && defined(__FMA__)
+#if defined(__x86_64__) && defined(__FMA__) && !defined(__SANITIZE_ADDRESS__)
 #define LOAD_STEP(k) \
     __asm__ volatile("vmovaps %2, %0; vmovaps %3, %1" : "=v"(low), "=v"(high) : "m"(panel[2 * (k)]), "m"(panel[2 * (k) + 1]))
 #define MULTIPLY(sum, x)                                                                       \

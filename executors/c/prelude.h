@@ -37,7 +37,7 @@ static volatile i64 unknown_zero __attribute__((unused));
 #define FETCH(address) __builtin_prefetch(address, 0, 2)
 
 /* Copies whole cache lines to memory, without reading them first. Other threads see them after END_STREAMS. */
-#if defined(__AVX__)
+#if defined(__AVX__) && !defined(__SANITIZE_ADDRESS__) /* which does not see what assembly touches */
 INLINE void stream(void *to, const void *from, i64 bytes) {
     typedef float part __attribute__((vector_size(32), aligned(1), may_alias));
     if ((u64)to % 64) return (void)__builtin_memcpy(to, from, bytes);

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from sferic.executors.c import fences
 from sferic.executors.c.steps import Step, as_word, words_to_bytes
 from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.kernels.executor import raise_for_index
@@ -190,6 +191,15 @@ class _Launcher:
             else:
                 self._places[tensor] = self._buffer_size
                 self._buffer_size += size
+            self._fence(tensor, is_alive=True)
+        self._append(step)
+
+    def _fence(self, tensor: TensorProxy, is_alive: bool) -> None:
+        if tensor in self._places:
+            for step in fences.fence(tensor, _size_in_buffer(tensor), is_alive):  # type: ignore[arg-type]
+                self._append(step)
+
+    def _append(self, step: Step) -> None:
         address = ctypes.cast(step.native, ctypes.c_void_p).value
         self._table += [address, len(step.words)]  # type: ignore[list-item]
         for expression, constant in map(self._word, step.words):
@@ -198,6 +208,7 @@ class _Launcher:
 
     def free(self, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
+            self._fence(tensor, is_alive=False)
             if tensor in self._places:
                 self._free[_size_in_buffer(tensor)].append(self._places[tensor])  # type: ignore[index]
 
@@ -237,7 +248,7 @@ class _Launcher:
 
 def _size_in_buffer(tensor: TensorProxy) -> int | None:
     nbytes = simplified(tensor.layout.span * tensor.dtype.itemsize) if not is_zero(tensor.numel()) else 1
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT if is_static(nbytes) else None
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT + fences.gap() if is_static(nbytes) else None
 
 
 def _fail(errors: list[Any], code: int) -> None:
