@@ -1,7 +1,8 @@
 /* Launch many kernels with one call from Python.
  *
  * For each, `table` has the address of its `step`, its number of arguments, and for each argument a position
- * in `bases` and a constant to add. A zero ends it. The result is 0, or a kernel's error with its place. */
+ * in `bases` and a constant to add. A zero ends it. The result is 0, or a kernel's error with its place,
+ * or the -1 of a kernel that is out of memory. */
 
 typedef int Step(const i64 *arguments, int threads);
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from sferic.executors.c.arrays import Arrays
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import ByBands, ByColumns, ByRows, summed
 from sferic.executors.c.products import ByTiles, InRegisters, fits_registers, library
@@ -20,15 +21,16 @@ _WORK_PER_THREAD = 3 * 2**15  # cheap statements; fewer are not worth waking a t
 def emit(kernel: Kernel) -> str:
     """The source of `int kernel(tensors..., numbers..., int threads)`.
 
-    It gives 0 or an error's number. `step` is the same, with its arguments in an array of words.
+    It gives 0, an error's number, or -1 if it is out of memory. `step` is the same, with its arguments in an
+    array of words.
     """
-    body = Lines(depth=1)
+    body, room = Lines(depth=1), Arrays(kernel.spell)
     body.add("int error = 0;", *["i64 zero = unknown_zero;"] * bool(kernel.errors))
     for nest in kernel.nests:
-        _emitter_for(kernel, nest)(kernel, nest, body).emit()
+        _emitter_for(kernel, nest)(kernel, nest, body, room).emit()
     is_interleaved = "INTERLEAVE(" in str(body)
     body.add(*["END_INTERLEAVING;"] * is_interleaved, *["END_STREAMS;"] * (" stream(" in str(body)))
-    body.add("return error;")
+    body.add(*room.freeing(), "return error;")
     work = sum(map(_work, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
     threads = (
         min(1024, max(1, work // _WORK_PER_THREAD))
@@ -63,9 +65,9 @@ def emit(kernel: Kernel) -> str:
         "", f"int step(const i64 *words, int threads) {{ return kernel({', '.join(words)}, threads); }}"
     )
     opening = f"NOT_INLINE int compute({_declare(pointers | shared | numbers)}i64 part, i64 parts) {{\n"
-    opening += "    INTERLEAVING;\n" * is_interleaved
+    opening += "".join(f"    {line}\n" for line in (*room.allocating(), *["INTERLEAVING;"] * is_interleaved))
     before = library(kernel.nests[0]) if kernel.product else ""
-    return Source.joined([before, opening, str(body), str(lines)], "")
+    return Source.joined([before, room.library(), opening, str(body), str(lines)], "")
 
 
 def _declare(parameters: dict[str, str]) -> str:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
 from sferic.executors.c import expressions, routines
+from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.runs import Linker
@@ -21,6 +20,7 @@ from sferic.executors.c.steps import Step
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor, exported_launcher, make_launcher
 from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.kernels.scheduler import Limits
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
@@ -80,7 +80,9 @@ class CExecutor(KernelExecutor):
         kinds += [ctypes.c_double if number.is_float else ctypes.c_int64 for number in kernel.numbers]
         numbers = "".join(f"{name}, " for name in kernel.numbers.values())
         launch = [
-            f"if error := native({pointers}{numbers}threads()): fail(errors[min(error, len(errors)) - 1])"
+            f"if error := native({pointers}{numbers}threads()):",
+            f"    if error < 0: raise MemoryError({NO_MEMORY!r})",
+            "    fail(errors[min(error, len(errors)) - 1])",
         ]
         launcher = make_launcher(kernel, launch, {"threads": torch.get_num_threads}, source)
         launcher.parameters, launcher.errors = kinds, kernel.errors
@@ -107,10 +109,8 @@ class CExecutor(KernelExecutor):
             sources = list(dict.fromkeys(launcher.source for launcher in launchers))
             may_link = len(launchers) > 1 or isinstance(launchers[0], routines.Routine)
             sources = sorted([*sources, *[header("driver.h")] * may_link], key=len, reverse=True)
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                libraries = dict(
-                    zip(sources, pool.map(lambda source: compiler.load(source, folder), sources))
-                )
+            builds = in_parallel(lambda source: compiler.load(source, folder), sources)
+            libraries = {source: build.result() for source, build in zip(sources, builds)}
         except CompilerError as error:
             reason = str(error) if compiler is None else _first_failures.setdefault(compiler, str(error))
             raise ExecutorUnavailableError(self, reason) from error

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from sferic.executors.c import expressions
+from sferic.executors.c.arrays import Arrays
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
 from sferic.executors.c.streaming import CACHE_LINE, is_streamed
@@ -32,8 +33,8 @@ _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in doub
 
 
 class NestEmitter:
-    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines) -> None:
-        self.nest, self.lines, self.spell = nest, lines, kernel.spell
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines, room: Arrays) -> None:
+        self.nest, self.lines, self.room, self.spell = nest, lines, room, kernel.spell
         self._kernel, self._tensors, self._errors = kernel, kernel.names, kernel.errors
         self._chunk_of: dict[Store, str] = {}  # the buffers of the open chunk's streamed stores
         self._numbers: dict[Expr, int] = {}
@@ -174,8 +175,10 @@ class NestEmitter:
             is_long_sum = is_float_sum and not can_rely_on(loop.length, "<=", longest_float_sum)
             partial = self.variable(reduction, "partial")
             start = literal(identity(combine, dtype), dtype)
+            kind = "double" if is_long_sum else TYPES[dtype][0]
             self.lines.add(
-                f"{'double' if is_long_sum else TYPES[dtype][0]} {partial}[{lanes}];",
+                # A few vectors are meant for registers.
+                f"{kind} {partial}[{lanes}];" if lanes <= _LANES else self.room.declare(kind, partial, lanes),
                 f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {start};",
             )
 
@@ -213,8 +216,7 @@ class ByRows(NestEmitter):
 
     def _loop(self, loop: Loop) -> None:
         for kept in loop.keeps:
-            room = self.spell(loop.length if is_static(loop.length) else loop.length + 1)  # never none
-            self.lines.add(f"{TYPES[kept.dtype][0]} {self.variable(kept, 'row')}[{room}];")
+            self.lines.add(self.room.declare(TYPES[kept.dtype][0], self.variable(kept, "row"), loop.length))
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
         if not loop.reductions and not self.is_worth_chunking(loop.body, fast, ahead):
@@ -261,8 +263,8 @@ class ByBands(ByRows):
         with self.block(f"for (i64 band; (band = draw({queue})) < {bands};)"):
             for tensor in sums:
                 part = f"{self._tensors[tensor]}_part"
-                self.lines.add(f"float {part}[{self.spell(tensor.numel())}];")
-                self.lines.add(f"__builtin_memset({part}, 0, sizeof {part});")
+                self.lines.add(self.room.declare("float", part, tensor.numel()))
+                self.lines.add(f"__builtin_memset({part}, 0, {self.spell(tensor.numel())} * sizeof(float));")
             with self.block(
                 f"for (i64 row = {rows} * band / {bands}; row < {rows} * (band + 1) / {bands}; row++)"
             ):
@@ -314,7 +316,7 @@ class ByColumns(NestEmitter):
     def _hold_for_each_lane(self, exprs: Sequence[Any]) -> None:
         for expr in exprs:
             if isinstance(expr, Expr) and expr.op != "const":
-                self.lines.add(f"{TYPES[expr.dtype][0]} {self.variable(expr)}[{self._width}];")
+                self.lines.add(self.room.declare(TYPES[expr.dtype][0], self.variable(expr), self._width))
                 self.arrays.add(expr)
 
     def _straight(self, statements: list[Expr | Store]) -> None:

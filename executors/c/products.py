@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from sferic.executors.c.arrays import Arrays
 from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import is_rounding
 from sferic.executors.c.nests import ByRows
@@ -39,8 +40,8 @@ _OPERATORS = {
 
 
 class _ProductEmitter(ByRows):
-    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines) -> None:
-        super().__init__(kernel, nest, lines)
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines, room: Arrays) -> None:
+        super().__init__(kernel, nest, lines, room)
         assert kernel.product is not None
         self.product = product = kernel.product
         self.x = f"{self._tensors[product.x]} + {self.spell(product.offset)}"
@@ -61,7 +62,7 @@ class _ProductEmitter(ByRows):
 class ByTiles(_ProductEmitter):
     def emit(self) -> None:
         columns, length = self.product.columns, self.product.length
-        self.lines.add(f"float weights[{_TILE_ROWS} * {length}] __attribute__((aligned(64)));")
+        self.lines.add(self.room.declare("float", "weights", _TILE_ROWS * length))
         with self.tasks([Var(-(-columns // _TILE_ROWS), "tile")]):
             with self.block(f"for (i64 row = 0; row < {_TILE_ROWS}; row++)"):
                 self.select_row(f"{_TILE_ROWS} * tile + row")
@@ -167,9 +168,8 @@ class InRegisters(_ProductEmitter):
             for loop in self.nest.loops:
                 self._vector_loop(loop)
             with self._unrolled("m", "ROWS"), self._unrolled("row", "TILE"):
-                self.lines.add(
-                    f"if (top + row < {columns}) out0[{columns} * (m0 + m) + top + row] = total(sums[m][row]);"
-                )
+                element = f"out0[{columns} * (m0 + m) + top + row]"
+                self.lines.add(f"if (top + row < {columns}) {element} = total(sums[m][row]);")
 
     def _vector_loop(self, loop: Loop) -> None:
         *slow, fast = loop.variables

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from sferic.executors.c import fences
+from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.steps import Step, as_word, words_to_bytes
 from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.kernels.executor import raise_for_index
@@ -252,5 +253,7 @@ def _size_in_buffer(tensor: TensorProxy) -> int | None:
 
 
 def _fail(errors: list[Any], code: int) -> None:
+    if code < 0:
+        raise MemoryError(NO_MEMORY)
     own = errors[code >> 8]
     raise_for_index(own[min(code & 255, len(own)) - 1])

@@ -13,7 +13,7 @@ from sferic.executors.kernels.index import Var
 from sferic.ir.sizes import can_rely_on, hint, is_one, is_zero
 
 _BAND, _COLUMNS_AHEAD = 16, 48
-_MOST_BYTES = 2**18  # of the bands, which live on a thread's stack
+_MOST_BYTES = 2**18  # of the bands, which must stay in the cache
 _FEWEST_ELEMENTS, _SHORTEST_ROW = 2**16, 32
 
 
@@ -58,9 +58,9 @@ class ByTransposedRows(ByRows):
             )
             for load, band in self._bands.items():
                 assert load.index is not None
-                tensor, pitch = self._tensors[load.detail], self.spell(self._column.extent + _BAND)
+                tensor, pitch = self._tensors[load.detail], self._column.extent + _BAND
                 ahead = self.address(load.index.shifted(_COLUMNS_AHEAD * load.index.stride(self._column)))
-                self.lines.add(f"{TYPES[load.dtype][1]} {band}[{_BAND}][{pitch}];")
+                self.lines.add(self.room.declare(TYPES[load.dtype][1], band, _BAND, pitch))
                 with self.counting([self._column]):
                     self.lines.add(f"{{ i64 {row.name} = bottom - 1; FETCH({tensor} + {ahead}); }}")
                     self.lines.add(f"{each_row} {band}{self._place} = {tensor}[{self.address(load.index)}];")

@@ -131,7 +131,7 @@ class _Placer:
         self._placed.update(dict.fromkeys(loop.reductions))
 
     def _has_room(self, loop: Loop) -> bool:
-        """Kept rows live on a thread's stack, or in a GPU's registers."""
+        """Kept rows must fit in a core's cache, or in a GPU's registers."""
         longest = self._longest_kept_row
         kept = sum(len(e.keeps) * (e.length if is_static(e.length) else longest) for e in self._nest.loops)
         return kept < _MOST_KEPT_ROWS * longest and can_rely_on(loop.length, "<=", longest)

@@ -63,7 +63,7 @@ class Launcher:
         """The function. Its `source` is a program that reproduces the fusion."""
         namespace = door_names(self._device) | {"execute": execute, "unshared": unshared}
         exec(compile(self._text, "<sferic launcher>", "exec"), namespace)
-        run = namespace["run"]
+        run: Any = namespace["run"]
         run.source, run.exported = self._script.standalone(self._device), self.exported
         return run
 

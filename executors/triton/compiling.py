@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -12,6 +10,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.triton import library
 from sferic.executors.triton.function import CONSTANTS, Blocks, Function, Variant, language_lock
 
@@ -47,11 +46,10 @@ def _compile(request: Request) -> Any:
     return triton.compile(source, target=target, options=options)
 
 
-def compile_all(requests: Iterable[Request]) -> list[Any]:
+def compile_all(requests: Sequence[Request]) -> list[Any]:
     """On all cores: the compiler's passes and the assembler run outside Python."""
     with language_lock:
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            attempts = [(request, pool.submit(_compile, request)) for request in requests]
+        attempts = zip(requests, in_parallel(_compile, requests, most_threads=8))
         # The parser of some releases of Python fails now and then if two threads use it at once.
         return [_compile(request) if done.exception() else done.result() for request, done in attempts]
 

@@ -8,7 +8,6 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import torch
 
 from sferic.executors.c.compiler import find_compiler
 from sferic.executors.kernels.cache import cache_folder
+from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.results import backed, conform, restride
 from sferic.exporting import arguments, folder, runtime
 from sferic.exporting.folder import ExportError
@@ -98,8 +98,8 @@ def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None
         return load_python(f"{name}.py")["run"]
 
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return types.SimpleNamespace(**dict(zip(names, pool.map(build, names))))
+        builds = zip(names, in_parallel(build, names))
+        return types.SimpleNamespace(**{name: outcome.result() for name, outcome in builds})
     except Exception as error:
         warnings.warn(
             f"Sferic cannot build the kernels of {root}: {error}. Torch runs the export, without fusion.",

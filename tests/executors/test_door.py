@@ -171,7 +171,7 @@ def test_conform_gives_the_lazy_bits_of_the_layout(given, wanted):
 
 
 def test_conform_refuses_a_sparse_tensor():
-    with pytest.raises(RuntimeError, match="a test gave a torch.sparse_coo tensor"):
+    with pytest.raises(RuntimeError, match=r"a test gave a torch\.sparse_coo tensor"):
         conform(torch.eye(2).to_sparse(), Layout.of(torch.eye(2)), "a test")
 
 
