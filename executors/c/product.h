@@ -106,6 +106,7 @@ INLINE void multiply_rows(int rows, const float *x, const float *tile, i64 lengt
 /* out[m][n] = x[m] . tile[n], for the first `valid` rows of the tile */
 INLINE void multiply_tile(i64 rows, const float *x, const float *tile, i64 length, float *out, i64 out_stride,
                           i64 valid, const void *ahead, i64 ahead_bytes) {
+    if (!rows) return;
     i64 passes = (rows + 2) / 3, share = ahead_bytes / passes, step = share * VECTOR_LANES / length + 1, m = 0;
     for (; m + 3 <= rows; m += 3)
         multiply_rows(3, x + m * length, tile, length, out + m * out_stride, out_stride, valid,

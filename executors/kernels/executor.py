@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,14 @@ class _Step:
     numbers: list[Symbolic]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Plan:
+    """The steps for any region that has this key. It lives as long as a trace has one of their functions."""
+
+    key: Any
+    steps: list[_Step]
+
+
 class KernelExecutor(FusionExecutor):
     """A subclass says which prims it can print, and turns a Kernel into a function."""
 
@@ -54,7 +63,8 @@ class KernelExecutor(FusionExecutor):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._plans: dict[Any, list[_Step]] = {}
+        # By the hashes of their keys, since a key with a symbolic size holds on to a whole compilation.
+        self._plans: weakref.WeakValueDictionary[int, _Plan] = weakref.WeakValueDictionary()
 
     def accepts(self, tensor: TensorProxy) -> bool:
         raise NotImplementedError
@@ -83,6 +93,9 @@ class KernelExecutor(FusionExecutor):
             for part in parts
         )
 
+    def rounds_alike(self, bound: BoundSymbol) -> bool:
+        return True
+
     def _can_multiply(self, x: TensorProxy, weight: TensorProxy) -> bool:
         return all(map(is_static, weight.shape)) and can_rely_on(x.shape[0], "<=", self.most_product_rows)
 
@@ -100,21 +113,19 @@ class KernelExecutor(FusionExecutor):
             tuple((prim.sym, signature(prim.args, describe)) for prim in all_prims),
             tuple(number[output] for output in region.outputs),
         )
-        if key not in self._plans:
-            kernels = schedule(Dataflow(all_prims), leaves(region.outputs), self.limits)
-            self._plans[key] = [
-                _Step(
-                    self.build(k), [number[t] for t in k.inputs], [number[t] for t in k.outputs], [*k.numbers]
-                )
-                for k in kernels
-            ]
-            for kernel, step in zip(kernels, self._plans[key]):
-                vars(step.function)["made"] = [
-                    p.output for p in behind(all_prims, kernel.inputs, kernel.outputs)
-                ]
+        plan = self._plans.get(hash(key))
+        if plan is None or plan.key != key:
+            plan = _Plan(key, [])
+            for kernel in schedule(Dataflow(all_prims), leaves(region.outputs), self.limits):
+                function = self.build(kernel)
+                made = [prim.output for prim in behind(all_prims, kernel.inputs, kernel.outputs)]
+                vars(function).update(made=made, plan=plan)
+                inputs, outputs = ([number[t] for t in each] for each in (kernel.inputs, kernel.outputs))
+                plan.steps.append(_Step(function, inputs, outputs, [*kernel.numbers]))
+            self._plans[hash(key)] = plan
         return [
             self._bind(step, [tensors[i] for i in step.inputs], [tensors[i] for i in step.outputs], region)
-            for step in self._plans[key]
+            for step in plan.steps
         ]
 
     def _bind(self, step: _Step, inputs: list[Any], outputs: list[Any], region: Region) -> BoundSymbol:
