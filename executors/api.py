@@ -249,6 +249,13 @@ class FusionExecutor(Executor):
         """
         raise NotImplementedError(f"{type(self).__name__} must define fuse")
 
+    def rounds_alike(self, bound: BoundSymbol) -> bool:
+        """Whether an operation that sums nothing gives the same bits in any region.
+
+        If not, it is a region of its own wherever backward computes its result again and compares it.
+        """
+        return False
+
     def why_not(self, bound: BoundSymbol) -> str | None:
         refused = [op for op in bound.operators() if not op.is_view and not self.can_fuse(op)]
         return f"its can_fuse declined `{refused[0].sym.name}`" if refused else None

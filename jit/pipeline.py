@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from sferic.executors.api import Executor, ExecutorUnavailableError
+from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor
 from sferic.executors.claiming import claim
 from sferic.ir import jagged_private, prims
-from sferic.ir.autograd.partition import Policy, partition
+from sferic.ir.autograd.partition import Partition, Policy, partition
+from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
 from sferic.ir.autograd.segments import Backward, Link
 from sferic.ir.distributed.agreement import Agreement
 from sferic.ir.distributed.waits import has_waits, sink_waits
@@ -112,11 +113,13 @@ def _compile_for_training(
     with stage("choosing what to save"):
         split = partition(flat, backward, outputs, traced.durable, policy)
 
-    backwards = [[trace, *_lower(trace, options)] for trace in split.backwards]
+    forwards, *backwards = _alike_in_both_passes(split, options)
+    backwards = [[*stages, *_lower(stages[-1], options)] for stages in backwards]
     views = [prims.bind_view(base, view) for view, base in backward.views.items()]
     ending = [*views, RETURN.bind(flat.output)]
     variables = _variables_to_keep(backwards, ending, [*tracked, *links]) if traced.solver else []
-    forward = _also_returning(split.forward, variables)
+    forwards = [_also_returning(trace, variables) for trace in forwards]
+    forward = forwards[-1]
     backwards = [[dataclasses.replace(t, args=(*t.args, *variables)) for t in stages] for stages in backwards]
     values = [*traced.loaded, *outputs, *forward.output[len(outputs) :], *links]
     # An output's proxy comes again where what it held before a write is saved, and the first place counts.
@@ -147,8 +150,29 @@ def _compile_for_training(
         variables,
     )
     return Compiled(
-        [*traces, forward, *_checked(_lower(forward, options), traced)], plan, options.cuda_graphs
+        [*traces, *forwards, *_checked(_lower(forward, options), traced)], plan, options.cuda_graphs
     )
+
+
+def _alike_in_both_passes(split: Partition, options: Options) -> list[list[Trace]]:
+    """The stages so far of the forward trace, and of each backward one."""
+    traces = [split.forward, *split.backwards]
+    if not split.compared:
+        return [[trace] for trace in traces]
+    fusers = [e for e in options.executors if isinstance(e, FusionExecutor)]
+
+    def is_context_free(op: BoundSymbol) -> bool:
+        return not depends_on_order(op) and all(e.rounds_alike(op) for e in fusers if e.can_fuse(op))
+
+    def claim_alone(trace: Trace) -> Trace:
+        return _claim_with_available(trace, options.executors, options.verify)
+
+    alike = with_same_bits(
+        split.forward, split.backwards, split.compared, options.is_replaced, is_context_free, claim_alone
+    )
+    return [
+        [old] if old.bound_symbols == new.bound_symbols else [old, new] for old, new in zip(traces, alike)
+    ]
 
 
 def _variables_to_keep(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.kernels.executor import KernelExecutor, make_launcher
+from sferic.executors.kernels.executor import KernelExecutor, make_launcher, prims_of
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.kernels.text import Source
@@ -66,6 +66,10 @@ class TritonExecutor(KernelExecutor):
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:
             return can_rely_on(prim.output.shape[0], "<=", 16)  # without tensor cores
         return prim.sym.fn is not prims.prod and prim.output.dtype not in FROM_BYTES
+
+    def rounds_alike(self, bound: BoundSymbol) -> bool:
+        """These two have quick forms, in a kernel that writes only half types."""
+        return not any(prim.sym.fn in (prims.exp, prims.div) for prim in prims_of(bound))
 
     def gpu_of(self, kernel: Kernel) -> int | None:
         """The index of the GPU that runs a kernel, or None for the interpreter."""

@@ -40,6 +40,7 @@ class ForwardGraph:
         self.position = {op: position for position, op in enumerate(operators)}
         self.returned = {p.storage for p in outputs if isinstance(p, TensorProxy)}
         self.hidden: set[Proxy] = set()  # values that the forward trace cannot hand out
+        self.unrepeatable: set[Proxy] = set()  # values that must not be computed again
         self.readers: dict[Proxy, list[BoundSymbol]] = collections.defaultdict(list)
         self._last_write: dict[Storage, float] = {
             t.storage: self.position[op] for op in operators for t in op.writes
@@ -66,7 +67,7 @@ class ForwardGraph:
         return self._bases.get(proxy, proxy)
 
     def can_repeat(self, op: BoundSymbol) -> bool:
-        if op.writes or op.effects & (Effect.OPAQUE | Effect.EXITS):
+        if op.writes or op.effects & (Effect.OPAQUE | Effect.EXITS) or self.unrepeatable & {*op.results}:
             return False
         tensors: list[Any] = [*op.operands, *op.results]
         if not all(isinstance(t, TensorProxy) for t in tensors) or leaves(op.kwargs, torch.Generator):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
-from sferic.ir.autograd import min_cut, random_ops
+from sferic.ir.autograd import min_cut, random_ops, repetition
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
 from sferic.ir.autograd.segments import Backward, Link, Segment
@@ -45,6 +45,7 @@ class Partition:
     saved: list[
         list[Proxy]
     ]  # for each backward trace; inputs among them are not returned by the forward trace
+    compared: set[Proxy]  # forward values that backward computes again, and whose last bit matters there
 
     def peak_memory(self) -> int:
         forward = self.forward.derive(live_bound_symbols(self.forward.bound_symbols), self.forward.origin)
@@ -59,24 +60,37 @@ def partition(
     operators = [op for bound in body for op in bound.operators()]
     writes = {tensor.storage for segment in segments for bound in segment for tensor in bound.writes}
     graph = min_cut.ForwardGraph(operators, with_inner(given.args), durable, writes)
-    graph.hidden = {
-        p for call in body if policy.is_replaced(call) for p in made_inside(call) - set(call.results)
-    }
+    replaced = list(filter(policy.is_replaced, body))
+    graph.hidden = {p for call in replaced for p in made_inside(call) - set(call.results)}
+    # Backward could not give these the same bits again.
+    unique = {p for op in (*replaced, *filter(repetition.is_unordered, operators)) for p in op.results}
     tangents = set(with_inner(tangent for s in backward.segments for tangent in s.tangents))
     own = tangents | {p for segment in segments for bound in segment for p in bound.results}
     used = dict.fromkeys(p for segment in segments for bound in _live(segment) for p in bound.operands)
     needed = [p for p in used if p not in own]
 
     def split(saved: set[Proxy]) -> Partition:
-        builder = _BackwardBuilder(trace, graph, segments, tangents)
-        builder.save(saved, policy)
-        backwards = [builder.build(bounds, s, trace) for bounds, s in zip(segments, backward.segments)]
-        return _assemble(trace, forward, backwards, builder)
+        builder = _BackwardBuilder(trace, graph, segments, tangents, saved)
+        if policy.quantization:
+            # A rounded element would no longer equal, say, the maximum of its row.
+            matched = repetition.reaching(repetition.matches_elements, saved, build(builder), tangents)
+            builder = _BackwardBuilder(trace, graph, segments, tangents, saved)
+            builder.quantize(saved - matched, policy.quantization)
+        return _assemble(trace, forward, build(builder), builder)
 
-    saved = min_cut.choose_saved(graph, needed, policy.budget)
-    if policy.agreement is not None:
-        saved = policy.agreement.choose(graph, needed, saved, lambda other: split(other).peak_memory())
-    return split(saved)
+    def build(builder: _BackwardBuilder) -> list[Trace]:
+        return [builder.build(bounds, s, trace) for bounds, s in zip(segments, backward.segments)]
+
+    while True:
+        saved = min_cut.choose_saved(graph, needed, policy.budget)
+        result = split(saved)
+        bases = {graph.base(p) for p in unique} & result.compared
+        if bases <= graph.unrepeatable:
+            break
+        graph.unrepeatable |= bases
+    if policy.agreement is None:
+        return result
+    return split(policy.agreement.choose(graph, needed, saved, lambda other: split(other).peak_memory()))
 
 
 def _assemble(
@@ -93,9 +107,9 @@ def _assemble(
     mode = _MODE._replace(inference=bool(trace.mode and trace.mode.inference))
     closed = close_calls(body, trace.args, lambda call: call.subsymbols)
     closed = [bound if bound.mode else bound.replace(mode=mode) for bound in closed]
-    return Partition(
-        dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles), backwards, saved
-    )
+    compared = repetition.reaching(repetition.jumps, builder.repeated, backwards, builder.tangents)
+    forward_trace = dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles)
+    return Partition(forward_trace, backwards, saved, compared)
 
 
 def _joint_parts(
@@ -137,31 +151,28 @@ class _BackwardBuilder:
         graph: min_cut.ForwardGraph,
         segments: list[list[BoundSymbol]],
         tangents: set[Proxy],
+        saved: set[Proxy],
     ) -> None:
         self.before: dict[BoundSymbol, BoundSymbol] = {}  # what the forward trace must run before an operator
         self.packing: list[BoundSymbol] = []  # and at its end
+        self.repeated: set[Proxy] = set()  # the forward values that backward computes again
         self.tangents = tangents
         self._graph, self._segments = graph, segments
         self._inputs = trace.args
-        self._saved: set[Proxy] = set()
+        self._saved = set(saved)
         self._recipes: dict[Proxy, list[BoundSymbol]] = {}
         # Functionalization may have one segment use a view that another has made.
         self._shared = {p: [bound] for segment in segments for bound in segment for p in bound.results}
 
-    def save(self, saved: set[Proxy], policy: Policy) -> None:
-        self._saved = set(saved)
+    def quantize(self, candidates: set[Proxy], quantization: ActivationQuantization) -> None:
         written = {t.storage for segment in self._segments for bound in segment for t in bound.writes}
-        for tensor in [p for p in (*self._inputs, *self._graph.producer) if p in self._saved]:
+        for tensor in [p for p in (*self._inputs, *self._graph.producer) if p in candidates]:
             assert isinstance(tensor, TensorProxy)
-            if (
-                policy.quantization
-                and policy.quantization.applies_to(tensor)
-                and tensor.storage not in written
-            ):
-                packing, packed = policy.quantization.pack(tensor)
+            if quantization.applies_to(tensor) and tensor.storage not in written:
+                packing, packed = quantization.pack(tensor)
                 self.packing += packing
                 self._saved = self._saved - {tensor} | set(packed)
-                self._recipes[tensor] = policy.quantization.unpack(packed, tensor)
+                self._recipes[tensor] = quantization.unpack(packed, tensor)
 
     def _recipe(self, proxy: Proxy) -> list[BoundSymbol]:
         if proxy in self._shared or proxy in self._recipes:
@@ -175,6 +186,7 @@ class _BackwardBuilder:
         spare = {p: TensorProxy(p.layout) for p in op.results if p in self._saved or p in self._recipes}  # type: ignore[attr-defined]
         recipe = [swap_proxies(again, lambda p: spare.get(p, p)).replace(effects=Effect.NONE)]
         self._recipes.update((p, recipe) for p in op.results if p not in spare)
+        self.repeated.update(p for p in op.results if p not in spare)
         return recipe
 
     def build(self, bound_symbols: list[BoundSymbol], segment: Segment, forward: Trace) -> Trace:
