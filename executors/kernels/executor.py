@@ -36,6 +36,17 @@ def prims_of(bound: BoundSymbol) -> list[BoundSymbol]:
     return [prim for part in decompose(bound) for prim in prims_of(part)]
 
 
+def may_reach_outside(bound: BoundSymbol) -> bool:
+    """Whether it may read memory beyond its operand's. Torch checks that against the storage of each call."""
+    free = (op for op in bound.operators() if op.sym.name.startswith("as_strided"))
+    views: list[Any] = [prim for op in free for prim in prims_of(op) if prim.sym.fn is prims.view]
+    return not all(
+        can_rely_on(view.args[3], ">=", 0)
+        and can_rely_on(view.args[3] + view.output.layout.span, "<=", view.args[0].layout.span)
+        for view in views
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Step:
     """A kernel of a region, with tensors given by their number in the region, so that it can be reused."""
@@ -81,6 +92,8 @@ class KernelExecutor(FusionExecutor):
     def can_fuse(self, bound: BoundSymbol) -> bool:
         tensors = [*bound.operands, *bound.results]
         if not tensors or not all(isinstance(t, TensorProxy) and self.accepts(t) for t in tensors):
+            return False
+        if may_reach_outside(bound):
             return False
         if bound.sym.level is Level.CALL:
             return bound.is_view and all(part.is_view for part in bound.operators())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError, FusionExecutor, Region
-from sferic.executors.kernels.executor import prims_of
+from sferic.executors.kernels.executor import may_reach_outside, prims_of
 from sferic.executors.nvfuser.launcher import Launcher
 from sferic.executors.nvfuser.script import (
     DISABLED_OPTIONS,
@@ -83,7 +83,7 @@ class NvFuserExecutor(FusionExecutor):
 
     def can_fuse(self, bound: BoundSymbol) -> bool:
         tensors = [*bound.operands, *bound.results]
-        if not tensors or not all(map(self._accepts, tensors)):
+        if not tensors or not all(map(self._accepts, tensors)) or may_reach_outside(bound):
             return False
         if bound.sym.level is Level.CALL and not (
             bound.is_view and all(p.is_view for p in bound.operators())

@@ -1,5 +1,7 @@
 """Native code gets only memory that has been checked: a call gives eager's result or raises."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -185,3 +187,33 @@ def test_linked_view_of_another_dtype_at_an_offset(dynamic):
         args = torch.randn(rows + 3, 4, dtype=torch.complex64)[3:], torch.randn(3, 8)
         assert_same(jitted(*args), fn(*args))
     assert ran_by(jitted, "c")
+
+
+@pytest.mark.parametrize("view", [torch.as_strided, torch.as_strided_copy])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strided_view_that_reaches_past_its_operand(dynamic, view, target):
+    def fn(x):
+        return view(x, (6,), (1,)).sin() + 1
+
+    jitted = sferic.jit(fn, executors=[target.executor], strict=True, dynamic=dynamic)
+    for x in (target.randn(8), target.randn(10)[:2], target.randn(10)[3:5]):
+        torch.testing.assert_close(jitted(x), fn(x))
+        assert ran_by(jitted, target.executor)
+    for x in (target.randn(2), target.randn(10)[7:9]):
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            jitted(x)
+
+
+GRADIENTS_OF_SGN = {
+    "inside": lambda jit: jit(lambda x: torch.sgn(x) * torch.log1p(x.abs())),
+    "after": lambda jit: lambda x, inner=jit(lambda x: (x * 2).tanh()): torch.sgn(inner(x)),
+}
+
+
+@pytest.mark.parametrize("make", GRADIENTS_OF_SGN.values(), ids=GRADIENTS_OF_SGN)
+def test_gradient_that_is_a_zero_tensor(make, target):
+    jitted = make(functools.partial(sferic.jit, executors=[target.executor], strict=True))
+    for rows in (8, 8, 9, 300):
+        x = target.randn(rows, 8).requires_grad_()
+        got, expected = (torch.autograd.grad(fn(x).sum(), x) for fn in (jitted, make(lambda fn: fn)))
+        torch.testing.assert_close(got, expected)
