@@ -4,7 +4,9 @@ import re
 import warnings
 
 import demo
+import hub
 import pytest
+import quantized_generation
 import torch
 import transformers
 from helpers import check, ran_by, verify_traces
@@ -27,11 +29,11 @@ def without_gradients():
 
 
 def pretrained(cls, name):
-    if not demo.is_available(name):
+    if not hub.is_available(name):
         message = f"{name} is NOT TESTED: it is not on disk, and the hub cannot be reached"
         warnings.warn(message, stacklevel=2)
         pytest.skip(message)
-    return demo.pretrained(cls, name).eval(), demo.pretrained(transformers.AutoTokenizer, name)
+    return hub.pretrained(cls, name).eval(), hub.pretrained(transformers.AutoTokenizer, name)
 
 
 def check_logits(model, batches, executor):
@@ -46,7 +48,7 @@ def check_logits(model, batches, executor):
 
 @pytest.mark.parametrize(("executor", "length"), [("c", 8), ("triton", 3)])
 def test_pretrained_gpt2(executor, length):
-    model, tokenizer = pretrained(transformers.GPT2LMHeadModel, demo.GPT2)
+    model, tokenizer = pretrained(transformers.GPT2LMHeadModel, hub.GPT2)
     texts = [
         "Lightning struck the old tower twice before the rain came",
         "She turned the dial and heard it crackle",
@@ -155,10 +157,23 @@ def test_generate_with_a_jitted_forward(cache):
     assert sferic.stats(model.forward).hits >= 2
 
 
+@pytest.mark.parametrize("weights", quantized_generation.WEIGHTS)
+def test_generate_with_quantized_weights(weights):
+    model, tokenizer = pretrained(transformers.AutoModelForCausalLM, hub.CHAT_MODEL)
+    model.config.num_hidden_layers = 2  # tools/quantized_generation.py runs all thirty
+    del model.model.layers[2:]
+    pair = quantized_generation.Pair(model.float(), weights)
+    story = tokenizer.encode(quantized_generation.STORY * 20)
+    for lengths in [(3,), (5,), (9,), (500,), (4, 11), (7, 60, 2)]:
+        pair.compare([story[n % 7 :][:n] for n in lengths], 3)
+        assert ran_by(pair.jitted, "c") and not pair.library_products()
+
+
 def test_demo_without_the_hub(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "is_available", lambda name: False)
+    monkeypatch.setattr(hub, "is_available", lambda name: False)
     monkeypatch.setattr("sys.argv", ["demo.py", "Hello", "--tokens", "4"])
     demo.main()
     output = capsys.readouterr().out
     for expected in ("built-in", "\nHello", "c_add_layer_norm", "1 compiled", "All 4 tokens equal eager's"):
         assert expected in output
+    assert output.count("Eager's tokens, and its logits within") == 2

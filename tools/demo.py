@@ -1,39 +1,25 @@
-"""Continue a prompt with GPT-2, unmodified from transformers, eagerly and through Sferic."""
+"""Run models from transformers, unmodified, both eagerly and through Sferic.
+
+GPT-2 continues a prompt. Then a chat model with int8 weights answers two questions through `generate`.
+"""
 
 import argparse
 import statistics
 import sys
 import time
 
-import huggingface_hub
+import hub
+import quantized_generation
 import torch
 import transformers
 
 import sferic
 
-GPT2 = "openai-community/gpt2"
 TRACE_LINES = 14
-
-
-def _is_on_disk(name, file):
-    return isinstance(huggingface_hub.try_to_load_from_cache(name, file), str)
-
-
-def is_available(name):
-    """Whether a model is on disk or the hub answers. Asks once, where loading would retry for a long time."""
-    if _is_on_disk(name, "model.safetensors"):
-        return True
-    try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=10)
-    except Exception:  # each layer of the HTTP client has its own errors
-        return False
-    return True
-
-
-def pretrained(cls, name):
-    """From the disk if it is there, so that a model that was downloaded once needs no network."""
-    file = "tokenizer.json" if cls is transformers.AutoTokenizer else "model.safetensors"
-    return cls.from_pretrained(name, local_files_only=_is_on_disk(name, file))
+QUESTIONS = (
+    "What is thunder?",
+    "Why does a radio crackle when a storm is near? Answer in one sentence.",
+)
 
 
 class Letters:
@@ -42,20 +28,25 @@ class Letters:
     def encode(self, text):
         return [(ord(letter) - ord(" ")) % 95 for letter in text]
 
-    def decode(self, tokens):
+    def decode(self, tokens, **options):
         return "".join(chr(token + ord(" ")) for token in tokens)
 
+    def apply_chat_template(self, messages, **options):
+        return messages[0]["content"]
 
-def load():
-    if is_available(GPT2):
-        print(f"Model: {GPT2}, pretrained")
-        return pretrained(transformers.GPT2LMHeadModel, GPT2), pretrained(transformers.AutoTokenizer, GPT2)
-    print(f"Cannot reach the hub for {GPT2}. Using a small built-in GPT-2 instead.")
+
+def load(name, config):
+    """The pretrained model and its tokenizer. Without the hub, a small model of the kind in `config`."""
+    if hub.is_available(name):
+        print(f"Model: {name}, pretrained")
+        model = hub.pretrained(transformers.AutoModelForCausalLM, name)
+        return model.float(), hub.pretrained(transformers.AutoTokenizer, name)
+    print(f"Cannot reach the hub for {name}. Using a small built-in model instead.")
     print("Its weights are random, so what it writes is nonsense.")
     torch.manual_seed(0)
-    sizes = {"vocab_size": 95, "n_embd": 128, "n_layer": 4, "n_head": 4}
-    config = transformers.GPT2Config(**sizes, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
-    return transformers.GPT2LMHeadModel(config), Letters()
+    sizes = {"vocab_size": 95, "hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+    small = config(**sizes, initializer_range=0.1, bos_token_id=0, eos_token_id=None)
+    return transformers.AutoModelForCausalLM.from_config(small), Letters()
 
 
 def greedy_tokens(model, prompt, count, device):
@@ -81,26 +72,17 @@ def excerpt(trace):
     return ["    ...", *lines[middle : middle + TRACE_LINES], "    ..."]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="The radio crackled, and far away the storm")
-    parser.add_argument("--tokens", type=int, default=20, help="how many tokens to add (default: 20)")
-    options = parser.parse_args()
-    if not options.prompt or options.tokens < 2:
-        parser.error("the prompt must not be empty, and --tokens must be at least 2")
-
-    transformers.logging.disable_progress_bar()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, tokenizer = load()
-    prompt = tokenizer.encode(options.prompt)
-    if len(prompt) + options.tokens > model.config.n_positions:
-        parser.error(f"the prompt and its continuation must fit in {model.config.n_positions} tokens")
+def continue_prompt(text, count, device):
+    model, tokenizer = load(hub.GPT2, transformers.GPT2Config)
+    prompt = tokenizer.encode(text)
+    if len(prompt) + count > model.config.n_positions:
+        sys.exit(f"The prompt and its continuation must fit in {model.config.n_positions} tokens.")
     jitted = sferic.jit(model.to(device).eval(), strict=True)
     with torch.no_grad():  # the two take turns, token by token
-        eager, ours = zip(*zip(*(greedy_tokens(m, prompt, options.tokens, device) for m in (model, jitted))))
+        eager, ours = zip(*zip(*(greedy_tokens(m, prompt, count, device) for m in (model, jitted))))
     (expected, eager_seconds), (tokens, seconds) = zip(*eager), zip(*ours)
 
-    print(f"\n{options.prompt}{tokenizer.decode(list(tokens))}\n")
+    print(f"\n{text}{tokenizer.decode(list(tokens))}\n")
     print("Part of the trace that ran:", *excerpt(sferic.last_traces(jitted)[-1]), sep="\n")
     print(f"\n{sferic.explain(jitted)}\n")
     eager_time, our_time = (statistics.median(times[1:]) for times in (eager_seconds, seconds))
@@ -110,6 +92,36 @@ def main():
     if tokens != expected:
         sys.exit(f"The tokens differ from eager's, which are: {tokenizer.decode(list(expected))!r}")
     print(f"All {len(tokens)} tokens equal eager's.")
+
+
+def answer_questions(count, device):
+    model, tokenizer = load(hub.CHAT_MODEL, transformers.LlamaConfig)
+    pair = quantized_generation.Pair(model.to(device), "int8")
+    print("torchao has quantized its weights to int8. The first answer waits for the compiler.")
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        prompt = tokenizer.encode(
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        )
+        ours, eagers = pair.compare([prompt], count)
+        again, difference = pair.answer(pair.jitted, [prompt], count), ours.logits - eagers.logits
+        print(f"\n> {question}\n{tokenizer.decode(ours.tokens[0].tolist(), skip_special_tokens=True)}")
+        print(f"  Eager's tokens, and its logits within {difference.abs().max():.0e}.")
+        print(f"  Eager {eagers.seconds:.1f} s. Sferic {ours.seconds:.1f} s, and then {again.seconds:.1f} s.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="The radio crackled, and far away the storm")
+    parser.add_argument("--tokens", type=int, default=20, help="how many tokens to add (default: 20)")
+    options = parser.parse_args()
+    if not options.prompt or options.tokens < 2:
+        parser.error("the prompt must not be empty, and --tokens must be at least 2")
+    transformers.logging.disable_progress_bar()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    continue_prompt(options.prompt, options.tokens, device)
+    print()
+    answer_questions(2 * options.tokens, device)
 
 
 if __name__ == "__main__":

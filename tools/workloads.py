@@ -214,17 +214,17 @@ def _awkward(name):
     return lambda device, dtype: AWKWARD[name](lambda *shape: torch.randn(shape, device=device, dtype=dtype))
 
 
-CHAT_MODEL, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32
+NEW_TOKENS = 32
 
 
 def chat(device, dtype):
-    import demo
+    import hub
     import transformers
 
-    name = CHAT_MODEL if demo.is_available(CHAT_MODEL) else demo.GPT2
+    name = hub.CHAT_MODEL if hub.is_available(hub.CHAT_MODEL) else hub.GPT2
     print(f"\nGeneration runs {name}.")
-    model = demo.pretrained(transformers.AutoModelForCausalLM, name).to(device, dtype).eval()
-    prompt = demo.pretrained(transformers.AutoTokenizer, name)(
+    model = hub.pretrained(transformers.AutoModelForCausalLM, name).to(device, dtype).eval()
+    prompt = hub.pretrained(transformers.AutoTokenizer, name)(
         "A lightning stroke gives off", return_tensors="pt"
     )
     return model.forward, (model, prompt.to(device))

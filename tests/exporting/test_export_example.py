@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-import demo
 import export_gpt2
+import hub
 import pytest
 import torch
 import transformers
@@ -13,7 +13,7 @@ NAME, PROMPT = "distilbert/distilgpt2", "Thunder follows lightning because"
 
 
 def test_a_quantized_gpt2_generates_eagers_text_without_transformers(tmp_path):
-    if not demo.is_available(NAME):
+    if not hub.is_available(NAME):
         pytest.skip(f"{NAME} is NOT TESTED: it is not on disk, and the hub cannot be reached")
     model, tokenizer = export_gpt2.save(tmp_path, NAME), transformers.AutoTokenizer.from_pretrained(NAME)
     assert model.transformer.h[0].mlp.c_fc.weight.qdata.dtype is torch.int8
