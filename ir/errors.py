@@ -37,6 +37,18 @@ class Refusal(Abort):
         self.error = error
 
 
+class Crash(BaseException):
+    """Ends a tracing attempt in which Sferic's own code has raised `error`."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(repr(error))
+        self.error = error
+
+
+class InternalErrorWarning(UserWarning):
+    """Sferic has a bug, which is worth reporting. The call took a slower way, and its result is right."""
+
+
 class InvalidTraceError(RuntimeError):
     """A pass or an executor made a trace that breaks the IR's rules."""
 

@@ -7,7 +7,6 @@ Views, which have one implementation, and custom operators, which may have effec
 
 from __future__ import annotations
 
-import functools
 import mmap
 import warnings
 from collections.abc import Callable
@@ -18,15 +17,15 @@ import torch
 from sferic.ir import torch_private
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
-from sferic.ir.operators import INDEXING_OPERATORS, operator_name, written_operands
+from sferic.ir.operators import written_operands
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.randomness import preserved_random_state
 from sferic.ir.torch_private import OpOverload
+from sferic.ir.traits import Trait, traits
 from sferic.ir.tree import leaves, map_leaves, signature
 
 _META = torch.device("meta")
 _MEMO_SIZE = 50_000
-_PRODUCTS = {torch.ops.aten.mm.default: 2, torch.ops.aten.addmm.default: 2, torch.ops.aten.bmm.default: 3}
 _FEWEST_MAPPED_BYTES = 2**22
 
 
@@ -85,7 +84,7 @@ def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
             _memo.clear()
         if (product := _plain_product(op, args, kwargs)) is not None:
             return _memo.setdefault(key, product)
-        on_meta = _only_makes_views(op) or op.namespace != "aten"
+        on_meta = Trait.VIEW in traits(op) or op.namespace != "aten"
         devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
         with preserved_random_state(op, args, kwargs, devices):
             _memo[key] = _observe(op, args, kwargs, _meta_tensor if on_meta else _made_up(op))
@@ -94,10 +93,11 @@ def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
 
 def _plain_product(op: OpOverload, args: Any, kwargs: Any) -> Observation | None:
     """Multiplying large matrices of zeros would take as long as the call itself, for a known answer."""
-    if op not in _PRODUCTS or kwargs:
+    if Trait.PRODUCT not in traits(op) or kwargs or not all(isinstance(arg, TensorProxy) for arg in args):
         return None
     *biases, a, b = args
-    if not (a.ndim == b.ndim == _PRODUCTS[op] and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
+    rank = 3 if op.name().endswith("bmm") else 2
+    if not (a.ndim == b.ndim == rank and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]):
         return None
     layout = Layout.contiguous((*a.shape[:-1], b.shape[-1]), a.dtype, a.device)
     is_alike = all((t.dtype, t.device) == (a.dtype, a.device) for t in args)
@@ -130,30 +130,9 @@ def infer_from_values(
 
 def zeros_are_safe(op: OpOverload, operands: list[TensorProxy]) -> bool:
     """Integer operands may be pivots, offsets or lengths, which kernels trust to be valid."""
-    return (
-        all(p.dtype not in (torch.int32, torch.int64) for p in operands)
-        or torch.Tag.pointwise in op.tags
-        or op.namespace != "aten"
-        or _only_makes_views(op)
-        or operator_name(op).rstrip("_") in _TAKE_ANY_INTEGERS
+    return Trait.SAFE_ON_ZEROS in traits(op) or all(
+        p.dtype not in (torch.int32, torch.int64) for p in operands
     )
-
-
-_TAKE_ANY_INTEGERS = INDEXING_OPERATORS | {
-    *("_to_copy", "copy", "cat", "stack", "sum", "cumsum", "any", "all", "max", "min", "amax", "amin"),
-    *(
-        "lift_fresh_copy",
-        "fill",
-        "zero",
-        "repeat",
-        "constant_pad_nd",
-        "floor_divide",
-        "isin",
-        "sort",
-        "_int_mm",
-    ),
-    *("new_ones", "new_zeros", "new_full", "new_empty", "ones_like", "zeros_like", "full_like", "empty_like"),
-}
 
 
 def _observe(op: OpOverload, args: Any, kwargs: Any, example: Callable[[TensorProxy], Any]) -> Observation:
@@ -190,11 +169,6 @@ def _observe(op: OpOverload, args: Any, kwargs: Any, example: Callable[[TensorPr
     return Observation(map_leaves(describe, output, torch.Tensor), reshaped)
 
 
-@functools.cache
-def _only_makes_views(op: OpOverload) -> bool:
-    return op.is_view or operator_name(op) == "_unsafe_view"
-
-
 def _describe(leaf: Any) -> Any:
     if isinstance(leaf, TensorProxy):
         return leaf.layout, leaf.storage.nbytes
@@ -208,8 +182,7 @@ def _describe(leaf: Any) -> Any:
 
 
 def _made_up(op: OpOverload) -> Callable[[TensorProxy], torch.Tensor]:
-    """On a GPU these operators reject zeros with an assertion, after which the process cannot use it."""
-    if operator_name(op) in ("multinomial", "_assert_async", "_functional_assert_async"):
+    if Trait.ASSERTS_ON_ZEROS in traits(op):
         return lambda proxy: _zeros(proxy).fill_(1)
     return _zeros
 

@@ -12,8 +12,10 @@ import torch
 from sferic.ir import torch_private
 from sferic.ir.printer import Printer
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.sizes import Symbolic, is_float, surely
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.torch_private import OpOverload, OpOverloadPacket
+from sferic.ir.traits import Trait, operator_name, traits
 from sferic.ir.tree import leaves
 
 _NAMESPACES = {
@@ -101,11 +103,6 @@ def aten_symbol(op: OpOverload) -> Symbol:
     return Symbol(operator_name(op), op, Level.ATEN, _operator_path(op))
 
 
-@functools.cache
-def operator_name(op: OpOverload) -> str:
-    return op.name().partition("::")[2].partition(".")[0]
-
-
 def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument of a call by its name in the schema, defaults included."""
     names, defaults = _parameters(op)
@@ -124,16 +121,9 @@ def _declared_writes(op: OpOverload) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write)
 
 
-# These update their running statistics although their schemas do not say so.
-_BATCH_NORMS = {
-    *("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"),
-    *("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"),
-}
-
-
 def written_operands(op: OpOverload, args: Any, kwargs: Any, kind: type = TensorProxy) -> tuple[Any, ...]:
     names = _declared_writes(op)
-    is_batch_norm = operator_name(op) in _BATCH_NORMS
+    is_batch_norm = Trait.UPDATES_STATISTICS in traits(op)
     if not names and not is_batch_norm:
         return ()
     arguments = named_arguments(op, args, kwargs)
@@ -142,32 +132,28 @@ def written_operands(op: OpOverload, args: Any, kwargs: Any, kind: type = Tensor
     return tuple(leaves([arguments[name] for name in names], kind))
 
 
-INDEXING_OPERATORS = frozenset(
-    {
-        *("embedding", "index", "index_select", "gather", "take", "nll_loss_forward", "nll_loss2d_forward"),
-        *("index_put", "index_copy", "index_add", "index_fill", "index_reduce", "_index_put_impl"),
-        *("scatter", "scatter_add", "scatter_reduce", "put"),
-    }
-)
-_INTEGER_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
-
-
 def operator_effects(op: OpOverload, args: Any, kwargs: Any) -> Effect:
     if op.namespace != "aten":
         return Effect.OPAQUE
-    name = operator_name(op).rstrip("_")
+    effects = Effect.RAISES if may_raise(op, args) else Effect.NONE
     if torch.Tag.nondeterministic_seeded in op.tags:
         is_attention_without_dropout = named_arguments(op, args, kwargs).get("dropout_p") == 0
-        return Effect.NONE if is_attention_without_dropout else Effect.RANDOM
-    if name in INDEXING_OPERATORS or not (torch_private.schema(op).returns or _declared_writes(op)):
-        return Effect.RAISES
-    if (
-        name in _INTEGER_DIVISIONS
-        and isinstance(args[1], TensorProxy)
-        and not args[1].dtype.is_floating_point
-    ):
-        return Effect.RAISES
-    return Effect.NONE
+        effects |= Effect.NONE if is_attention_without_dropout else Effect.RANDOM
+    return effects
+
+
+def may_raise(op: OpOverload, args: Any) -> bool:
+    """Whether the call could raise on some values, and not on others with the same layouts."""
+    if Trait.FILLS in traits(op):
+        return isinstance(args[-1], TensorProxy) and args[-1].dtype != args[0].dtype
+    if Trait.DIVIDES not in traits(op):
+        return Trait.NEVER_RAISES not in traits(op)
+    tensors, divisor = leaves(args[:2], TensorProxy), args[1]
+    if any(t.dtype.is_floating_point or t.dtype.is_complex for t in tensors):
+        return False
+    if type(divisor) is Symbolic:
+        return not is_float(divisor) and not surely(divisor, "!=", 0)
+    return isinstance(divisor, TensorProxy)
 
 
 def has_data_dependent_shape(op: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -176,12 +162,7 @@ def has_data_dependent_shape(op: OpOverload, args: Any, kwargs: Any) -> bool:
         return any(index.dtype in (torch.bool, torch.uint8) for index in leaves(args[1], TensorProxy))
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
-    return torch.Tag.dynamic_output_shape in op.tags or name in _UNTAGGED_DATA_DEPENDENT_SHAPES
-
-
-_UNTAGGED_DATA_DEPENDENT_SHAPES = {
-    *("_unique", "unique_dim_consecutive", "_pack_padded_sequence", "segment_reduce", "linalg_lstsq"),
-}
+    return Trait.SHAPE_FROM_DATA in traits(op)
 
 
 def bind_operator(op: OpOverload, args: Any, kwargs: Any, output: Any, **fields: Any) -> BoundSymbol:

@@ -15,7 +15,7 @@ from sferic.inspection import (
 )
 from sferic.ir import BoundSymbol, Symbol, Trace
 from sferic.ir.autograd.quantization import ActivationQuantization
-from sferic.ir.errors import BrokenSubclassError, UnsupportedError
+from sferic.ir.errors import BrokenSubclassError, InternalErrorWarning, UnsupportedError
 from sferic.ir.passes.memory import peak_memory
 from sferic.ir.recording.detached import detached_trace
 from sferic.tracing.user_lookasides import register_lookaside
@@ -29,6 +29,7 @@ __all__ = [
     "BrokenSubclassError",
     "ExportError",
     "FusionExecutor",
+    "InternalErrorWarning",
     "OperatorExecutor",
     "Symbol",
     "Trace",

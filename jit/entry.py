@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -13,11 +14,12 @@ from sferic.graphs import GraphedTrace
 from sferic.ir import effects, randomness, torch_private
 from sferic.ir.exits import ConditionExit, GuardExit
 from sferic.ir.proxies import with_inner
-from sferic.ir.symbols import Effect
+from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.observing import compile_observed
 from sferic.pipeline import Compiled
 from sferic.tracing.function_modes import without_callers_modes
+from sferic.tracing.interrupts import pass_on_if_from_signal
 from sferic.tracing.session import Guards, Traced
 from sferic.training import Training
 
@@ -39,14 +41,16 @@ class Guarded:
     def load(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
         try:
             loaded = self.prologue(fn, args, kwargs)
-        except Exception:  # something that it looks for is gone
-            return None
+        except Exception as error:
+            pass_on_if_from_signal(error)
+            return None  # something that it looks for is gone
         return loaded if type(loaded) is tuple else None
 
     def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         try:
             result = self.prologue(fn, args, kwargs)
         except Exception as error:
+            pass_on_if_from_signal(error)
             culprit = self._program.culprit(error.__traceback__)
             return f"{self.guards.source_of[culprit] if culprit else 'a guard'} raised {type(error).__name__}"
         return f"it no longer holds that {self.guards.conditions[result]}" if type(result) is int else None
@@ -60,14 +64,14 @@ class Entry(Guarded):
         self.needs_autograd = traced.needs_autograd
         self.epilogue_trace = traced.epilogue
         self._has_effects = any(map(effects.has_logged_operators, final.bound_symbols))
-        self._computation = compile_observed(
-            _logging(final, traced, compiled) if self._has_effects else final
-        )
+        self.runs_users_code = self._has_effects or traced.reaches_handlers
+        running = _logging(final, traced, compiled) if self._has_effects else final
+        self._computation = compile_observed(running)
         self._compute = self._computation.function
         self._epilogue = None if traced.epilogue is None else traced.epilogue.compile().function
         self._input_count, self._tensor_count = len(final.args), len(traced.loaded)
         self._generators = randomness.generators_used(final.bound_symbols)
-        self._saved_inputs, self._can_take_back = _inputs_to_save(final, traced.catches_operator_errors)
+        self._saved_inputs, self._too_late = _inputs_to_save(running, traced.catches_operator_errors)
         self.training = None if compiled.training is None else Training(compiled.training, self._generators)
         self.graphed: list[GraphedTrace] = []  # the forward trace, and then the backward ones
         if compiled.cuda_graphs:
@@ -93,6 +97,7 @@ class Entry(Guarded):
             _take_back(saved, random_state)
             raise
         except Exception as error:
+            pass_on_if_from_signal(error)
             self._explain_or_take_back(error, saved, random_state)
             raise
         if call is not None:
@@ -105,10 +110,14 @@ class Entry(Guarded):
             return
         name, executor, location = culprit.sym.name, culprit.sym.executor, culprit.location
         is_programs_own = executor is torch_executor or type(error.__cause__) is KernelIndexError
-        if is_programs_own and self._can_take_back:
+        if is_programs_own and not self._is_too_late(culprit):
             _take_back(saved, random_state)
             raise RunEagerly(f"{location}: `{name}` raised {type(error).__name__}") from None
         error.add_note(f"Sferic was running `{name}` of the {executor.name} executor, for {location}")
+
+    def _is_too_late(self, culprit: BoundSymbol) -> bool:
+        """A linked run is no line of the final trace, but its members are."""
+        return not self._too_late.isdisjoint([culprit, *culprit.subsymbols])
 
 
 def _without_handlers(fn: Any) -> Any:
@@ -147,18 +156,21 @@ def _logging(trace: Trace, traced: Traced, compiled: Compiled) -> Trace:
     return trace.derive(effects.logging(trace.bound_symbols, count, exposed), trace.origin)
 
 
-def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], bool]:
-    """The inputs that are written before a possible exit, and whether they are all that any run writes."""
+def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], set[BoundSymbol]]:
+    """The inputs that are written before a possible exit, and the lines from which there is no way back."""
     exits = Effect.EXITS | (Effect.RAISES | Effect.OPAQUE if catches_errors else Effect.NONE)
     written, to_save = set(), set()  # type: ignore[var-annotated]
-    has_opaque_effect = False
     for bound in trace.bound_symbols:
         written.update(tensor.storage for tensor in bound.writes if tensor.storage.is_input)
-        has_opaque_effect |= Effect.OPAQUE in bound.effects
         if bound.effects & exits:
             to_save |= written
+
+    def can_take_back(bound: BoundSymbol) -> bool:
+        is_logged = catches_errors or Effect.OPAQUE not in bound.effects
+        return is_logged and all(t.storage in to_save or not t.storage.is_input for t in bound.writes)
+
     positions = [i for i, proxy in enumerate(trace.args) if getattr(proxy, "storage", None) in to_save]
-    return positions, written == to_save and (catches_errors or not has_opaque_effect)
+    return positions, set(itertools.dropwhile(can_take_back, trace.bound_symbols))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from sferic import observing, progress
+from sferic import internal_errors, observing, progress
 from sferic.branches import Path
 from sferic.entry import Entry, Guarded, RunEagerly
 from sferic.executors.registry import default_executors, resolve_executors
@@ -24,14 +24,15 @@ from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides import tracing_lookaside
 from sferic.ir import effects
 from sferic.ir.distributed.agreement import Agreement
-from sferic.ir.errors import UnsupportedError
+from sferic.ir.errors import InternalErrorWarning, UnsupportedError
 from sferic.ir.exits import ConditionExit, GuardExit
 from sferic.ir.symbols import Location
 from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.tracing.function_modes import without_callers_modes
+from sferic.tracing.interrupts import pass_on_if_from_signal
 from sferic.tracing.locks import holding
-from sferic.tracing.session import Raised, Traced, Untraceable, trace_call
+from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
 from sferic.tracing.variation import History, Pins
 
@@ -50,11 +51,15 @@ if hasattr(os, "register_at_fork"):
 
 @dataclasses.dataclass
 class Stats:
-    """`compiles` counts traces made, and `hits` calls that needed none. `fallbacks` has each reason once."""
+    """`compiles` counts traces made, and `hits` calls that needed none. `fallbacks` has each reason once.
+
+    `internal_errors` has each of Sferic's own bugs that the function has met.
+    """
 
     compiles: int = 0
     hits: int = 0
     fallbacks: list[str] = dataclasses.field(default_factory=list)
+    internal_errors: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +67,14 @@ class Compilation:
     reason: str
     seconds: dict[str, float]  # by stage
     fixed_because: tuple[str, ...] = ()  # why numbers that vary are not symbolic
+
+
+@dataclasses.dataclass(frozen=True)
+class _Crashed:
+    """A pass has raised, and would again for calls that pass `guards`."""
+
+    guards: Guards
+    error: Exception
 
 
 class JittedFunction(Transparent):
@@ -131,7 +144,7 @@ class JittedFunction(Transparent):
                 if (find_locks := entry.guards.find_locks) is None:
                     result = entry.run(loaded, log)
                 else:
-                    with holding(find_locks(fn, args, kwargs)):
+                    with holding(find_locks(fn, args, kwargs), entry.runs_users_code):
                         if (loaded := entry.load(fn, args, kwargs)) is None:  # only now is it safe to read
                             continue
                         result = entry.run(loaded, log)
@@ -154,8 +167,9 @@ class JittedFunction(Transparent):
             if path is None or not path.rules_out(entry.branches):
                 try:
                     loaded = entry.prologue(fn, args, kwargs)
-                except Exception:  # something that it looks for is gone
-                    continue
+                except Exception as error:
+                    pass_on_if_from_signal(error)
+                    continue  # something that it looks for is gone
                 if type(loaded) is tuple:
                     return entry, loaded
         return None, None
@@ -181,6 +195,10 @@ class JittedFunction(Transparent):
                 result, pins = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
                 return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
+            if isinstance(result, _Crashed):
+                self._fall_back_after_bug("compiling", result.error)
+                self._eager_entries += (Guarded(result.guards),)
+                return None, eagerly
             if isinstance(result, Untraceable):
                 self._fall_back(result.cause, result.location)
                 self._eager_entries += (Guarded(result.guards),)
@@ -200,22 +218,34 @@ class JittedFunction(Transparent):
 
     def _trace_and_compile(
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: effects.Log
-    ) -> tuple[Entry | Untraceable | Raised, Pins]:
+    ) -> tuple[Entry | Untraceable | Raised | _Crashed, Pins]:
         pins, replaced = Pins(), self.options.replaced_functions()
+        bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
             result = trace_call(
                 fn, args, kwargs, path.outcomes, replaced, log, self._history, pins, path.numbers
             )
             if not isinstance(result, Traced):
                 return result, pins
+            if result.symbolic_failure is not None:
+                bugs["tracing with symbolic numbers"] = result.symbolic_failure
             try:
                 with without_callers_modes():
-                    return Entry(result, compile_traces(result, self.options, self.agreement)), pins
+                    entry = Entry(result, compile_traces(result, self.options, self.agreement))
+                break
             except Exception as error:
+                pass_on_if_from_signal(error)
+                is_bug = internal_errors.is_bug(error, self.options)
                 if result.solver is None or pins.covers_all:
+                    if is_bug:
+                        return _Crashed(result.guards, error), pins
                     raise
                 pins.covers_all = True
                 pins.reasons.append(f"compiling with symbolic numbers failed: {error!r}")
+                bugs |= {"compiling with symbolic numbers": error} if is_bug else {}
+        for stage, bug in bugs.items():
+            self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
+        return entry, pins
 
     def _refusal(self, path: Path) -> str | None:
         if not bytecode.IS_SUPPORTED:
@@ -235,7 +265,8 @@ class JittedFunction(Transparent):
         def guards_passed(version: Guarded) -> int:
             try:
                 result = version.prologue(fn, args, kwargs)
-            except Exception:
+            except Exception as error:
+                pass_on_if_from_signal(error)
                 return 0
             return result if type(result) is int else -1
 
@@ -253,15 +284,29 @@ class JittedFunction(Transparent):
             self.fallback_places[reason] = location
             warnings.warn(f"Sferic runs {self.name} eagerly: {reason}", stacklevel=_callers_level())
 
+    def _fall_back_after_bug(self, stage: str, error: BaseException) -> None:
+        description = internal_errors.describe(stage, error)
+        if self.options.strict:
+            internal_errors.note(self.stats.internal_errors, description)
+            raise UnsupportedError(
+                f"Sferic cannot trace {self.name}: it had {description}. {internal_errors.PLEA}"
+            ) from error
+        if description not in self.stats.fallbacks:
+            self.stats.fallbacks.append(description)
+            self.fallback_places[description] = None
+        self._report_bug(description, "runs eagerly instead")
+
+    def _report_bug(self, description: str, outcome: str) -> None:
+        if internal_errors.note(self.stats.internal_errors, description):
+            message = f"Sferic had {description}. {self.name} {outcome}, with the same results."
+            warnings.warn(f"{message} {internal_errors.PLEA}", InternalErrorWarning, _callers_level())
+
     def _run_after_tracing_error(self, error: BaseException | None, eagerly: Callable[[], Any]) -> Any:
         """Eager raises the same error, with the user's own traceback and the effects that come before it."""
         if error is None:
             return self._run_after_operator_error("an operator raised", eagerly)
         result = eagerly()
-        try:
-            self._fall_back(f"tracing raised {type(error).__name__} and eager does not: {error}", None)
-        except UnsupportedError as unsupported:
-            raise unsupported from error
+        self._fall_back_after_bug("tracing", error)
         return result
 
     def _run_after_operator_error(self, reason: str, eagerly: Callable[[], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import types
 from typing import Any
 
@@ -62,8 +62,7 @@ def last_epilogue_traces(jitted: Any) -> list[Trace]:
 
 def stats(jitted: Any) -> Stats:
     """The counts so far. Later calls do not change the object that this returns."""
-    current = _function(jitted).stats
-    return dataclasses.replace(current, fallbacks=list(current.fallbacks))
+    return copy.deepcopy(_function(jitted).stats)
 
 
 class Explanation(str):

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import sferic.internal_errors
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
@@ -18,3 +20,14 @@ def private_kernel_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def internal_errors(monkeypatch):
+    """A bug that Sferic works around fails the test, whatever its filters, unless the test clears this."""
+    met, note = [], sferic.internal_errors.note
+    monkeypatch.setattr(
+        sferic.internal_errors, "note", lambda known, bug: met.append(bug) or note(known, bug)
+    )
+    yield met
+    assert not met

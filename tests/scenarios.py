@@ -39,19 +39,24 @@ def traces(scenario):
     def test():
         compiled = [fn for fn in _compare(scenario, strict=True) if sferic.stats(fn).compiles]
         assert compiled
+        assert any(sferic.stats(fn).hits for fn in compiled), "no call was served from the cache"
         for fn in compiled:
             verify_traces(fn)
 
     return test
 
 
-def falls_back(scenario):
-    """Decorates a scenario that must agree with eager by running eagerly, and say so."""
+def falls_back(reason):
+    """Decorates a scenario that must agree with eager by running eagerly, and give this reason."""
 
-    def test():
-        assert any(sferic.stats(fn).fallbacks for fn in _compare(scenario, strict=False))
+    def decorate(scenario):
+        def test():
+            given = [each for fn in _compare(scenario, strict=False) for each in sferic.stats(fn).fallbacks]
+            assert any(reason in each for each in given), given
 
-    return test
+        return test
+
+    return decorate
 
 
 def between(jitted, *changes, watch=lambda: None):

@@ -336,7 +336,8 @@ def isinf(out: Layout, x: Value) -> Value:
 
 @rule("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(out: Layout, x: Value, mask: Value, value: Any) -> Value:
-    return where(mask, value.to(x.dtype) if isinstance(value, Value) else value, x)
+    require(not isinstance(value, Value) or value.dtype == x.dtype)  # torch checks that the number fits
+    return where(mask, value, x)
 
 
 @rule("nan_to_num.default")

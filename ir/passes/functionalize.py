@@ -21,21 +21,10 @@ from sferic.ir.symbolic import layouts
 from sferic.ir.symbols import BoundSymbol, Effect, Level, composite
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.trace import Trace
+from sferic.ir.traits import Trait, traits
 from sferic.ir.tree import map_leaves
 
 aten = torch.ops.aten
-
-_UNTAGGED_POINTWISE = {
-    "copy_",
-    "fill_",
-    "zero_",
-    "masked_fill_",
-    "tril_",
-    "triu_",
-    "gelu_",
-    "hardswish_",
-    "floor_divide_",
-}
 
 
 def functionalize(trace: Trace) -> Trace:
@@ -49,7 +38,7 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
     name = operators.operator_name(op)
     packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name.endswith("_") else None
     for twin in [getattr(packet, overload) for overload in packet.overloads()] if packet else []:
-        is_pointwise = torch.Tag.pointwise in (*op.tags, *twin.tags) or name in _UNTAGGED_POINTWISE
+        is_pointwise = Trait.POINTWISE in traits(op) | traits(twin)
         if is_pointwise and _parameters(twin) == _parameters(op):
             return twin
     return None

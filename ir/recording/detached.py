@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.ir import subclasses
-from sferic.ir.errors import Abort, UnsupportedError
+from sferic.ir.errors import Abort, Crash, UnsupportedError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.proxies import Proxy, SubclassTensorProxy
@@ -78,4 +78,6 @@ def call_on_proxies(fn: Callable[..., Any], args: Any) -> Any:
             host.output = host.recorder.tensors.proxies(fn(*stand_ins))
     except Abort as abort:
         raise UnsupportedError(str(abort)) from None
+    except Crash as crash:
+        raise crash.error from None
     return host.output

@@ -141,15 +141,17 @@ class OperatorRecorder:
         """Only the real values can tell, and an error that they cause is the program's own."""
         operands = metadata.tensor_operands(args, kwargs)
         values = {proxy: self._recorder.real_value(originals.get(proxy, proxy)) for proxy in operands}
-        perform = functools.partial(self._run_ahead, op) if effects.is_logged(op) else op
-        with self._recorder.unrecorded():
-            return metadata.infer_from_values(op, args, kwargs, values, perform)._replace(needed_values=True)
-
-    def _run_ahead(self, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        is_logged = effects.is_logged(op)
+        perform = functools.partial(self._recorder.replay.run_ahead, op) if is_logged else op
         try:
-            return self._recorder.replay.run_ahead(op, *args, **kwargs)
-        except Exception as error:  # no trace can leave out an operator that has had its effect
-            raise DeferredError from error
+            with self._recorder.unrecorded():
+                observation = metadata.infer_from_values(op, args, kwargs, values, perform)
+        except Exception as error:
+            # A trace that went on into the program's handler would take it on all values.
+            if is_logged or operators.may_raise(op, args):
+                raise DeferredError from error
+            raise
+        return observation._replace(needed_values=True)
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any, tensor: StandIn) -> StandIn:
         if op is aten.detach_.default:  # autograd has done all there is to do

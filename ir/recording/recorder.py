@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -18,10 +19,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from sferic.ir import distributed_private, effects, exits, jagged_private, operators, torch_private
-from sferic.ir.errors import Abort, DeferredError
+from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.mode import Mode
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.recording import older_torch, rules
+from sferic.ir.recording import older_torch, rules, skipped_checks
 from sferic.ir.recording.dtensors import DTensors
 from sferic.ir.recording.history import History
 from sferic.ir.recording.host import Host
@@ -38,6 +39,7 @@ from sferic.ir.tree import leaves, map_leaves
 
 _MOST_OPERATIONS = 200_000
 _MOST_VALUE_GUARDS = 2_000
+_SLIPS = (AssertionError, AttributeError, KeyError, NameError)  # which torch's C++ does not raise
 
 GUARD = Symbol("guard", exits.guard, Level.PRIM, "prims.guard")
 REQUIRES_GRAD = Symbol(
@@ -58,7 +60,7 @@ class Recorder:
         self.host = host
         self.bound_symbols: list[BoundSymbol] = []
         self.outcomes: list[Any] = []
-        self.failure: Abort | None = None
+        self.failure: Abort | Crash | None = None
         self.has_values = has_values
         self.call_mode: Mode | None = None  # of the innermost call that is being recorded
         # False once calling the trace under autograd would not give eager's gradients.
@@ -99,6 +101,13 @@ class Recorder:
         # C++ may swallow or translate the exception, so the tracer looks at `failure` as well.
         self.failure = self.failure or Abort(reason)
         raise self.failure
+
+    def check_for_crash(self, error: Exception) -> None:
+        """The program's handlers must not take a bug of the recorder's for an error of torch's."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith("sferic.ir."):
+            self.failure = self.failure or Crash(error)
+            raise self.failure
 
     def proxy(self, tensor: torch.Tensor) -> Any:
         return self.tensors.proxy(tensor)
@@ -201,7 +210,7 @@ class Recorder:
                 return fn(*args, **kwargs)
             self.call_mode = self._mode()
             with self.collecting() as parts, self._keeping_out_variants_whole(args, kwargs):
-                result = self.record(symbol, lambda: older_torch.call(fn, args, kwargs), args, kwargs)
+                result = self.record(symbol, functools.partial(_call, fn, symbol, args, kwargs), args, kwargs)
         except Exception:
             self.numbers.blame(numbers_in(self.tensors.proxies((args, kwargs))), f"`{symbol.name}`")
             raise
@@ -364,6 +373,7 @@ class Recorder:
     def guard_on(self, read: BoundSymbol) -> Any:
         """Learn the Python value that `read` gives, and make the trace depend on it."""
         self.emit(read)
+        self.host.operator_may_raise()  # as `int` does on a NaN
         position = len(self.outcomes)
         if position >= _MOST_VALUE_GUARDS:
             self.abort(f"the trace depends on more than {_MOST_VALUE_GUARDS} values of tensors")
@@ -388,7 +398,11 @@ class _FunctionMode(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.handle_function(func, args, kwargs or {})
+        try:
+            return self.recorder.handle_function(func, args, kwargs or {})
+        except _SLIPS as error:
+            self.recorder.check_for_crash(error)
+            raise
 
 
 class _DispatchMode(torch_private.DispatchMode):
@@ -400,7 +414,17 @@ class _DispatchMode(torch_private.DispatchMode):
         if self.passes:
             self.passes = False
             return NotImplemented  # torch goes on to the subclass, with this mode still on
-        return self.recorder.handle_operator(func, args, kwargs or {})
+        try:
+            return self.recorder.handle_operator(func, args, kwargs or {})
+        except _SLIPS as error:
+            self.recorder.check_for_crash(error)
+            raise
+
+
+def _call(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
+    result = older_torch.call(fn, args, kwargs)
+    skipped_checks.record(symbol.name, args, kwargs)
+    return result
 
 
 def _is_same_memory(a: Any, b: Any) -> bool:

@@ -112,18 +112,6 @@ def _instructions(code: CodeType) -> list[Instruction]:
     return instructions
 
 
-def has_except_clause(instructions: list[Instruction], position: int) -> bool:
-    """Whether an exception raised here could be swallowed, as opposed to passing through `finally`."""
-    handler, seen = instructions[position].handler, set()
-    while handler is not None and handler.target not in seen:
-        seen.add(handler.target)
-        opening = [instruction.name for instruction in instructions[handler.target : handler.target + 12]]
-        if opening[0] == "PUSH_EXC_INFO" and (opening[1] == "POP_TOP" or "CHECK_EXC_MATCH" in opening):
-            return True
-        handler = instructions[min(handler.target + 1, len(instructions) - 1)].handler
-    return False
-
-
 # ----- Making code objects
 
 

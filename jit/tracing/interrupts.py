@@ -1,38 +1,64 @@
-"""Hold Ctrl-C back while tracing, which changes the user's objects and must get to change them back."""
+"""Keep signal handlers out of tracing, which changes the user's objects and must get to change them back."""
 
 from __future__ import annotations
 
+import itertools
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
-@contextmanager
-def interrupts_deferred(stop: Callable[[KeyboardInterrupt], None]) -> Iterator[None]:
-    """Deliver a SIGINT when the block ends. If it would raise KeyboardInterrupt, `stop` hastens that end.
+class Interrupted(BaseException):
+    """Ends a tracing attempt so that a signal's handler can run. If that returns, tracing starts again."""
 
+
+@contextmanager
+def signals_deferred(stop: Callable[[BaseException], None], served: set[int]) -> Iterator[None]:
+    """Run the handlers of signals when the block ends, and hasten that end with `stop`.
+
+    A signal in `served` has ended an attempt before. It waits, or a timer would never let tracing finish.
     A second SIGINT is delivered at once, for a block that is stuck.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pending: list[Any] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = signal.valid_signals() if is_main else ()
+    handlers: dict[int, Any] = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
+    pending: dict[int, Any] = {}
 
     def defer(number: int, frame: Any) -> None:
-        if pending:
-            handler(number, frame)
-            return
-        pending.append(frame)
-        if handler is signal.default_int_handler:
-            stop(KeyboardInterrupt())
+        if number == signal.SIGINT and number in pending:
+            try:
+                handlers[number](number, frame)
+            except BaseException as error:
+                stop(error)  # whatever the program catches
+                raise
+        pending[number] = frame
+        if number not in served:
+            served.add(number)
+            stop(Interrupted())
 
-    signal.signal(signal.SIGINT, defer)
-    try:
+    def deliver(number: int) -> None:
+        if number in pending:
+            handlers[number](number, pending.pop(number))
+
+    with ExitStack() as stack:  # which goes on to the others if one handler raises
+        for number in handlers:
+            stack.callback(deliver, number)
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, handler)
+            signal.signal(number, defer)
         yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pending:
-            handler(signal.SIGINT, pending.pop())
+
+
+def pass_on_if_from_signal(error: BaseException) -> None:
+    """For code that is about to swallow an error. A signal's handler may raise anything, at any line.
+
+    Python gives a handler the frame that it interrupts, which is then also its caller.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for caller, frame in itertools.pairwise(frames):
+        for value in frame.f_locals.values():
+            if any(item is caller for item in (value if type(value) is tuple else [value])):
+                raise error

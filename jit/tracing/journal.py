@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sferic.interpreter.attributes import set_field
 from sferic.interpreter.frame import MISSING
 from sferic.tracing import kinds
 from sferic.tracing.provenance import Outside, Provenance, contents
@@ -30,6 +32,8 @@ def refill(container: Any, items: list[Any]) -> None:
 
 
 def restore_contents(container: Any, items: list[Any]) -> None:
+    if isinstance(container, set) and list(map(id, contents(container))) == list(map(id, items)):
+        return  # filling it again could change its order
     if not isinstance(container, dict) or isinstance(container, collections.OrderedDict):
         refill(container, items)
         return
@@ -69,6 +73,11 @@ class Journal:
 
     def record(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self.calls.append(Call(fn, args, kwargs))
+
+    def reaches_handlers(self) -> bool:
+        """Whether repeating the effects could run Python of the user's, such as a stream's `write`."""
+        functions = (call.fn for call in self.calls if call.fn not in (set_field, refill))
+        return any(fn is print or type(fn) is types.FunctionType for fn in functions)
 
     def on_undo(self, fn: Any, *args: Any) -> None:
         self._undo.append(functools.partial(fn, *args))

@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter.lookasides import tracing_lookaside as lookaside
-from sferic.ir.errors import Abort
+from sferic.ir.errors import Abort, UnsupportedError
 from sferic.tracing.ambient import Tracker
+from sferic.tracing.self_waits import SelfWait, watching
 from sferic.tracing.sources import Source
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def _is_busy(lock: Any) -> bool:
 
 
 @contextlib.contextmanager
-def holding(locks: Sequence[Any]) -> Iterator[None]:
+def holding(locks: Sequence[Any], runs_users_code: bool) -> Iterator[None]:
     """Never waits for one lock while holding another, since the program may take them in any order."""
     awaited, others = locks[0], locks[1:]
     while True:
@@ -46,8 +47,19 @@ def holding(locks: Sequence[Any]) -> Iterator[None]:
                     break
                 stack.callback(lock.release)
             else:
+                if runs_users_code and (plain := [lock for lock in locks if type(lock) is _PLAIN]):
+                    stack.enter_context(_refusing_to_wait(plain))
                 yield
                 return
+
+
+@contextlib.contextmanager
+def _refusing_to_wait(locks: list[Any]) -> Iterator[None]:
+    try:
+        with watching(locks):
+            yield
+    except SelfWait as wait:
+        raise UnsupportedError(str(wait)) from None
 
 
 class Locks(Tracker):
@@ -67,6 +79,9 @@ class Locks(Tracker):
             raise Abort("another thread holds a lock that the call takes")
         self.m.journal.on_undo(lock.release)
         self.sources[lock] = outside.source
+        if type(lock) is _PLAIN:  # tracing may run a custom operator, or a function under `lru_cache`
+            self.m.journal.on_undo((watch := contextlib.ExitStack()).close)
+            watch.enter_context(watching([other for other in self.sources if type(other) is _PLAIN]))
 
     def acquire(self, lock: Any) -> None:
         self._acquisitions += 1

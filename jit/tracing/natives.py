@@ -142,7 +142,7 @@ class Natives:
                     raise Abort("a NumPy array is assigned to a tensor, or is in a list that indexes one")
             return self._tracer.call_torch(fn, args, kwargs)
         has_tensor = any(map(kinds.is_tensor, args))  # as `operator.mul` may
-        with self._exposure.tripwire.around_call(), self._tracer.function_modes.relaying(has_tensor):
+        with self._exposure.tripwire.around_call(globals()), self._tracer.function_modes.relaying(has_tensor):
             return self._call(fn, args, kwargs)
 
     def _call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from sferic.ir import effects, torch_private
 from sferic.ir.autograd.engine import edge_of
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.autograd.segments import Backward, trace_backward
-from sferic.ir.errors import Abort, DeferredError, Refusal
+from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
 from sferic.ir.jagged_private import is_ragged_size
 from sferic.ir.names import Names
 from sferic.ir.passes.conditions import with_checks
@@ -28,7 +28,7 @@ from sferic.ir.trace import RETURN, Trace
 from sferic.ir.tree import leaves
 from sferic.tracing.arrays import Arrays
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
-from sferic.tracing.interrupts import interrupts_deferred
+from sferic.tracing.interrupts import Interrupted, pass_on_if_from_signal, signals_deferred
 from sferic.tracing.locks import Locks
 from sferic.tracing.replaced_functions import Replaced
 from sferic.tracing.sources import PrologueBuilder, Source
@@ -65,6 +65,8 @@ class Traced:
     needs_autograd: str | None  # why the gradients that are needed could not be traced
     keeps_autograd: bool  # the computation, called under autograd, gives eager's gradients
     solver: Solver | None  # None if nothing is symbolic
+    reaches_handlers: bool = False  # the epilogue prints, logs or warns
+    symbolic_failure: BaseException | None = None  # what an earlier attempt, on symbolic numbers, raised
 
     @functools.cached_property
     def guards(self) -> Guards:
@@ -86,9 +88,10 @@ class Untraceable:
 
 @dataclasses.dataclass
 class Raised:
-    """The program raised. `error` is None if an operator did so on the real values."""
+    """The program raised. `error` is None if an operator raised `cause` on the real values."""
 
     error: BaseException | None
+    cause: BaseException | None = None
 
 
 def trace_call(
@@ -104,15 +107,19 @@ def trace_call(
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `history`. Whatever fails on symbolic numbers adds to `pins`."""
     opaque_backwards: set[type] = set()
+    signals: set[int] = set()
+    symbolic_failure = None
     history, pins = history or History(), Pins() if pins is None else pins
     with room_to_recurse() as depth_limit:
         while True:
             tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, history, pins)
             tracer.recorder.numbers.known_values = known_numbers or {}
             try:
-                # A mode that the program was in when it stopped is left late, and puts stale keys back.
-                with interrupts_deferred(tracer.stop), torch_private.preserved_dispatch_keys():
+                # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
+                with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
                     result = _Session(tracer).run(fn, args, kwargs)
+            except Interrupted:
+                continue
             except UntraceableBackward as untraceable:
                 opaque_backwards.add(untraceable.function)
                 continue
@@ -120,14 +127,16 @@ def trace_call(
                 pins.keys.update(failure.keys)
                 pins.reasons.append(str(failure))
                 continue
-            if isinstance(result, Traced) or all(
-                key in pins for key in tracer.recorder.numbers.keys.values()
-            ):
-                if isinstance(result, Traced):
-                    tracer.variation.remember()
+            if isinstance(result, Traced):
+                tracer.variation.remember()
+                result.symbolic_failure = symbolic_failure
+                return result
+            if all(key in pins for key in tracer.recorder.numbers.keys.values()):
                 return result
             pins.covers_all = True
-            cause = result.cause if isinstance(result, Untraceable) else repr(result.error)
+            if isinstance(result, Raised):
+                symbolic_failure = result.error or result.cause
+            cause = result.cause if isinstance(result, Untraceable) else repr(symbolic_failure)
             pins.reasons.append(f"tracing with symbolic numbers failed: {cause}")
 
 
@@ -145,17 +154,18 @@ class _Session:
                 result = tracer.call(fn, args, kwargs)
                 tracer.stopped_at = _definition_of(fn)
                 return self._finish(result)
-        except (UntraceableBackward, NeedsConcrete):
+        except (UntraceableBackward, NeedsConcrete, Interrupted, KeyboardInterrupt, MemoryError):
             raise
         except Refusal as refusal:
             raise refusal.error from None
         except Abort as abort:
             return Untraceable(self._guards([]), str(abort), tracer.stopped_at or _definition_of(fn))
-        except DeferredError:
-            return Raised(None)
-        except (KeyboardInterrupt, MemoryError):
-            raise
+        except DeferredError as deferred:
+            return Raised(None, deferred.__cause__)
+        except Crash as crash:
+            return Raised(crash.error)
         except BaseException as error:
+            pass_on_if_from_signal(error)
             return Raised(error)
         finally:
             tracer.journal.undo()
@@ -244,6 +254,7 @@ class _Session:
             str(backward) if isinstance(backward, Abort) else None,
             recorder.keeps_autograd,
             self._solver(),
+            tracer.journal.reaches_handlers(),
         )
 
     def _trace_backward(self, results: list[torch.Tensor]) -> Backward | Abort | None:
@@ -260,6 +271,8 @@ class _Session:
             return abort
         if tracer.effect_count() != count:
             raise Abort("a subclass's handler changes a Python object in the backward pass")
+        if isinstance(recorder.failure, Crash):
+            raise recorder.failure
         return recorder.failure or backward
 
     def _backward_by_replay(self, results: list[torch.Tensor], reason: Abort) -> Backward:

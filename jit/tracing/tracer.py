@@ -14,14 +14,13 @@ from typing import Any
 
 import torch
 
-from sferic.interpreter import attributes
-from sferic.interpreter.bytecode import has_except_clause
+from sferic.interpreter import attributes, handlers
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides import tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
 from sferic.ir import distributed_private, effects, operators, torch_private
-from sferic.ir.errors import Abort, DeferredError
+from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.jagged_private import is_jagged
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -47,6 +46,7 @@ from sferic.tracing import (
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.function_modes import SEEN_BY_MODES, FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
+from sferic.tracing.interrupts import Interrupted
 from sferic.tracing.natives import Natives, is_torch_operator
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
@@ -72,7 +72,7 @@ class Transparent:
 
 
 class Tracer(GuardedMachine, Host):
-    uncatchable = (Abort, DeferredError, KeyboardInterrupt, MemoryError)
+    uncatchable = (Abort, Crash, DeferredError, Interrupted, KeyboardInterrupt, MemoryError)
 
     def __init__(
         self,
@@ -179,8 +179,9 @@ class Tracer(GuardedMachine, Host):
         self.reshapes_an_input = True
 
     def operator_may_raise(self) -> None:
-        if any(has_except_clause(frame.instructions, max(0, frame.position - 1)) for frame in self._frames()):
-            self.catches_operator_errors = True
+        self.catches_operator_errors = self.catches_operator_errors or any(
+            map(handlers.may_handle, self._frames())
+        )
 
     def attribute(self, value: Any, name: str) -> Any:
         return attributes.get(self, value, name)

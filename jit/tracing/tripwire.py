@@ -38,9 +38,12 @@ class Tripwire:
         self.allowed: set[types.CodeType] = set()
         self._methods: dict[type, set[types.CodeType]] = {}
         self._watched: set[types.CodeType] | None = None
+        self._caller: dict[str, Any] | None = None
 
     @contextmanager
-    def around_call(self) -> Iterator[None]:
+    def around_call(self, caller: dict[str, Any]) -> Iterator[None]:
+        """`caller` is the globals of the module that calls C, whose frame is the last before C's."""
+        self._caller = caller
         outer, self._watched, previous = self._watched, set(), sys.gettrace()
         try:
             yield
@@ -62,6 +65,6 @@ class Tripwire:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> None:
         code, caller = frame.f_code, frame.f_back
-        is_from_c = caller is not None and caller.f_globals.get("__name__") == f"{__package__}.natives"
+        is_from_c = caller is not None and caller.f_globals is self._caller
         if is_from_c and self._watched and code in self._watched and code not in self.allowed:
             raise Abort(f"a function written in C calls `{code.co_qualname}`")

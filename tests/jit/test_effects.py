@@ -53,7 +53,7 @@ def test_containers(jit):
         groups[len(log) % 2].append(x * 2)
         return log[0]
 
-    return between(jit(f), log.clear), log, table, seen, list(window), dict(counts), dict(groups)
+    return between(jit(f), log.clear, log.clear), log, table, seen, list(window), dict(counts), dict(groups)
 
 
 @traces
@@ -69,7 +69,9 @@ def test_global_cell_and_class_attribute(jit):
         CALLS, Counted.calls, total = CALLS + 1, Counted.calls + 1, total + x
 
     with mock.patch.dict(globals()):
-        return between(jit(f), watch=lambda: (CALLS, Counted.calls, total))
+        return between(
+            jit(f), lambda: setattr(Counted, "calls", 1), watch=lambda: (CALLS, Counted.calls, total)
+        )
 
 
 @traces
@@ -176,7 +178,7 @@ def test_effects_before_an_exception(jit):
     return [outcome(f, vector(), error) for error in (None, ValueError, SystemExit, ValueError, None)], log
 
 
-@falls_back
+@falls_back("raises KeyboardInterrupt")
 def test_effects_before_the_program_raises_keyboard_interrupt(jit):
     log = []
 
@@ -217,7 +219,7 @@ def _scoped(state):
     return scope
 
 
-@falls_back
+@falls_back("`numpy`")
 def test_fallback_inside_a_generator_based_context(jit):
     state = types.SimpleNamespace(depth=0, log=[])
     scope = _scoped(state)
@@ -232,7 +234,7 @@ def test_fallback_inside_a_generator_based_context(jit):
     return seen, vars(state)
 
 
-@falls_back
+@falls_back("time.sleep")
 def test_untraceable_cleanup_of_a_dropped_generator(jit):
     output = io.StringIO()
 
@@ -246,7 +248,7 @@ def test_untraceable_cleanup_of_a_dropped_generator(jit):
     return between(jit(lambda x: x + next(numbers()))), output.getvalue()
 
 
-@falls_back
+@falls_back("`Noisy.__hash__`")
 def test_effect_in_a_special_method_that_c_calls(jit):
     log = []
 
@@ -259,7 +261,7 @@ def test_effect_in_a_special_method_that_c_calls(jit):
     return between(jit(lambda x: x + len({key}))), log
 
 
-@falls_back
+@falls_back("__init_subclass__")
 def test_subclass_hook(jit):
     log = []
 
@@ -279,7 +281,7 @@ def test_subclass_hook(jit):
 @traces
 def test_in_place_concatenation_by_name(jit):
     log = []
-    return between(jit(lambda x: len(operator.iconcat(log, [x])))), log
+    return between(jit(lambda x: len(operator.iconcat(log, [x]))), log.clear), log
 
 
 STREAMS = {
@@ -294,7 +296,7 @@ def test_outside_streams_advance_once(name):
         draw = STREAMS[name]()
         return between(jit(lambda x: x + draw()))
 
-    falls_back(scenario)()
+    falls_back("from outside the call")(scenario)()
 
 
 @pytest.mark.parametrize(
@@ -314,7 +316,7 @@ def test_clocks_and_entropy_are_never_baked_in(source):
         sferic.jit(lambda: str(source()), strict=True)()
 
 
-@falls_back
+@falls_back("time.sleep")
 def test_fallback_inside_a_device_context(jit):
     def f(x):
         with torch.device("meta"):

@@ -86,7 +86,7 @@ class Label(str):
 def test_subclasses_of_scalars(jit):
     f = jit(lambda x, degrees, count, label: x * degrees + (count + 1) * len(label))
     cases = [(1.5, 1, "a"), (2.5, 1, "a"), (2.5, 7, "a"), (2.5, 7, "abc")]
-    return [f(vector(), Celsius(a), Count(b), Label(c)) for a, b, c in cases]
+    return [f(vector(), Celsius(a), Count(b), Label(c)) for a, b, c in cases * 2]
 
 
 @traces
@@ -279,9 +279,9 @@ def _assigned_to_a_slice(live):
         (traces, lambda live: len({0}.union(live))),
         (traces, lambda live: len(dict.fromkeys(live))),
         (traces, lambda live: len(type("Row", (tuple,), {})(live))),
-        (falls_back, _assigned_to_a_slice),
-        (falls_back, lambda live: divmod(live, 1)),
-        (falls_back, lambda live: math.prod([live])),
+        (falls_back("written in C calls"), _assigned_to_a_slice),
+        (falls_back("written in C calls"), lambda live: divmod(live, 1)),
+        (falls_back("written in C calls"), lambda live: math.prod([live])),
     ],
 )
 def test_protocols_that_c_uses(expectation, read):
@@ -320,7 +320,7 @@ def test_dict_with_attribute_access(jit):
 def test_default_repr_and_hash(jit):
     f, boxes = jit(lambda box: repr(box)), [Box(), Box()]
     g = jit(lambda box: hash(box))
-    return [(f(box) == repr(box), g(box) == hash(box)) for box in boxes]
+    return [(f(box) == repr(box), g(box) == hash(box)) for box in boxes * 2]
 
 
 @traces
@@ -330,7 +330,7 @@ def test_bounded_deque(jit):
         return len(window)
 
     f = jit(f)
-    return [f(collections.deque([0], maxlen)) for maxlen in (1, 2, None)]
+    return [f(collections.deque([0], maxlen)) for maxlen in (1, 2, None) * 2]
 
 
 @traces
@@ -344,7 +344,7 @@ def test_records(jit):
 
     known = {Settings(Mode.ADD): torch.add, Settings(Mode.MULTIPLY): torch.mul}
     f = jit(lambda pair, settings: known[settings](pair.x, pair.k))
-    return [f(Pair(vector(), k), Settings(mode)) for k in (2, 3) for mode in Mode]
+    return [f(Pair(vector(), k), Settings(mode)) for k in (2, 3, 3) for mode in Mode]
 
 
 @traces
@@ -403,7 +403,7 @@ def test_cached_function(jit):
     return between(jit(lambda x: x + cached(len(x))), partial(setattr, box, "k", 3), cached.cache_clear)
 
 
-@falls_back
+@falls_back("lru_cache")
 def test_cache_made_during_the_call(jit):
     box = Box(k=2)
     return between(jit(lambda x: x * functools.cache(lambda: box.k)()), partial(setattr, box, "k", 3))
@@ -439,7 +439,7 @@ def test_global_module_hook(jit):
 def test_modes_of_the_caller(jit):
     weight = torch.randn(4, 4, requires_grad=True)
     f, x, seen = jit(lambda x: (weight @ x, torch.ones(1))), torch.randn(4, 2), []
-    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")):
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")) * 2:
         with mode():
             seen.append(f(x))
     torch.set_default_dtype(torch.float64)
@@ -452,7 +452,7 @@ def test_modes_of_the_caller(jit):
 @traces
 def test_sign_of_nan(jit):
     f = jit(lambda x, number: x * math.copysign(1, number))
-    return [f(vector(), number) for number in (math.nan, -math.nan)]
+    return [f(vector(), number) for number in (math.nan, -math.nan) * 2]
 
 
 @traces
@@ -489,7 +489,7 @@ def test_object_written_in_c(read):
 @traces
 def test_equal_ranges(jit):
     f = jit(lambda numbers: numbers.stop)
-    return f(range(0, 3, 2)), f(range(0, 4, 2))
+    return [f(range(0, stop, 2)) for stop in (3, 4, 3, 4)]
 
 
 @traces
@@ -500,7 +500,7 @@ def test_slot_reached_through_its_descriptor(jit):
     box = Slotted()
     box.k = 1
     f = jit(lambda x: Slotted.k.__set__(box, Slotted.k.__get__(box) + 1))
-    return between(f, watch=lambda: box.k)
+    return between(f, partial(setattr, box, "k", 1), watch=lambda: box.k)
 
 
 @traces

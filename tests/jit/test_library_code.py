@@ -66,7 +66,7 @@ def test_filter_that_outlasts_the_call(jit):
         return between(f, warnings.resetwarnings, watch=lambda: warnings.filters[0][1].pattern)
 
 
-@falls_back
+@falls_back("`catch_warnings`")
 def test_recorded_warnings(jit):
     def f(x):
         with warnings.catch_warnings(action="always"), warnings.catch_warnings(record=True) as caught:
@@ -107,7 +107,7 @@ def test_paths_names_and_limits(jit):
 @traces
 def test_legacy_tensor_types(jit):
     f = jit(lambda x: [isinstance(t, torch.FloatTensor) for t in (x, x + 1, x.double(), 1)])
-    return f(vector()), f(vector().long())
+    return f(vector()), f(vector().long()), f(vector())
 
 
 @traces
@@ -124,7 +124,7 @@ def test_output_shows_what_there_was_at_the_time(jit):
         row.append(2), extra.clear(), request.reset(token)
         return x + 1
 
-    return between(jit(f)), stream.getvalue(), records
+    return between(jit(f), rows.clear), stream.getvalue(), records
 
 
 @traces
@@ -142,7 +142,7 @@ def test_redirected_output(jit):
 @traces
 def test_context_variable_that_stays_set(jit):
     last = contextvars.ContextVar("last", default=0)
-    return between(jit(lambda x: (last.set(last.get() + x), last.get() * 2)[1]), watch=last.get)
+    return between(jit(lambda x: (last.set(last.get() + x), last.get() * 2)[1]), lambda: None, watch=last.get)
 
 
 @traces
@@ -152,7 +152,8 @@ def test_exception_that_the_caller_is_handling(jit):
     try:
         raise KeyError(1)
     except KeyError:
-        return first, f(vector())
+        second = f(vector())
+    return first, second, f(vector())
 
 
 @traces
@@ -249,7 +250,7 @@ def test_modules_that_are_copied_or_made_during_the_call(jit):
     return seen, x.grad, model[0].bias, model[0].bias.grad
 
 
-@falls_back
+@falls_back("a Parameter is made")
 def test_parameter_that_outlives_the_call(jit):
     layer = nn.Module()
 
@@ -261,7 +262,7 @@ def test_parameter_that_outlives_the_call(jit):
     return layer.weight, layer.weight.grad
 
 
-@falls_back
+@falls_back("deep-copied")
 def test_deep_copies_that_share_memory(jit):
     def f(a, b):
         a, b = copy.deepcopy((a, b))
@@ -293,7 +294,7 @@ def test_choice_of_attention_kernel(set_priority):
 @traces
 def test_callers_choice_of_attention_kernel(jit):
     f, x = jit(lambda x: _attend(x).square().sum()), vector().requires_grad_()
-    first = torch.autograd.grad(f(x), x)
+    first = [torch.autograd.grad(f(x), x) for _ in range(2)]
     with sdpa_kernel(SDPBackend.MATH):  # the only kernel with a second derivative
         (gradient,) = torch.autograd.grad(f(x), x, create_graph=True)
         return first, torch.autograd.grad(gradient.sum(), x)
@@ -362,7 +363,7 @@ def test_weak_references_made_during_the_call(jit):
         return x * child.parent().scale, temporary() is None, child, weakref.ref(child)
 
     f, seen = jit(f), []
-    for parent.scale in (2, 3):
+    for parent.scale in (2, 3, 3):
         result, is_gone, child, reference = f(vector())
         seen += [result, is_gone, child.parent() is parent, reference() is child]
     return seen
@@ -380,13 +381,13 @@ def test_weak_containers(jit):
         return by_key[node] * 2, is_new
 
     f, a, b = jit(f), Node(), Node()
-    seen = [f(vector(), node) for node in (a, a, b, a, b)], by_value["last"] is b
+    seen = [f(vector(), node) for node in (a, a, b, a, b, a, b)], by_value["last"] is b
     del b
     gc.collect()
     return seen, len(by_key), len(by_value), len(members)
 
 
-@falls_back
+@falls_back("weak reference's callback")
 def test_callback_of_a_weak_reference(jit):
     log = []
     return between(jit(lambda x: (weakref.ref(Node(), lambda _: log.append("gone")), x * len(log))[1]))
@@ -452,7 +453,7 @@ def test_writes_to_arrays(name):
         tensor = torch.from_numpy(array)
         return between(jit(lambda x: (x + 1, WRITES[name](array, tensor))), watch=array.tolist)
 
-    falls_back(scenario)()
+    falls_back("array")(scenario)()
 
 
 # ----- What outlives the call
@@ -469,6 +470,7 @@ def test_exceptions_and_functions_keep_their_fields(jit):
         except OSError as error:
             return error, StopIteration(3), annotated, functools.wraps(F.relu)(lambda y: y + x)
 
-    error, stop, annotated, wrapper = jit(f)(vector())
+    f = jit(f)
+    _, (error, stop, annotated, wrapper) = f(vector()), f(vector())
     functions = [(fn.__qualname__, fn.__module__, fn.__doc__) for fn in (annotated, wrapper)]
     return error.filename, repr(error.__cause__), stop.value, functions, annotated.__annotations__["a"] is int

@@ -103,7 +103,7 @@ def test_iterator_that_runs_out(jit):
     return [f(vector()) for _ in range(4)]
 
 
-@falls_back
+@falls_back("a list is changed")
 def test_list_that_grows_under_its_iterator(jit):
     queue = [1]
     items = iter(queue)
@@ -174,7 +174,7 @@ def test_locks(jit):
     return between(jit(f), done.clear, watch=lambda: (lock.locked(), done.is_set()))
 
 
-@falls_back
+@falls_back("not released")
 def test_lock_that_stays_acquired(jit):
     lock = threading.Lock()
     return between(jit(lambda x: x + lock.acquire()), watch=lambda: (lock.locked(), lock.release()))

@@ -83,7 +83,7 @@ def test_mode_with_a_default_device(jit):
         return f(torch.ones(2, device="cpu")), f(torch.zeros(2, device="cpu"))
 
 
-@falls_back
+@falls_back("turned off")
 def test_mode_that_is_turned_off(jit):
     f, x = jit(lambda x: torch.sin(x)), vector()
     with Scaling(2):
@@ -113,4 +113,4 @@ def test_dispatch_mode_sees_every_operator(is_inside):
         counted = jit(counted) if is_inside else counted
         return f(x), counted(x), counted(x), f(x), mode.names
 
-    falls_back(scenario)()
+    falls_back("dispatch mode")(scenario)()
