@@ -6,13 +6,23 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SOURCES := $(shell find jit ir executors -type f -not -path '*/__pycache__/*' | LC_ALL=C sort)
 
-.PHONY: test test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench always
+.PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench always
 
 test: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p sferic
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# These two build the C kernels with AddressSanitizer and UBSan.
+SEEDS ?= 0:5000
+WORKERS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+fuzz: $(VENV)/has-dev
+	$(BIN)/python tools/sanitized.py tools/fuzz.py --crossed --seeds $(SEEDS) --workers $(WORKERS) $(ARGS)
+
+test-memory: $(VENV)/has-dev
+	$(BIN)/python tools/sanitized.py -m pytest -n 2 tests/executors -k 'not triton' $(ARGS)
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python tools/demo.py $(if $(value PROMPT),-- "$$PROMPT")

@@ -1,11 +1,11 @@
 """Build the C kernels of many small checks together, since starting the compiler costs more than a kernel.
 
-A check runs until it launches a kernel that is not built, and is started again once the batch is built. So it
-must keep its jitted function between attempts. Sources and flags are those that users get.
+Sources and flags are those that users get.
 """
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import hashlib
 import itertools
@@ -24,29 +24,50 @@ class Postponed(BaseException):
     pass
 
 
-class _Kernel:
+class _Function:
+    """Stands for a function of a library, which is built when it is called or its address is taken."""
+
     argtypes = native = None
 
-    def __call__(self, *args):
+    def __init__(self, on_demand):
+        self._on_demand = on_demand
+
+    def _built(self):
         if self.native is None:
-            raise Postponed
+            self._on_demand()
         if isinstance(self.native, CompilerError):
             raise self.native
-        self.native.argtypes = self.argtypes
-        return self.native(*args)
+        return self.native
+
+    def __call__(self, *args):
+        native = self._built()
+        native.argtypes = self.argtypes
+        return native(*args)
+
+    @property
+    def _as_parameter_(self):
+        return ctypes.cast(self._built(), ctypes.c_void_p)
 
 
-class _Batch:
+class Batch:
+    """While it is `collecting`, kernels wait until one of them is needed."""
+
     def __init__(self):
-        self._kernels, self._waiting = {}, {}
+        self._libraries, self._waiting = {}, {}
 
-    def load(self, compiler, source, folder):
+    def collecting(self):
+        return mock.patch.object(Compiler, "load", lambda *args: self._load(*args))
+
+    def _load(self, compiler, source, folder):
         if not source.startswith("NOT_INLINE"):  # it brings a header, which only one source may do
             return _load(compiler, source, folder)
         key = hashlib.sha256(source.encode()).hexdigest()[:16]
-        if key not in self._kernels:
-            self._kernels[key], self._waiting[key], self._compiler = _Kernel(), source, compiler
-        return types.SimpleNamespace(kernel=self._kernels[key], step=None)  # so it is never linked
+        if key not in self._libraries:
+            self._libraries[key], self._waiting[key], self._compiler = self._new_library(), source, compiler
+        return self._libraries[key]
+
+    def _new_library(self):
+        return types.SimpleNamespace(kernel=_Function(self.build), step=_Function(self.build))
 
     def build(self):
         sources, self._waiting = self._waiting, {}
@@ -57,16 +78,25 @@ class _Batch:
         try:
             with tempfile.TemporaryDirectory() as folder:
                 text = "".join(itertools.starmap(_renamed, sources.items()))
-                library = _load(self._compiler, text, Path(folder))
+                built = _load(self._compiler, text, Path(folder))
         except CompilerError as error:
-            for key, source in sources.items():
-                if len(sources) > 1:
+            if len(sources) > 1:
+                for key, source in sources.items():
                     self._build({key: source})
-                else:
-                    self._kernels[key].native = error
-        else:
-            for key in sources:
-                self._kernels[key].native = library[f"kernel_{key}"]
+                return
+            built = error
+        for key in sources:
+            for name, function in vars(self._libraries[key]).items():
+                if function is not None:
+                    function.native = built if isinstance(built, CompilerError) else built[f"{name}_{key}"]
+
+
+class _PostponingBatch(Batch):
+    def _new_library(self):
+        return types.SimpleNamespace(kernel=_Function(self._postpone), step=None)  # so it is never linked
+
+    def _postpone(self):
+        raise Postponed
 
 
 def _renamed(key, source):
@@ -75,11 +105,15 @@ def _renamed(key, source):
 
 
 def run_batched(checks, size=50):
-    """Call each check, and yield it with its result. No kernel is batched while the caller has control."""
-    checks, batch, postponed = iter(checks), _Batch(), []
+    """Call each check, and yield it with its result. No kernel is batched while the caller has control.
+
+    A check runs until it launches a kernel that is not built, and is started again once the batch is built.
+    So it must keep its jitted function between attempts.
+    """
+    checks, batch, postponed = iter(checks), _PostponingBatch(), []
     while attempts := [*postponed, *itertools.islice(checks, size)]:
         finished, postponed = [], []
-        with mock.patch.object(Compiler, "load", lambda *args: batch.load(*args)):
+        with batch.collecting():
             for check in attempts:
                 postponed.append(check)
                 with contextlib.suppress(Postponed):

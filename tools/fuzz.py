@@ -1,8 +1,10 @@
 """Compare random tensor programs with eager: values, dtypes, strides, aliasing, writes and gradients.
 
     python tools/fuzz.py --executor c --seeds 0:1000 [--dynamic] [--device cuda]
+    python tools/fuzz.py --crossed --seeds 0:1000 [--workers 2]
 
-Results of operators that are correctly rounded must match bit for bit. The others carry a bound on their
+The second draws programs that cross features; docs/conformance.md says how those are judged. In the first,
+results of operators that are correctly rounded must match bit for bit. The others carry a bound on their
 error, and feed only operators that pass an error on by a known factor. A gradient may differ by four times
 what eager's moves when each node of its graph rounds otherwise. Where eager raises, so must the program.
 """
@@ -17,7 +19,7 @@ import traceback
 import torch
 import torch.nn.functional as F
 from batching import collect_garbage_rarely, run_batched
-from fuzzing.comparing import compare_call
+from fuzzing.comparing import assert_no_internal_error, compare_call
 from fuzzing.forms import BRANCHES, WRITES
 from fuzzing.programs import draw
 
@@ -87,6 +89,7 @@ class Trial:
         for sizes in self.program.calls[self._call_count :]:
             self.covered |= compare_call(self.program, self.jitted, self._call_count, sizes)
             self._call_count += 1
+        assert_no_internal_error(self.jitted)
         used, compiles = {step.form for step in self.program.steps}, sferic.stats(self.jitted).compiles
         if compiles:
             executed = sferic.last_traces(self.jitted)[-1]
@@ -128,9 +131,15 @@ def main():
         "--dynamic", action="store_true", help="call each at five sizes, with 0 and 1 among them"
     )
     parser.add_argument("--no-shrink", action="store_true", help="print a program that fails as it was drawn")
+    parser.add_argument("--crossed", action="store_true", help="cross features, with the default executors")
+    parser.add_argument("--workers", type=int, default=1, help="processes, for --crossed")
     options = parser.parse_args()
-    collect_garbage_rarely()
     seeds, failures, covered = range(*map(int, options.seeds.split(":"))), 0, collections.Counter()
+    if options.crossed:
+        from fuzzing.crossed.sweep import sweep  # which needs torchao
+
+        return int(sweep(seeds, options.workers, not options.no_shrink) > 0)
+    collect_garbage_rarely()
     programs = (Program.random(seed, options.dynamic, options.device) for seed in seeds)
     trials = (Trial(program, options.executor, seed) for program, seed in zip(programs, seeds))
     for done, (trial, failure) in enumerate(run_batched(trials), 1):

@@ -3,10 +3,10 @@
     python tools/opinfo.py --dtype float32 bfloat16 int64
     python tools/opinfo.py --variant out in-place gradients [--executor triton] [--dynamic] [--device cuda]
 
-An operator is *wrong* if any sample gives another result than eager or crashes, else *unsupported* if
-any raises UnsupportedError, else *passed*, or *untried* if eager refuses every sample. Tolerances are those
-of `torch.testing.assert_close`, and 1e-4 for gradients. A result that is out of tolerance of eager's, but
-within tolerance of eager's in float64, is counted apart as *more accurate*.
+An operator is *wrong* if any sample gives another result than eager, crashes or meets an internal error, else
+*unsupported* if any raises UnsupportedError, else *passed*, or *untried* if eager refuses every sample.
+Tolerances are those of `torch.testing.assert_close`, and 1e-4 for gradients. A result that is out of
+tolerance of eager's, but within tolerance of eager's in float64, is counted apart as *more accurate*.
 """
 
 import argparse
@@ -110,6 +110,8 @@ class Trial:
                     verdict, reason = "wrong", f"{arguments}\n{str(error) or traceback.format_exc(-2)}"
                 except Exception:
                     verdict, reason = "wrong", f"{arguments}\n{traceback.format_exc(-3)}"
+                if bugs := sferic.stats(jitted).internal_errors:
+                    verdict, reason = "wrong", f"{arguments}\nSferic had {bugs[0]}"
                 self._verdicts.append((verdict, reason))
                 self._calls.popleft()
         return max(self._verdicts, key=lambda pair: VERDICTS.index(pair[0]))

@@ -14,7 +14,8 @@ import os
 FLAGS = (
     *("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
     *("-fno-sanitize=pointer-overflow,null,object-size", "-fno-sanitize-address-use-after-scope"),
-    "-nostdlib",  # the process has every library already
+    "--param=asan-instrumentation-with-call-threshold=0",  # a call builds sooner than a check in place
+    *("-nostdlib", "-fno-use-linker-plugin"),  # the process has every library already
 )
 
 

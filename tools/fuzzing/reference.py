@@ -20,6 +20,13 @@ def memory(tensor):
     return tensor.untyped_storage()._cdata
 
 
+def plain_parts(tensor):
+    """The tensors inside a subclass, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
+
+
 def magnitude(tensor):
     return tensor.detach().double().nan_to_num(0, 0, 0).abs().max().item() if tensor.numel() else 0.0
 

@@ -1,0 +1,53 @@
+"""Tell from the executed traces which parts of Sferic a call really used."""
+
+import sferic
+from sferic.executors.c.routines import Routine
+from sferic.executors.kernels.executor import prims_of
+from sferic.ir import prims
+from sferic.ir.sizes import is_static
+from sferic.linking import linked
+
+
+def _kernels(trace):
+    return [bound for bound in trace.bound_symbols if hasattr(bound.sym.fn, "kernel")]
+
+
+def _has_fused_product(trace):
+    parts = (part for kernel in _kernels(trace) for part in kernel.subsymbols if part.operators())
+    return any(prim.sym.fn is prims.product for part in parts for prim in prims_of(part))
+
+
+SIGNS = {
+    "C kernels": _kernels,
+    "C kernels with symbolic sizes": lambda trace: any(
+        not is_static(t.numel()) for kernel in _kernels(trace) for t in (*kernel.operands, *kernel.results)
+    ),
+    "fused dequantizing products": _has_fused_product,
+    "routines": lambda trace: any(isinstance(bound.sym.fn, Routine) for bound in trace.bound_symbols),
+    "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
+}
+
+
+class Evidence:
+    def __init__(self):
+        self.found, self._first_lengths = set(), {}
+
+    def gather(self, compiled, length, ran_backward):
+        """After each call."""
+        if hasattr(compiled, "uses_kernels"):
+            self._note("an export with kernels", compiled.uses_kernels)
+        elif sferic.stats(compiled).fallbacks:
+            self.found.add("an eager call after a handled error")
+        elif compiled.last is not None:
+            traces = (
+                sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward
+            )
+            for trace in traces:
+                if trace not in self._first_lengths:
+                    self.found |= {name for name in SIGNS.keys() - self.found if SIGNS[name](trace)}
+                growth = length / self._first_lengths.setdefault(trace, length)
+                self._note("a trace used again at 80 times the length or more", growth >= 80)
+
+    def _note(self, name, holds):
+        if holds:
+            self.found.add(name)

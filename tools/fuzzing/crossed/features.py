@@ -1,0 +1,200 @@
+"""What crossed programs are made of. Each row names the feature that it counts for.
+
+Every tensor of a program is [batch, length, width]. In a row's text, {a} and {b} are earlier tensors and {v}
+is the new one. {of_a} is any expression of {a}, and {of_t} one of `t`, which is how rows nest. The other
+fields are in WEIGHTS, and the bare names are in vocabulary.py. A row that eager refuses is drawn again.
+"""
+
+import random
+from typing import NamedTuple
+
+import torch
+
+
+class Row(NamedTuple):
+    feature: str
+    text: str
+
+
+def rows(feature, *texts):
+    return [Row(feature, text) for text in texts]
+
+
+# Each gives the arguments of `weight`, from the operand's width and another. Sizes come from small sets, so
+# that programs share kernels.
+WEIGHTS = {
+    "dense": lambda width, other: ("plain", other, width),
+    "square": lambda width, other: ("plain", width, width),
+    "bias": lambda width, other: ("plain", width),
+    "filter": lambda width, other: ("plain", width, width // 8, 3),
+    "table": lambda width, other: ("plain", 16, width),
+    "large": lambda width, other: ("plain", 512, 1024),
+    "few": lambda width, other: ("plain", 6, width, width),
+    "many": lambda width, other: ("plain", 8, width, width),
+    "int8": lambda width, other: ("int8", other, width),
+    "int4": lambda width, other: ("int4", other, width),
+    "float8": lambda width, other: ("float8", other, width),
+    "dynamic_int8": lambda width, other: ("dynamic int8", other, width),
+    "packed": lambda width, other: ("packed int4", other, width),
+    "scaled": lambda width, other: ("scaled", other, width),
+}
+
+POINTWISE = rows(
+    "pointwise operators",
+    "{a} * 2",
+    "{a}.tanh()",
+    "F.gelu({a})",
+    "{a}.relu()",
+    "{a} * {bias}",
+    "{a} + {b}",
+    "F.silu({a}) * {b}",
+    "torch.sgn({a}) * {a}.abs().log1p()",
+    "{a} / {a}.shape[1]",
+    "torch.where({b} > 0, {a}, 0.5)",
+)
+REDUCTIONS = rows(
+    "reductions",
+    "{a}.softmax(-1)",
+    "{a}.softmax(1)",
+    "F.layer_norm({a}, {a}.shape[-1:], {bias})",
+    "F.rms_norm({a}, {a}.shape[-1:])",
+    "{a} - {a}.mean(1, True)",
+    "{a}.sum(1, True)",
+    "{a}.amax(1, True)",
+    "{a} - {a}.amax(-1, True)",
+)
+SLICES = rows(
+    "slices",
+    "{a}[:, -1:]",
+    "({a} * 2)[:, -1:]",
+    "({a} + 1)[:, -2:]",
+    "{a}[-1:]",
+    "{a}[:, 1:]",
+    "{a}[:, ::2]",
+    "{a}[:, {a}.shape[1] // 2 :]",
+    "{a}[..., -32:]",
+    "{a}.mT.contiguous().mT",
+    "torch.cat([{a}, {b}], 1)",
+    "torch.cat([-{a}[..., 16:], {a}[..., :16]], -1)",
+    "{a}.flip(1)",
+    "F.pad({a}, (0, 0, 2, 0))",
+) + rows("offsets", "{a}[:, n:]", "{a}[:, :n]", "({a} * 2)[:, n : n + 1]", "{a}.roll(n, 1)")
+PRODUCTS = [
+    *rows("products", "F.linear({a}, {dense})", "F.linear({a}, {square}, {bias})", "{a} @ {square}") * 2,
+    *rows(
+        "products",
+        "{a}[:, -3:] @ {b}.mT @ {b} / 32",
+        "F.linear({a}[:, -2:].repeat(1, 1, 1024 // {a}.shape[-1]), {large})[..., -32:]",
+    ),
+]
+SUBCLASSES = [
+    *rows("int8 weights", "F.linear({a}, {int8})", "F.linear({a}[:, -1:], {int8})") * 2,
+    *rows("int4 weights", "F.linear({a}, {int4})", "F.linear({a}[:, -2:], {int4})") * 2,
+    *rows("other subclasses", "F.linear({a}, {float8})", "F.linear({a}, {dynamic_int8})"),
+    *rows("other subclasses", "F.linear({a}, {packed})", "F.linear({a}, {scaled})"),
+]
+LAYERS = [
+    *rows("attention", "attend({a}, {a}, is_causal=True)", "attend({a}[:, -1:], {b})"),
+    *rows("attention", "attend({a}[:, -2:], {b}, attn_mask={b}[:, None, None, :, 0])"),
+    *rows("convolutions", "F.conv1d({a}.mT, {filter}, {bias}, padding=1, groups=8).mT"),
+    *rows(
+        "convolutions", "F.conv2d({a}.mT[..., None], {filter}[..., None], None, 2, (2, 0), 1, 8)[..., 0].mT"
+    ),
+    *rows("lookups", "{a} + F.embedding(ids, {table})", "{a}[:, ids[0] % {a}.shape[1]]"),
+]
+# A trace gets the C routines for small products once it has sixteen. {few} reaches that in backward alone.
+TOWERS = rows(
+    "towers of products",
+    "tower({a}, {few})",
+    "decode({a}[:, -1:], {b}, {many})",
+    "checkpoint(tower, {a}, {few}, use_reentrant=False).amax(1, True)",
+)
+EXPRESSIONS = [POINTWISE] * 4 + [SLICES] * 4 + [REDUCTIONS, PRODUCTS, SUBCLASSES, LAYERS] * 2
+
+CHECKPOINTS = rows(
+    "checkpoints",
+    "checkpoint(lambda t: {of_t}, {a}, use_reentrant=False)",
+    "checkpoint(lambda t: {of_t}, {a}, use_reentrant=False).amax(1, True)",
+    "checkpoint(lambda t: {of_t}, {a}, use_reentrant=True)",
+)
+SCOPES = [
+    *rows("autocast", "with torch.autocast('cpu', torch.bfloat16):\n    {v} = ({of_a}).to({a}.dtype)") * 2,
+    *rows("no_grad", "with torch.no_grad():\n    {v} = ({of_a}).clone()"),
+]
+WRITES = rows(
+    "writes",
+    "{a}.mul_(0.5)",
+    "{a}.relu_()",
+    "{v} = {a}.clone()\n{v}[:, -1:] += {b}[:, :1]",
+    "{v} = {a} + 1\n{v}[:, n:] = 0",
+    "cache[:, n : n + 1] = {a}[:, -1:].detach()\n{v} = cache[:, : n + 1]",
+    "cache[:, -{a}.shape[1] :] += {a}.detach()\n{v} = {a} + cache[:, :1]",
+    "cache.index_copy_(1, ids[0, :1] % 2, {a}[:, :1].detach())\n{v} = {a} * cache[:, 1:2]",
+)
+BRANCHES = rows(
+    "branches",
+    "{of_a} if {b}[0, -1, 0] > 0 else {a} * 0.5",
+    "{of_a} if (labels < 16).all() else -{a}",
+    "{a}[:, : ids[0, 0].item() + 1]",
+    "{a}[:, {b}[0, :, 0] >= {b}[0, 0, 0]]",
+    "{a} * ids[0, -1].item()",
+)
+# These raise on the calls that have a label of 16 or more.
+RAISING = [
+    "F.embedding(labels, {table})[:, :1]",
+    "F.one_hot(labels, 16)[:, :1, :1]",
+    "{a}.gather(2, labels[:, -1:, None] * 8 // 4 + 32 * (labels[:, -1:, None] // 16))[:, :1]",
+    "F.cross_entropy({table}[:1, :16].expand(len(labels), 16), labels[:, -1])",
+    "torch.linalg.cholesky(torch.eye(2) * (16 - labels.max())).sum()",
+    "F.binary_cross_entropy(labels / 16, torch.ones(labels.shape) / 2).clamp(max=2)",
+    "16 // (labels.max() // 16 - 1)",
+]
+_HANDLER = "except (RuntimeError, IndexError):\n    {v} = {of_a}"
+ERRORS = [
+    *rows("try", *(f"try:\n    {{v}} = {{a}} + ({risk}).to({{a}}.dtype)\n{_HANDLER}" for risk in RAISING)),
+    *rows("try", *(f"try:\n    {risk}\n    {{v}} = {{a}} + 1\n{_HANDLER}" for risk in RAISING)),
+    *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
+]
+STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, ERRORS, SCOPES] * 2
+TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5]
+SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
+NOT_EXPORTED = {"branches", "try", "offsets", "writes"}  # an export covers one path, and one value of `n`
+
+
+def draw_row(rng: random.Random, mode):
+    groups = TRAINING_STEPS if mode == "gradients" else STEPS
+    return rng.choice(TOWERS if rng.random() < SHARE_OF_TOWERS else rng.choice(groups))
+
+
+def draw_settings(rng: random.Random):
+    """The keywords for `check`, where settings.py says what each means."""
+
+    def pick(*weighted):
+        return rng.choices(weighted[::2], weighted[1::2])[0]
+
+    mode = pick("no_grad", 40, "inference_mode", 8, "export", 6, "gradients", 36)
+    sizes = pick("marked", 50, "all", 12, "as they change", 15, "fixed", 23)
+    sizes = "marked" if mode == "export" and sizes != "fixed" else sizes
+    lengths = pick((4, 5, 400), 5, (3, 40, 7, 300), 2, (6, 2, 1), 1, (200, 2, 33), 1)
+    batch = pick(1, 1, 2, 1)
+    if sizes == "fixed":
+        lengths = [pick(4, 3, 1, 1, 400, 1)] * 3
+    spoiled = rng.randrange(len(lengths))
+    settings = {
+        "mode": mode,
+        "sizes": sizes,
+        "calls": [
+            (batch + (sizes == "all" and i == 1), length, *["bad labels"] * (i == spoiled))
+            for i, length in enumerate(lengths)
+        ],
+        "width": pick(32, 3, 64, 1),
+        "dtype": pick(torch.float32, 9, torch.bfloat16, 1),
+        "layout": pick("plain", 8, "sliced", 1, "transposed", 1, "pair", 0.7 * (mode != "export")),
+        "threads": pick(1, 1, 2, 1, 7, 1),
+        "autocast": pick(False, 14, True, 1),
+    }
+    if mode == "gradients":
+        settings["budget"] = pick(1, 6, 0.5, 2, 0, 2)
+        settings["loss"] = pick("all results", 6, "the last result", 2, "through sgn", 2)
+        settings["saved"] = pick("as they are", 7, "transposed", 1, "in float64", 1, "emptied", 0.5)
+    return settings

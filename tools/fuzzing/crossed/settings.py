@@ -1,0 +1,76 @@
+"""How a crossed program is compiled and called, and with which arguments."""
+
+import contextlib
+import dataclasses
+
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+import sferic
+from fuzzing.inputs import Input
+
+ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    calls: list  # for each, the batch, the length, and maybe "bad labels"
+    mode: str = "no_grad"  # or "inference_mode", "export", "gradients"
+    sizes: str = "as they change"  # which are symbolic; or "marked", "all", "fixed"
+    width: int = 32
+    dtype: torch.dtype = torch.float32
+    layout: str = "plain"  # of x; a "pair" is a subclass that holds two tensors
+    threads: int = 1
+    autocast: bool = False  # around the call and its backward pass
+    budget: float = 1
+    loss: str = "all results"  # or "the last result", or "through sgn", whose gradient has no memory
+    saved: str = "as they are"  # or "transposed" or "in float64" by hooks, or "emptied" through `x.data`
+
+    def _unusual(self):
+        return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
+
+    def __str__(self):
+        return ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in self._unusual())
+
+    def features(self):
+        return {f"{field.name}={getattr(self, field.name)!r}" for field in self._unusual()[1:]}
+
+    def simpler(self):
+        for field in self._unusual()[1:]:
+            yield dataclasses.replace(self, **{field.name: field.default})
+        for i in range(len(self.calls)) if len(self.calls) > 1 else ():
+            yield dataclasses.replace(self, calls=self.calls[:i] + self.calls[i + 1 :])
+
+    @contextlib.contextmanager
+    def scope(self):
+        grad_mode = {"gradients": torch.enable_grad, "inference_mode": torch.inference_mode}
+        with grad_mode.get(self.mode, torch.no_grad)(), torch.autocast("cpu", enabled=self.autocast):
+            yield
+
+    def arguments(self, names, call, seed):
+        batch, length, *is_spoiled = call
+
+        def floats(rows=length, layout="plain"):
+            return Input((batch, rows, self.width), self.dtype, layout, False).make({}, "cpu").mul_(0.5)
+
+        def labels(last):
+            return torch.cat([torch.randint(16, (batch, length - 1)), torch.full((batch, 1), last)], 1)
+
+        makers = {
+            "x": lambda: (
+                TwoTensor(floats(), floats()) if self.layout == "pair" else floats(layout=self.layout)
+            ),
+            "y": floats,
+            "n": lambda: 2 * length // 3,
+            "ids": lambda: labels(seed + 2),
+            "labels": lambda: labels(20 if is_spoiled else 3),
+            "cache": lambda: floats(2 * length + 3),
+        }
+        torch.manual_seed(seed)
+        made = {name: makers[name]() for name in names}
+        for name, value in made.items():
+            if name in ("x", "y") and self.mode == "gradients":
+                value.requires_grad_()
+            if name != "n" and self.sizes == "marked" and length > 1:
+                sferic.mark_dynamic(value, 1)
+        return made

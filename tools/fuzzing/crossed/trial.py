@@ -1,0 +1,174 @@
+"""Call a crossed program through Sferic and in eager, and compare."""
+
+import contextlib
+import dataclasses
+import inspect
+import tempfile
+import warnings
+
+import torch
+
+import sferic
+from fuzzing.comparing import (
+    STATED_LIMIT,
+    aliasing,
+    assert_no_internal_error,
+    compare_within_spread,
+    expect_error,
+)
+from fuzzing.crossed.evidence import Evidence
+from fuzzing.crossed.settings import Settings
+from fuzzing.disturbing import Disturbed
+from fuzzing.reference import plain_parts
+
+# What `saved_tensors_hooks` give back. No value is lost, so the gradients must be eager's.
+_UNPACKING = {
+    "transposed": lambda t: t.mT.contiguous().mT if t.ndim > 1 else t,
+    "in float64": lambda t: t.double() if t.is_floating_point() else t,
+}
+_ABUSES = ("in float64", "emptied")  # backward may refuse these
+
+# What the manual says that Sferic does in place of running a trace, by a part of its message.
+_HANDLED_ERROR = "and the function handled that"
+_STATED_REFUSALS = {
+    STATED_LIMIT: f"the stated refusal that {STATED_LIMIT}",
+    "does not cover this call: the sizes must satisfy": "an export that refuses sizes on another path",
+    "are fixed in the export": "an export that warns of a size that it has fixed",
+}
+
+
+class _Run:
+    """One call: its tensors by name, and then their gradients."""
+
+    def __init__(self, program, settings, number, disturbed=None):
+        self._settings, self._weights = settings, _trained_weights(program)
+        with settings.scope():
+            self.arguments = settings.arguments(
+                inspect.signature(program).parameters, settings.calls[number], number
+            )
+            self.tensors = {name: value for name, value in self.arguments.items() if name != "n"}
+            for tensor in self.tensors.values() if disturbed else ():
+                disturbed.disturb(tensor)
+
+    def forward(self, fn):
+        unpack = _UNPACKING.get(self._settings.saved)
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
+        with self._settings.scope(), hooks if unpack else contextlib.nullcontext():
+            self._results = fn(*self.arguments.values())
+        self.tensors |= {f"result {i}": result for i, result in enumerate(self._results)}
+        self.aliasing = aliasing([part for t in self.tensors.values() for part in plain_parts(t)])
+        return self
+
+    def backward(self):
+        settings = self._settings
+        results = [result for result in self._results if result.requires_grad]
+        results = results[-1:] if settings.loss == "the last result" else results
+        leaves = {name: t for name, t in self.tensors.items() if name in ("x", "y")} | self._weights
+        for leaf in leaves.values():
+            leaf.grad = None
+        torch.manual_seed(0)
+        if settings.loss == "through sgn":
+            results[-1:] = map(torch.sgn, results[-1:])
+        seeds = [_seed_for(result) for result in results]
+        x, data = leaves["x"], leaves["x"].data
+        try:
+            x.data = data.new_empty(0) if settings.saved == "emptied" else data
+            with settings.scope():
+                torch.autograd.backward(results, seeds)
+        finally:
+            x.data = data
+        return {f"the gradient of {name}": leaf.grad for name, leaf in leaves.items()}
+
+
+def _seed_for(result):
+    parts = [torch.randn(result.shape).to(result.dtype) for _ in plain_parts(result)]
+    return type(result)(*parts) if len(parts) > 1 else parts[0]
+
+
+def _trained_weights(program):
+    return {name: value for name, value in program.__globals__.items() if type(value) is torch.nn.Parameter}
+
+
+def check(program, **options):
+    """Raises unless every call matches eager. Returns words for what really ran."""
+    settings = Settings(**options)
+    dynamic = {"all": True, "as they change": None}.get(settings.sizes, False)
+    jitted = sferic.jit(program, strict=True, dynamic=dynamic, activation_memory_budget=settings.budget)
+    covered, evidence = set(), Evidence()
+    with warnings.catch_warnings(action="ignore"), _noting_stated_refusals(covered):
+        warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
+        compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
+        for number, (_, length, *_) in enumerate(settings.calls):
+            with _noting_stated_refusals(covered, f"in call {number}"):
+                covered |= _compare_call(program, compiled, settings, number)
+                evidence.gather(compiled, length, "gradients" in covered)
+    assert_no_internal_error(jitted)
+    return covered | evidence.found
+
+
+@contextlib.contextmanager
+def _noting_stated_refusals(covered, *notes):
+    try:
+        yield
+    except Exception as error:
+        refusals = {name for text, name in _STATED_REFUSALS.items() if text in str(error)}
+        if not refusals:
+            for note in notes:
+                error.add_note(note)
+            raise
+        covered |= refusals
+
+
+def _exported(jitted, program, settings):
+    example = dataclasses.replace(settings, calls=[settings.calls[0][:2]])
+    with tempfile.TemporaryDirectory() as folder, settings.scope():
+        sferic.export(jitted, tuple(_Run(program, example, 0).arguments.values()), folder)
+        return sferic.load(folder)
+
+
+@contextlib.contextmanager
+def _threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _compare_call(program, compiled, settings, number):
+    def disturbed(trial, with_gradients):
+        mode = Disturbed(trial)
+        run = _Run(program, settings, number, mode)
+        with mode:
+            run.forward(program)
+            return run.backward() if with_gradients else run.tensors
+
+    ours = _Run(program, settings, number)
+    try:
+        eagers = _Run(program, settings, number).forward(program)
+    except Exception as error:  # at these sizes, or with these values
+        with _threads(settings.threads):
+            expect_error(ours.forward, [compiled], error)
+        return {"an error"}
+    with _threads(settings.threads):
+        ours.forward(compiled)
+    covered = compare_within_spread(ours.tensors, eagers.tensors, lambda trial: disturbed(trial, False))
+    assert ours.aliasing == eagers.aliasing, "the aliasing differs"
+    if settings.mode != "gradients":
+        return covered
+    try:
+        expected = eagers.backward()
+    except RuntimeError:  # something that it saved was overwritten or spoiled, which need not hold for ours
+        with contextlib.suppress(RuntimeError), _threads(settings.threads):
+            ours.backward()
+        return covered | {"a backward pass that eager refuses"}
+    try:
+        with _threads(settings.threads):
+            got = ours.backward()
+    except RuntimeError:
+        if settings.saved not in _ABUSES:
+            raise
+        return covered | {"a backward pass that refuses spoiled tensors, where eager's does not"}
+    covered |= compare_within_spread(got, expected, lambda trial: disturbed(trial, True), has_layout=False)
+    return covered | {"gradients"}
