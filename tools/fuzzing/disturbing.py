@@ -24,7 +24,7 @@ class Disturbed(TorchDispatchMode):
 
     def disturb(self, tensor):
         for part in plain_parts(tensor):
-            if part.is_floating_point() and part.itemsize > 1 and 0 not in part.stride():
+            if part.is_cpu and part.is_floating_point() and part.itemsize > 1 and 0 not in part.stride():
                 # Seeded by the values, so that a checkpoint computes the same again.
                 seed = hash((self._trial, part.nansum().nan_to_num().item()))
                 noise = torch.rand(part.shape, generator=torch.Generator().manual_seed(seed)) - 0.5

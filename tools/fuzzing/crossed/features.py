@@ -108,6 +108,7 @@ TOWERS = rows(
     "tower({a}, {few})",
     "decode({a}[:, -1:], {b}, {many})",
     "checkpoint(tower, {a}, {few}, use_reentrant=False).amax(1, True)",
+    "checkpoint(tower, {a}[:, -2:], {few}, use_reentrant=False).amax(1, True)",
 )
 EXPRESSIONS = [POINTWISE] * 4 + [SLICES] * 4 + [REDUCTIONS, PRODUCTS, SUBCLASSES, LAYERS] * 2
 
