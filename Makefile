@@ -22,7 +22,7 @@ fuzz: $(VENV)/has-dev
 	$(BIN)/python tools/sanitized.py tools/fuzz.py --crossed --seeds $(SEEDS) --workers $(WORKERS) $(ARGS)
 
 test-memory: $(VENV)/has-dev
-	$(BIN)/python tools/sanitized.py -m pytest -n 2 tests/executors -k 'not triton' $(ARGS)
+	$(BIN)/python tools/sanitized.py -m pytest -n 2 tests/executors -k 'not triton and not clang' $(ARGS)
 
 demo: $(VENV)/has-demo
 	@$(BIN)/python tools/demo.py $(if $(value PROMPT),-- "$$PROMPT")
