@@ -87,10 +87,11 @@ def test_a_gradient_that_is_slightly_wrong_is_found(monkeypatch):
 
 
 def test_a_bug_that_sferic_works_round_is_a_failure(monkeypatch, internal_errors):
-    build = CExecutor.build
-    monkeypatch.setattr(
-        CExecutor, "build", lambda self, kernel: 1 / 0 if kernel.numbers else build(self, kernel)
-    )
+    def fails_on_symbolic_sizes(self, kernel, build=CExecutor.build):
+        launcher = build(self, kernel)
+        return 1 / 0 if kernel.numbers else launcher
+
+    monkeypatch.setattr(CExecutor, "build", fails_on_symbolic_sizes)
     with pytest.raises(sferic.InternalErrorWarning, match="ZeroDivisionError"):
         program("{a}.flip(1) + 1", sizes="marked").check()
     internal_errors.clear()
