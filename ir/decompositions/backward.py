@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir.decompositions.movement import cat, lookup
-from sferic.ir.decompositions.normalization import MEAN, affine, per_channel, trailing_dims
+from sferic.ir.decompositions.normalization import MEAN, affine, inverse_deviation, per_channel, trailing_dims
 from sferic.ir.decompositions.pointwise import GELU_CUBIC, SQRT_HALF, SQRT_TWO_OVER_PI, pointwise, sigmoid
 from sferic.ir.decompositions.reductions import mean, total
 from sferic.ir.decompositions.registry import rule
@@ -73,7 +73,8 @@ def nll_loss_backward(out: Layout, grad: Value, x: Value, target: Value, *option
 @rule("mse_loss_backward.default")
 def mse_loss_backward(out: Layout, grad: Value, x: Value, target: Value, reduction: int) -> Value:
     grad, x, target = (value.to(out.dtype).widened() for value in (grad, x, target))
-    return (x - target) * (2 / out.numel if reduction == MEAN else 2) * grad
+    factor = full((), 2 / out.numel if reduction == MEAN else 2, x.dtype, x.device).rounded_to(out.dtype)
+    return ((x - target).rounded_to(out.dtype) * factor).rounded_to(out.dtype) * grad
 
 
 def _sum_over(x: Value, dims: Sequence[int]) -> Value:
@@ -114,7 +115,7 @@ def batch_norm_backward(out: Layout, grad: Value, x: Value, weight: Any, *saved:
     grad, x, dims = grad.widened(), x.widened(), [0, *range(2, x.ndim)]
     statistics = (batch_mean, batch_scale) if training else (running_mean, running_variance)
     weight, center, scale = per_channel(x, weight, *statistics)
-    scale = scale if training else 1 / (scale + eps).sqrt()
+    scale = scale if training else inverse_deviation(scale, eps)
     standard, factor = (x - center) * scale, affine(scale, weight)
     grad_x = _standardize_backward(grad, standard, factor, dims) if training else grad * factor
     return grad_x, total(grad * standard, dims), total(grad, dims)

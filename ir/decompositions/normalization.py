@@ -48,9 +48,15 @@ def trailing_dims(x: Value, shape: Sequence[int]) -> range:
     return range(x.ndim - len(shape), x.ndim)
 
 
+def inverse_deviation(variance: Value, eps: float) -> Value:
+    limits = torch.finfo(variance.dtype)
+    require(not eps or limits.tiny <= eps <= limits.max)  # some of eager's kernels keep it as a double
+    return 1 / (variance + eps).sqrt()
+
+
 def _standardize(x: Value, dims: Sequence[int], eps: float) -> tuple[Value, Value, Value]:
     variance, center = variance_and_mean(x, dims)
-    scale = 1 / (variance + eps).sqrt()
+    scale = inverse_deviation(variance, eps)
     return (x - center) * scale, center, scale
 
 
@@ -90,7 +96,7 @@ def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
     if training:  # with running statistics to update, the operator writes and has no decomposition
         standard, center, scale = _standardize(x, [0, *range(2, x.ndim)], eps)
         return affine(standard, weight, bias), center, scale
-    scale = 1 / (variance + eps).sqrt()
+    scale = inverse_deviation(variance, eps)
     return affine((x - center) * scale, weight, bias), center, scale
 
 
@@ -115,20 +121,24 @@ def nll_loss(out: Layout, x: Value, target: Value, weight: Any, reduction: int, 
     if reduction == NO_REDUCTION:
         return losses, full((), 0, out.dtype, out.device)
     loss, total_weight = total(losses, 0), total(weights, 0)
+    if x.device.type == "cpu":
+        loss, total_weight = loss.rounded_to(out.dtype), total_weight.rounded_to(out.dtype)
     return loss / total_weight if reduction == MEAN else loss, total_weight
 
 
-def _reduced(losses: Value, reduction: int) -> Value:
-    return losses if reduction == NO_REDUCTION else (mean if reduction == MEAN else total)(losses, None)
+def _reduced(out: Layout, losses: Value, reduction: int) -> Value:
+    if reduction == NO_REDUCTION:
+        return losses
+    return (mean if reduction == MEAN else total)(losses.rounded_to(out.dtype), None)
 
 
 @rule("mse_loss.default")
 def mse_loss(out: Layout, x: Value, target: Value, reduction: int = MEAN) -> Value:
-    error = x.to(out.dtype).widened() - target.to(out.dtype).widened()
-    return _reduced(error * error, reduction)
+    error = (x.to(out.dtype).widened() - target.to(out.dtype).widened()).rounded_to(out.dtype)
+    return _reduced(out, error * error, reduction)
 
 
 @rule("huber_loss.default")
 def huber_loss(out: Layout, x: Value, target: Value, reduction: int = MEAN, delta: float = 1) -> Value:
     error = (x.to(out.dtype).widened() - target.to(out.dtype).widened()).abs()
-    return _reduced(where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)
+    return _reduced(out, where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)

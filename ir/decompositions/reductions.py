@@ -109,7 +109,10 @@ rule("mean.default", "mean.dim")(
 
 @rule("var_mean.correction")
 def var_mean(out: Layout, x: Value, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Any:
-    return variance_and_mean(x.widened(), dims, 1 if correction is None else correction)
+    # On the CPU eager works in doubles, which hold the square of any float. Floats hold that of a float16.
+    needs_doubles = x.device.type == "cpu" and x.dtype is not torch.float16
+    x = x.to(torch.float64) if needs_doubles else x.widened()
+    return variance_and_mean(x, dims, 1 if correction is None else correction)
 
 
 rule("var.correction")(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])

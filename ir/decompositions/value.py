@@ -114,6 +114,10 @@ class Value:
     def widened(self) -> Value:
         return self.to(compute_dtype(self.dtype))
 
+    def rounded_to(self, dtype: torch.dtype) -> Value:
+        """For a step whose result eager stores, and so rounds, or lets overflow."""
+        return self.to(dtype).to(self.dtype)
+
     def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
         if are_same((*shape, *strides, offset), (*self.shape, *self.proxy.strides, 0)):
             return self

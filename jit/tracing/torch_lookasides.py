@@ -272,6 +272,16 @@ def _step_count(m: Tracer, step: Any) -> Any:
 
 @lookaside(torch.Tensor.addcdiv_)
 def _addcdiv(m: Tracer, target: Any, numerator: Any, denominator: Any, *, value: Any = 1) -> Any:
-    if isinstance(value, torch.Tensor) and not value.dim() and not value.requires_grad:
-        return target.add_(numerator * value / denominator)
-    return m.call_torch(torch.Tensor.addcdiv_, (target, numerator, denominator), {"value": value})
+    """Keeps Adam's step size in its tensor. As in eager, half types are rounded only at the end."""
+    operands = (target, numerator, denominator)
+    is_alike = all(isinstance(x, torch.Tensor) for x in (*operands, value)) and all(
+        x.dtype is target.dtype and x.dim() == target.dim() for x in operands
+    )
+    if (
+        is_alike
+        and target.is_floating_point()
+        and not (value.dim() or value.requires_grad or value.is_complex())
+    ):
+        wide = torch.promote_types(target.dtype, torch.float32)
+        return target.add_(numerator.to(wide) * value.to(wide) / denominator.to(wide))
+    return m.call_torch(torch.Tensor.addcdiv_, operands, {"value": value})
