@@ -90,6 +90,14 @@ def _common_dtype(tensors: Sequence[TensorProxy]) -> torch.dtype:
     return dtypes.pop()
 
 
+def _as_tensor(operand: Any, like: torch.Tensor) -> torch.Tensor:
+    """A number that is too large for a float becomes infinite."""
+    if isinstance(operand, torch.Tensor):
+        return operand
+    exact_dtype = torch.float64 if like.is_floating_point() else like.dtype
+    return like.new_full((), operand, dtype=exact_dtype).to(like.dtype)
+
+
 def _elementwise(
     name: str, fn: Callable[..., torch.Tensor], result: torch.dtype | None = None
 ) -> Elementwise:
@@ -100,9 +108,7 @@ def _elementwise(
 
     def compute(*operands: Any) -> torch.Tensor:
         like = leaves(operands, torch.Tensor)[0]
-        return fn(
-            *(x if isinstance(x, torch.Tensor) else like.new_full((), x) for x in operands)
-        ).contiguous()
+        return fn(*(_as_tensor(x, like) for x in operands)).contiguous()
 
     return Elementwise(name, meta, compute)
 

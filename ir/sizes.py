@@ -6,8 +6,10 @@ traced, and makes the trace depend on that answer. The functions here ask withou
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -39,6 +41,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 Limits: TypeAlias = tuple[float, float]
 NO_LIMITS, SIZE_LIMITS = (-math.inf, math.inf), (0, 2**56)
+INT64_LIMITS, FLOAT_LIMITS = (-(2**63), 2**63 - 1), (-sys.float_info.max, sys.float_info.max)
 
 
 class SymbolicShape(tuple[Size, ...]):
@@ -146,6 +149,23 @@ def simplified(size: Size) -> Size:
     return size.solver.simplify(size) if type(size) is Symbolic else size
 
 
+def abbreviated(size: Size) -> Size:
+    """For a step of a calculation that may go on and on: a long expression becomes a variable."""
+    return size.solver.abbreviated(size) if type(size) is Symbolic else size
+
+
+def running_totals(sizes: Iterable[Size]) -> list[Size]:
+    """From 0 to the sum of all."""
+    return list(itertools.accumulate(sizes, lambda total, size: abbreviated(total + size), initial=0))
+
+
+def fits(number: Any, limits: Limits) -> bool:
+    """Whether it is within the limits, as infinities and NaN always are. The answer becomes a guard."""
+    if type(number) is Symbolic:
+        return number.solver.fits(number, *limits)
+    return limits[0] <= number <= limits[1] or (isinstance(number, float) and not math.isfinite(number))
+
+
 def is_static(size: Size) -> bool:
     return type(simplified(size)) is not Symbolic
 
@@ -202,6 +222,10 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
     return solver_of(dividend, divisor).exact_quotient(dividend, divisor)
 
 
+class NoShape(ValueError):
+    """A shape rule has no answer: eager raises for these arguments, or the rule does not cover them."""
+
+
 def expect(left: Size, symbol: str, right: Size) -> None:
     """Require a comparison without which eager raises. A runtime assertion checks what is not known."""
     if type(left) is not Symbolic and type(right) is not Symbolic:
@@ -209,7 +233,7 @@ def expect(left: Size, symbol: str, right: Size) -> None:
     else:
         holds = solver_of(left, right).decide(symbol, left, right, is_assertion=True)
     if not holds:
-        raise ValueError(f"expected {left} {symbol} {right}")
+        raise NoShape(f"expected {left} {symbol} {right}")
 
 
 def solver_of(*numbers: Any) -> Solver:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sferic.ir import exits
 from sferic.ir.errors import has_plain_message
 from sferic.ir.exits import ConditionExit, GuardExit, outcome_key
-from sferic.ir.passes.conditions import checked_condition
+from sferic.ir.passes.conditions import DEFINITION, checked_condition
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import Location
 from sferic.ir.trace import Trace
@@ -33,6 +33,8 @@ class Branches:
             if bound.sym.fn is exits.guard:
                 key = hash((key, outcome_key(bound.args[1])))
                 self.guard_locations.append(bound.location)
+            elif bound.sym.fn is DEFINITION.fn:
+                key = hash((key, bound.args[0].fill(lambda variable: variable.hint)))
             elif (number := checked_condition(bound)) is not None:
                 key = hash((key, conditions[number].spelling.fill(lambda variable: variable.hint)))
                 self.checks[number] = _Check(conditions[number], len(self.guard_locations), key)

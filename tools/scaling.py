@@ -107,6 +107,32 @@ def branches(layers):
     return forward, {}
 
 
+def segments(layers):
+    lengths, rows = torch.arange(8 * layers) % 5, torch.randn(16 * layers + 1, WIDTH)
+
+    def forward(x):
+        start, sums = 0, []
+        for n in lengths.tolist():
+            sums.append(rows[start : start + n].sum(0))
+            start += n
+        return x + torch.stack(sums).mean(0)
+
+    return forward, {}
+
+
+def sum_of_items(layers):
+    counts = torch.arange(8 * layers)
+
+    def forward(x):
+        count, average = 0, 0.0
+        for i in range(len(counts)):
+            count += counts[i].item()
+            average = 0.9 * average + 0.1 * x[i % 4, 0].item()
+        return x * average / count
+
+    return forward, {}
+
+
 def optimizer(layers):
     parameters = list(blocks(layers).parameters())
     for parameter in parameters:
@@ -120,7 +146,7 @@ WORKLOADS = {
     make.__name__: make
     for make in (
         *(inference, training, memory_budget, every_hidden_state),
-        *(pointwise_chain, view_chain, cache_writes, branches, optimizer),
+        *(pointwise_chain, view_chain, cache_writes, branches, segments, sum_of_items, optimizer),
     )
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, full, iota, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import hint, is_zero
+from sferic.ir.sizes import hint, is_zero, surely
 
 # A kernel has a loop for each part of a concatenation, so a long one is better left to torch.
 _MOST_PARTS = 8
@@ -65,6 +66,9 @@ def arange(out: Layout, *bounds: Any, pin_memory: Any = None, **options: Any) ->
 def cat(out: Layout, tensors: Sequence[Value], dim: int = 0) -> Value:
     parts = [tensor.to(out.dtype) for tensor in tensors if not is_zero(tensor.proxy.numel())]
     require(len(parts) <= _MOST_PARTS)
+    if len(parts) > 1:  # a loop is split at each seam, and so has to know that they lie in order
+        lengths = [part.shape[dim] for part in parts]
+        require(all(surely(n, ">=", 0) for n in (*lengths, *itertools.accumulate(reversed(lengths)))))
     return parts[0] if len(parts) == 1 else apply(prims.cat, parts, dim % len(out.shape))
 
 

@@ -79,12 +79,19 @@ def _scaled(x: Any, alpha: Any) -> Any:
     return x if surely(alpha, "==", 1) else x * alpha
 
 
+def _scaled_operand(x: Any, alpha: Any, other: Any) -> Any:
+    """Eager multiplies even two numbers in the dtype of the tensor, where they may overflow."""
+    if isinstance(x, Value) or surely(alpha, "==", 1):
+        return _scaled(x, alpha)
+    return full((), x, other.dtype, other.device) * alpha
+
+
 @binary("add.Tensor", "add.Scalar", precise_on_gpu=True)
 def add(a: Any, b: Any, alpha: Any = 1) -> Value:
     if _dtype(a, b) is torch.bool:
         require(alpha)
         return elementwise(prims.bitwise_or, a, b)
-    return a + _scaled(b, alpha)
+    return a + _scaled_operand(b, alpha, a)
 
 
 @binary("mul.Tensor", "mul.Scalar", precise_on_cpu=True, precise_on_gpu=True)
@@ -92,7 +99,9 @@ def multiply(a: Any, b: Any) -> Value:
     return elementwise(prims.bitwise_and if _dtype(a, b) is torch.bool else prims.mul, a, b)
 
 
-binary("sub.Tensor", "sub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: a - _scaled(b, alpha))
+binary("sub.Tensor", "sub.Scalar", precise_on_gpu=True)(
+    lambda a, b, alpha=1: a - _scaled_operand(b, alpha, a)
+)
 binary("rsub.Tensor", "rsub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: b - _scaled(a, alpha))
 
 

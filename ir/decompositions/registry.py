@@ -16,7 +16,9 @@ from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, are_same, is_zero, simplified, surely
 from sferic.ir.symbolic.conditions import Undecided
 from sferic.ir.symbolic.layouts import numbers_in
+from sferic.ir.symbolic.scalars import are_in_range
 from sferic.ir.symbols import BoundSymbol, Effect, Level
+from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -78,6 +80,8 @@ def _apply_rule(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol
     outputs = leaves(bound.output)
     first = next(output for output in outputs if output is not None)
     require(not is_zero(first.numel()))
+    if isinstance(bound.sym.fn, OpOverload):
+        require(are_in_range(bound.sym.fn, bound.args, bound.kwargs, first.dtype))
     args, kwargs = map_leaves(
         Value, map_leaves(simplified, (bound.args, bound.kwargs), Symbolic), TensorProxy
     )

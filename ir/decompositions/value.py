@@ -10,7 +10,8 @@ import torch
 from sferic.ir import prims
 from sferic.ir.layout import contiguous_strides
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Shape, Symbolic, are_same, is_one, simplified
+from sferic.ir.sizes import Shape, Symbolic, are_same, fits, is_one, simplified
+from sferic.ir.symbolic.scalars import limits_of
 from sferic.ir.tree import map_leaves
 
 
@@ -34,7 +35,7 @@ def number_as(number: Any, dtype: torch.dtype) -> Any:
         return bool(number)
     if type(number) is Symbolic:  # a kernel converts it, and cannot round it or take its whole part
         require(compute_dtype(dtype) is dtype and (dtype.is_floating_point or not number.is_float))
-        require(dtype.is_floating_point or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max)
+        require(dtype.is_floating_point or fits(number, limits_of(dtype)))
         return number
     if dtype is torch.float64:
         return float(number)
@@ -56,13 +57,6 @@ def elementwise(prim: prims.Prim, *args: Any) -> Value:
 def _literal(number: Any, dtype: torch.dtype) -> Any:
     is_plain_float = dtype.is_floating_point and type(number) not in (complex, Symbolic)
     return float(number) if is_plain_float else number_as(number, dtype)
-
-
-def _element(number: Any, dtype: torch.dtype) -> Any:
-    """A number to be stored as it is, for which eager raises if it is too large."""
-    if type(number) is Symbolic and number.is_float and dtype is torch.float32:
-        require(not abs(number) > torch.finfo(dtype).max)
-    return number_as(number, dtype)
 
 
 def _method(prim: prims.Prim, swapped: bool = False) -> Callable[..., Value]:
@@ -156,7 +150,7 @@ class Value:
 
 
 def full(shape: Shape, number: Any, dtype: torch.dtype, device: torch.device) -> Value:
-    return apply(prims.full, tuple(shape), _element(number, dtype), dtype, device)
+    return apply(prims.full, tuple(shape), number_as(number, dtype), dtype, device)
 
 
 def iota(length: int, device: torch.device) -> Value:
@@ -165,4 +159,5 @@ def iota(length: int, device: torch.device) -> Value:
 
 def where(condition: Value, a: Any, b: Any) -> Value:
     dtype = (a if isinstance(a, Value) else b).dtype
-    return apply(prims.where, condition, *(x if isinstance(x, Value) else _element(x, dtype) for x in (a, b)))
+    a, b = (x if isinstance(x, Value) else number_as(x, dtype) for x in (a, b))
+    return apply(prims.where, condition, a, b)

@@ -17,6 +17,9 @@ from sferic.ir.tree import leaves
 
 BRANCH = Symbol("branch", exits.branch, Level.PRIM, "prims.branch")
 ASSERTION = Symbol("runtime_assert", exits.runtime_assert, Level.PRIM, "prims.runtime_assert")
+DEFINITION = Symbol(
+    "abbreviate", lambda value, *variables: value, syntax=lambda printer, bound: printer.value(bound.args[0])
+)
 
 
 def checked_condition(bound: BoundSymbol) -> int | None:
@@ -30,15 +33,23 @@ def with_checks(bound_symbols: Sequence[BoundSymbol], conditions: Sequence[Condi
     defined_at = {p: i for i, bound in enumerate(bound_symbols) for p in _defined_in(bound)}
     checks = collections.defaultdict(list)
     for number, condition in enumerate(conditions):
-        if condition.depends_on_data and number not in present:
+        if condition.depends_on_data and number not in present and condition.defines not in defined_at:
             position = max(defined_at.get(variable, -1) for variable in condition.variables)
             while checked_condition(bound_symbols[position + 1]) is not None:
                 position += 1
-            check = (ASSERTION if condition.is_assertion else BRANCH).bind(
-                condition.spelling, number, *condition.variables
-            )
-            checks[position].append(check.replace(effects=Effect.EXITS, location=condition.location))
-    return [checked for i, bound in enumerate(bound_symbols) for checked in (bound, *checks[i])]
+            checks[position].append(_line_for(condition, number))
+            if condition.defines is not None:
+                defined_at[condition.defines] = position
+    return checks[-1] + [checked for i, bound in enumerate(bound_symbols) for checked in (bound, *checks[i])]
+
+
+def _line_for(condition: Condition, number: int) -> BoundSymbol:
+    if condition.defines is not None:
+        line = DEFINITION.bind(condition.spelling, *condition.variables, output=condition.defines)
+        return line.replace(effects=Effect.NUMBERS, location=condition.location)
+    check = ASSERTION if condition.is_assertion else BRANCH
+    line = check.bind(condition.spelling, number, *condition.variables)
+    return line.replace(effects=Effect.EXITS, location=condition.location)
 
 
 def _defined_in(bound: BoundSymbol) -> list[NumberProxy]:

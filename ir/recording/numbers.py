@@ -13,7 +13,8 @@ from sferic.ir import operators
 from sferic.ir.errors import Abort
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import NO_LIMITS, Limits, Symbolic, current_value, fixed
+from sferic.ir.sizes import Limits, Symbolic, current_value, fixed
+from sferic.ir.symbolic.scalars import limits_of
 from sferic.ir.symbolic.traced import TracedInt, is_traced, traced
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
 from sferic.ir.tree import map_leaves
@@ -67,7 +68,9 @@ class Numbers:
     def solver(self) -> Solver:
         from sferic.ir.symbolic.solver import Solver  # sympy is slow to import
 
-        return Solver(self._recorder.host.location)
+        solver = Solver(self._recorder.host.location)
+        solver.known_values = self.known_values
+        return solver
 
     def new(self, key: Hashable, variable: NumberProxy, value: Any, limits: Limits) -> Symbolic:
         self.keys[variable] = key
@@ -96,8 +99,7 @@ class Numbers:
         output = variables([] if method is torch.Tensor.item else list(map(fixed, proxy.shape)))
         read = operators.call_symbol(method).bind(proxy, output=output)
         self._recorder.emit(read.replace(effects=Effect.NUMBERS))
-        dtype = proxy.dtype
-        limits = NO_LIMITS if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        limits = limits_of(proxy.dtype)
 
         def number(variable: NumberProxy) -> Any:
             value = self._recorder.real_value(variable)

@@ -8,10 +8,36 @@ from typing import Any
 import torch
 
 from sferic.ir import effects, randomness
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.sizes import Symbolic, current_value
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
+
+
+def _byte_range(layout: Layout) -> range:
+    return range(layout.offset * layout.dtype.itemsize, (layout.offset + layout.span) * layout.dtype.itemsize)
+
+
+class _Backup:
+    """Saves the parts of an input that are written. Once those outgrow the input, it saves all of it."""
+
+    def __init__(self, real: torch.Tensor) -> None:
+        self._real, self._parts, self._bytes = real, set[Layout](), 0
+        self._covered = range(0)
+
+    def to_save(self, written: torch.Tensor) -> list[torch.Tensor]:
+        layout, found = Layout.of(written), []
+        if layout in self._parts or not written.numel():
+            return []
+        self._parts.add(layout)
+        self._bytes += written.nbytes
+        if not self._covered and self._bytes > self._real.nbytes:
+            whole = Layout.of(self._real)
+            self._covered = _byte_range(whole)
+            found.append(self._real.as_strided((whole.span,), (1,)))
+        reach = _byte_range(layout)  # `as_strided` can write outside the input
+        return found if reach[0] in self._covered and reach[-1] in self._covered else [*found, written]
 
 
 class Replay:
@@ -22,11 +48,13 @@ class Replay:
         self._values: dict[Proxy, Any] = {}
         self._holders: dict[Proxy, weakref.ref[torch.Tensor]] = {}
         self._pending: list[BoundSymbol] = []
+        self._backups: dict[Storage, _Backup] = {}
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._random_state: randomness.RandomState = []
+        self._random_state: dict[torch.Generator, torch.Tensor] = {}
 
     def add_input(self, proxy: TensorProxy, real: torch.Tensor) -> None:
         self._values[proxy] = real
+        self._backups[proxy.storage] = _Backup(real)
 
     def held_by(self, proxy: Proxy, stand_in: torch.Tensor) -> None:
         """Keep the proxy's value for as long as the program holds its stand-in."""
@@ -43,7 +71,7 @@ class Replay:
         """Run an operator with effects that is about to be recorded, after all that has been."""
         self._catch_up(keep=None)
         devices = [tensor.device for tensor in leaves((args, kwargs), torch.Tensor)]
-        self._random_state += randomness.save(randomness.generators((args, kwargs), devices))
+        self._save_states(randomness.generators((args, kwargs), devices))
         return self._attempt.run_ahead(op, args, kwargs)
 
     def _catch_up(self, keep: Proxy | None) -> None:
@@ -63,11 +91,15 @@ class Replay:
         holder = self._holders.get(proxy)
         return holder is not None and holder() is None
 
+    def _save_states(self, generators: list[torch.Generator]) -> None:
+        self._random_state.update(randomness.save(g for g in generators if g not in self._random_state))
+
     def _run(self, bound: BoundSymbol) -> None:
-        self._random_state += randomness.save(randomness.generators_used([bound]))
+        self._save_states(randomness.generators_used([bound]))
         for proxy in bound.writes:
             if proxy.storage.is_input:
-                self._overwritten.append((self._values[proxy], self._values[proxy].clone()))
+                to_save = self._backups[proxy.storage].to_save(self._values[proxy])
+                self._overwritten += [(tensor, tensor.clone()) for tensor in to_save]
         args, kwargs = map_leaves(self._values.__getitem__, (bound.args, bound.kwargs), Proxy)
         args, kwargs = map_leaves(current_value, (args, kwargs), Symbolic)
         if effects.is_logged(bound.sym.fn):
@@ -84,7 +116,8 @@ class Replay:
         self._attempt.close(is_complete=False)
         for tensor, before in reversed(self._overwritten):
             tensor.copy_(before)
-        randomness.restore(self._random_state)
+        randomness.restore(list(self._random_state.items()))
         self._values.clear()
+        self._backups.clear()
         self._overwritten.clear()
         self._random_state.clear()

@@ -2,10 +2,14 @@
 
 Integers form sympy polynomials, which can be compared and simplified. A float is only ever an atom that
 repeats the program's own operations in their order, since any algebra would round differently.
+
+A long expression is abbreviated: it gets a variable of its own, which the trace assigns. Each step of a
+running total then costs the same to trace and to print, and no line is too deep for Python's parser.
 """
 
 from __future__ import annotations
 
+import collections
 import math
 import operator
 from typing import Any
@@ -13,12 +17,13 @@ from typing import Any
 import sympy
 
 from sferic.ir.proxies import NumberProxy
-from sferic.ir.sizes import Limits, Spelling, Symbolic, is_float
+from sferic.ir.sizes import FLOAT_LIMITS, INT64_LIMITS, NO_LIMITS, Limits, Spelling, Symbolic, is_float
 from sferic.ir.symbolic import atoms
 from sferic.ir.symbolic.atoms import Atom, Expr
 
 _POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_LONGEST_SPELLING, _MOST_BRACKETS = 4000, 150  # Python's parser gives up at 200
+_LONGEST_SPELLING = 400  # characters, which cannot reach the parser's limit of 200 nested brackets
+_MOST_FROM_DATA = 8  # variables in one expression, counting repeats
 _HIGHEST_POWER = 8
 
 
@@ -27,10 +32,16 @@ class Arithmetic:
 
     def __init__(self) -> None:
         self.variables: dict[NumberProxy, Atom] = {}
+        # Once the trace is recorded, no expression may come to need a variable that it did not before.
+        self.merges_variables = True
+        # By the names of variables, the values in a run that left another trace.
+        self.known_values: dict[Any, Any] = {}
         self._atoms: dict[Any, Atom] = {}  # by their sympy symbols
         self._symbols: dict[NumberProxy, Any] = {}
         self._numbers: dict[Expr, Symbolic] = {}
         self._derived: dict[Spelling, Any] = {}
+        self._derived_from: dict[NumberProxy, list[Atom]] = collections.defaultdict(list)
+        self._abbreviations: dict[Expr, Symbolic] = {}
         self._replacements: dict[Any, Expr] = {}  # of atoms that have turned out to equal something simpler
         self._fixed_floats: dict[Any, float] = {}
         self._memo: dict[Any, Any] = {}  # emptied whenever something is learnt
@@ -41,10 +52,16 @@ class Arithmetic:
     def known(self, symbol: str, left: Any, right: Any) -> bool | None:
         raise NotImplementedError
 
+    def fits(self, number: Any, lower: float, upper: float) -> bool:
+        raise NotImplementedError
+
     def fix(self, number: Any) -> Any:
         raise NotImplementedError
 
     def _note(self, nonnegative: Expr) -> None:
+        raise NotImplementedError
+
+    def _define(self, variable: NumberProxy, spelling: Spelling) -> None:
         raise NotImplementedError
 
     # ----- Atoms
@@ -64,14 +81,14 @@ class Arithmetic:
     def _derive(self, template: str, *operands: Any, bracket: bool = True, **fields: Any) -> Any:
         parts = map(self.spell, operands)
         spelling = atoms.joined(template, map(atoms.bracketed, parts) if bracket else parts)
-        if len(spelling.template) > _LONGEST_SPELLING or spelling.template.count("(") > _MOST_BRACKETS:
-            spelling = atoms.joined(template, (atoms.bracketed(atoms.literal(self.fix(x))) for x in operands))
         if spelling not in self._derived:
             value = atoms.run(spelling, lambda variable: self.variables[variable].value)
             if not spelling.variables:
                 return value
             self._derived[spelling] = symbol = self._new_atom(spelling, value, value, **fields)
             self._update_example(self._atoms[symbol])
+            for variable in set(spelling.variables):
+                self._derived_from[variable].append(self._atoms[symbol])
         return self._number(self._canonical(self._derived[spelling]))
 
     def _update_example(self, atom: Atom) -> None:
@@ -80,10 +97,52 @@ class Arithmetic:
         except (ArithmeticError, ValueError):
             atom.example = atom.value
 
+    def abbreviated(self, number: Symbolic) -> Any:
+        number = self.simplify(number)
+        if type(number) is not Symbolic or not self.merges_variables:
+            return number
+        if number.expr not in self._abbreviations:
+            spelling = self.spell(number)
+            from_data = sum(variable.is_from_data for variable in spelling.variables)
+            if from_data <= _MOST_FROM_DATA and len(spelling.template) <= _LONGEST_SPELLING:
+                return number
+            self._abbreviations[number.expr] = self._abbreviate(number, spelling)
+        return self.simplify(self._abbreviations[number.expr])
+
+    def _abbreviate(self, number: Symbolic, spelling: Spelling) -> Symbolic:
+        """Only the trace knows the new variable, so it counts as one from data whatever it is made of."""
+        variable = NumberProxy(f"part{len(self._abbreviations)}", is_from_data=True)
+        value = self.value(number)
+        if number.is_float and type(self.known_values.get(variable.hint)) is float:
+            value = self.known_values[variable.hint]
+        self._define(variable, spelling)
+        limits = NO_LIMITS if number.is_float else atoms.bounds(number.expr, self._atoms.__getitem__)
+        short = self.new_variable(variable, value, limits)
+        self.variables[variable].example, self.variables[variable].abbreviates = value, number.expr
+        return short
+
+    def _shortest(self, expr: Expr) -> Expr:
+        """Spells out an abbreviation whose terms cancel, as in the length of `x[total : total + n]`."""
+        short = [symbol for symbol in expr.free_symbols if self._atoms[symbol].abbreviates is not None]
+        if short and expr.is_Add:
+            newest = max(short, key=lambda symbol: self._atoms[symbol].number)
+            meaning = self._canonical(self._atoms[newest].abbreviates)
+            if not meaning.free_symbols.isdisjoint(expr.free_symbols) and newest not in meaning.free_symbols:
+                spelled_out = sympy.expand(expr.xreplace({newest: meaning}))
+                if len(atoms.terms(spelled_out)) < len(atoms.terms(expr)):
+                    return self._shortest(spelled_out)
+        return expr
+
     def variables_behind(self, number: Symbolic) -> set[NumberProxy]:
         """Those that it was made from, and those that it has since turned out to depend on."""
-        symbols = number.expr.free_symbols | self._canonical(number.expr).free_symbols
-        return {variable for symbol in symbols for variable in self._atoms[symbol].spelling.variables}
+        found: set[NumberProxy] = set()
+        waiting = [number.expr, self._canonical(number.expr)]
+        while waiting:
+            symbols = waiting.pop().free_symbols
+            new = {v for symbol in symbols for v in self._atoms[symbol].spelling.variables} - found
+            waiting += [expr for v in new if (expr := self.variables[v].abbreviates) is not None]
+            found |= new
+        return found
 
     def needed_variables(self) -> list[NumberProxy]:
         """All that any expression can mention from now on, if no more variables are merged."""
@@ -106,7 +165,7 @@ class Arithmetic:
         if not self._replacements:
             return expr
         if expr not in self._memo:
-            is_stale = not expr.free_symbols.isdisjoint(self._replacements)
+            is_stale = any(symbol in self._replacements for symbol in expr.free_symbols)
             replaced = sympy.expand(expr.xreplace(self._replacements)) if is_stale else expr
             self._memo[expr] = self._canonical(replaced) if is_stale else expr
         return self._memo[expr]
@@ -125,10 +184,15 @@ class Arithmetic:
         return atoms.evaluate(self._canonical(number.expr), lambda symbol: self._atoms[symbol].example)
 
     def spell(self, number: Any, in_atoms: bool = False) -> Spelling:
-        """With `in_atoms`, it is only a polynomial, with a hole for each atom, and so is valid C too."""
+        """With `in_atoms`, it is only a polynomial, with a hole for each atom, and so is valid C too.
+
+        If a part of it could pass 64 bits, it is one hole, for Python to compute.
+        """
         number = self.simplify(number)
         if type(number) is not Symbolic:
             return atoms.literal(number)
+        if in_atoms and not self._has_small_parts(number.expr):
+            return Spelling("{}", (number,))
         if in_atoms:
             return atoms.spell(number.expr, lambda symbol: Spelling("{}", (self._number(symbol),)))
         spelling = atoms.spell(number.expr, lambda symbol: self._atoms[symbol].spelling)
@@ -136,6 +200,11 @@ class Arithmetic:
             if self._canonical(self._symbols[variable]) == number.expr:  # `n` for `4 * (n // 4)`
                 return self.variables[variable].spelling
         return spelling
+
+    def _has_small_parts(self, expr: Expr) -> bool:
+        parts: list[float] = [coefficient for coefficient, _ in atoms.terms(expr)]
+        parts += [end for s in expr.free_symbols for end in (self._atoms[s].lower, self._atoms[s].upper)]
+        return INT64_LIMITS[0] <= min(parts) and max(parts) <= INT64_LIMITS[1]
 
     def depends_on_data(self, *numbers: Any) -> bool:
         return any(variable.is_from_data for number in numbers for variable in self.spell(number).variables)
@@ -148,7 +217,9 @@ class Arithmetic:
         if is_whole and symbol in _POLYNOMIAL:
             key = (symbol, self._expr(left), self._expr(right))
             if key not in self._memo:
-                self._memo[key] = self._number(sympy.expand(_POLYNOMIAL[symbol](*key[1:])))
+                result = _POLYNOMIAL[symbol](*key[1:])
+                expanded = sympy.expand(result) if symbol == "*" else result  # a sum is already
+                self._memo[key] = self._number(self._shortest(expanded))
             return self._memo[key]
         if is_whole and symbol in ("//", "%") and self.decide(">", right, 0):
             return self._divide(symbol, left, right)
@@ -160,9 +231,27 @@ class Arithmetic:
                 self.decide(">=", right, 0)
             elif is_float(right) and self.decide("<", left, 0):
                 left, right = self.fix(left), self.fix(right)
-        if symbol in ("/", "//", "%") and type(right) is Symbolic:
-            self.decide("!=", right, 0)  # also where the result is never used, since eager would raise
+        if self._may_raise(symbol, left, right):
+            left, right = self.fix(left), self.fix(right)
         return self._derive(f"{{}} {symbol} {{}}", left, right)
+
+    def _may_raise(self, symbol: str, left: Any, right: Any) -> bool:
+        """Guards on the answer, so that no line of a trace raises, and an unused one loses no error."""
+        if symbol in ("<<", ">>"):
+            return right < 0
+        if symbol in ("/", "//", "%") and right == 0:
+            return True
+        is_whole = not is_float(left) and not is_float(right)
+        if is_whole and symbol != "/" and (symbol != "**" or right >= 0):
+            return False
+        if not all(is_float(x) or self.fits(x, *FLOAT_LIMITS) for x in (left, right)):
+            return True
+        if symbol != "**" or (type(right) is not Symbolic and 0 <= right <= 1):
+            return False
+        if type(left) is not Symbolic and 0 < abs(left) <= 1 and right >= 0:
+            return False
+        binary_exponent = self._derive("{} * math.log2(abs({}) or 5e-324)", right, left)
+        return binary_exponent >= 1023 or (right < 0 and left == 0)
 
     def call(self, function: str, *arguments: Any) -> Any:
         """A pure function of Python's, by the name under which a trace can reach it."""

@@ -17,12 +17,17 @@ from sferic.ir.sizes import Spelling
 Expr = Any  # an expanded sympy polynomial with integer coefficients
 Term = tuple[int, tuple[Any, ...]]  # a coefficient, and the symbols that it is multiplied by
 
+_HUGE = 2**512  # a bound beyond this is widened, since a float could not hold a product of two
+
 _NEEDS_NO_BRACKETS = re.compile(r"\{\}|[\d.]+(e-?\d+)?|[\w.]+\([^()]*\)")
 
 
 @dataclasses.dataclass(eq=False)
 class Atom:
-    """`value` is what it is in the traced call. `example` is the same, but avoids 0 and 1 where it can."""
+    """`value` is what it is in the traced call. `example` is the same, but avoids 0 and 1 where it can.
+
+    The range of a float says nothing about infinities and NaN.
+    """
 
     number: int  # in order of creation
     spelling: Spelling
@@ -32,10 +37,7 @@ class Atom:
     upper: float = math.inf
     variable: NumberProxy | None = None
     remainder_of: tuple[Any, Any] | None = None
-
-    @property
-    def depends_on_data(self) -> bool:
-        return any(variable.is_from_data for variable in self.spelling.variables)
+    abbreviates: Expr | None = None
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -61,10 +63,8 @@ def run(spelling: Spelling, value_of: Callable[[NumberProxy], Any]) -> Any:
 
 @functools.lru_cache(maxsize=2**12)
 def _compiled(template: str, count: int) -> Callable[..., Any]:
-    from sferic.ir import prims
-
     names = [f"v{i}" for i in range(count)]
-    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"math": math, "prims": prims})
+    return eval(f"lambda {', '.join(names)}: {template.format(*names)}", {"math": math})
 
 
 def literal(value: Any) -> Spelling:
@@ -102,9 +102,15 @@ def bounds(expr: Expr, atom_of: Callable[[Any], Atom]) -> tuple[float, float]:
     for coefficient, symbols in terms(expr):
         ends: list[float] = [coefficient]
         for atom in map(atom_of, symbols):
-            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in (atom.lower, atom.upper)]
-        lower, upper = lower + min(ends), upper + max(ends)
+            ends = [a * b if a and b else 0 for a in _widened(ends) for b in (atom.lower, atom.upper)]
+        least, most = _widened(ends)
+        lower, upper = lower + least, upper + most
     return lower, upper
+
+
+def _widened(ends: list[float]) -> tuple[float, float]:
+    least, most = min(ends), max(ends)
+    return -math.inf if least < -_HUGE else min(least, _HUGE), math.inf if most > _HUGE else max(most, -_HUGE)
 
 
 def is_never_negative(expr: Expr, atom_of: Callable[[Any], Atom]) -> bool:

@@ -17,11 +17,13 @@ class Condition:
     """The prologue checks one on inputs alone, and the trace checks one on data.
 
     Eager raises if an assertion does not hold. For any other condition it takes another path.
+    One that `defines` a variable needs no check: the trace assigns the expression to that variable.
     """
 
     spelling: Spelling
     location: Location | None
     is_assertion: bool = False
+    defines: NumberProxy | None = None
 
     @property
     def variables(self) -> tuple[NumberProxy, ...]:
@@ -29,7 +31,7 @@ class Condition:
 
     @property
     def depends_on_data(self) -> bool:
-        return any(variable.is_from_data for variable in self.spelling.variables)
+        return self.defines is not None or any(variable.is_from_data for variable in self.spelling.variables)
 
     def __str__(self) -> str:
         return str(self.spelling)

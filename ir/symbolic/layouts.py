@@ -6,6 +6,7 @@ them. If they disagree, or nothing can tell, the trace is restricted to the size
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,8 @@ from sferic.ir import metadata, operators, torch_private
 from sferic.ir.layout import Layout, dense_strides, stride_order
 from sferic.ir.metadata import Observation, Result
 from sferic.ir.proxies import Storage, TensorProxy
-from sferic.ir.sizes import Shape, Symbolic, current_value, fixed, hint, is_static, simplified
-from sferic.ir.symbolic import layer_shapes, nodes, shapes, views  # noqa: F401
+from sferic.ir.sizes import NoShape, Shape, Symbolic, current_value, fixed, hint, is_static, simplified
+from sferic.ir.symbolic import layer_shapes, nodes, scalars, shapes, views  # noqa: F401
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
@@ -53,8 +54,18 @@ def infer(op: OpOverload, args: Any, kwargs: Any, on_values: Observe | None = No
         if observation is None:
             _fix_sizes(args, kwargs)
             observation = _shifted(observe(current_value), operands)
+        _guard_ranges(op, args, kwargs, observation, operands)
         memo[key] = observation
     return memo[key]
+
+
+def _guard_ranges(
+    op: OpOverload, args: Any, kwargs: Any, observation: Observation, operands: list[TensorProxy]
+) -> None:
+    """Asks now, since a pass cannot branch on data. A write to an input is torch's to run and to refuse."""
+    for result in leaves(observation.output, Result)[:1] if op.namespace == "aten" else ():
+        if result.same_as is None or not operands[result.same_as].storage.is_input:
+            scalars.are_in_range(op, args, kwargs, result.layout.dtype)
 
 
 def concrete_call(args: Any, kwargs: Any, valuation: Valuation) -> tuple[Any, Any, dict[Any, TensorProxy]]:
@@ -103,8 +114,11 @@ def _lifted(
         return None  # which may be resized
     try:
         predicted = _predict(op, args, kwargs)
-    except Exception:  # no rule, a meta kernel that reads sizes, or the program's own error
+    except NoShape:
         return None
+    except Exception:
+        observe(current_value)  # rules leave it to torch to refuse bad arguments, such as a missing dimension
+        raise
     valuation = hint if prefers_example else current_value
     try:
         observation = observe(valuation)
@@ -164,7 +178,13 @@ def _predict_on_meta(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
     kwargs |= (
         {"device": "meta"} if any(p.name == "device" for p in torch_private.schema(op).arguments) else {}
     )
-    output = op(*args, **kwargs)
+    try:
+        output = op(*args, **kwargs)
+    except Exception as error:  # there is no meta kernel, or it needs plain sizes, or the program is wrong
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals is vars(nodes) for frame, _ in frames):  # our arithmetic has failed
+            raise
+        raise NoShape from error
     return [nodes.layout_of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves(output)]
 
 

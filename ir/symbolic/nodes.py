@@ -149,15 +149,27 @@ def call(function: Any, name: str, *arguments: Any) -> Any:
     if not any(type(argument) is Symbolic for argument in arguments):
         return function(*arguments)
     solver = sizes.solver_of(*arguments)
-    return solver.extreme(name, *arguments) if name in ("min", "max") else solver.call(name, *arguments)
+    is_extreme = name in ("min", "max")
+    return sizes.abbreviated((solver.extreme if is_extreme else solver.call)(name, *arguments))
 
 
 def as_float(number: Any) -> Any:
-    return number if is_float(number) else call(float, "float", number)
+    if is_float(number):
+        return number
+    return call(float, "float", number) if sizes.fits(number, sizes.FLOAT_LIMITS) else float(number)
+
+
+def is_finite(number: Any) -> bool:
+    return not is_float(number) or abs(number) < math.inf
 
 
 def rounding(function: Any, name: str) -> Any:
-    return lambda number: call(function, name, number) if is_float(number) else number
+    def rounded(number: Any) -> Any:
+        if not is_float(number):
+            return number
+        return call(function, name, number) if is_finite(number) else function(float(number))  # which raises
+
+    return rounded
 
 
 class Node:
@@ -231,7 +243,7 @@ class Node:
     def statically_known_true(self, *where: Any) -> bool:
         return self.content.known() is True
 
-    add = _arithmetic(lambda a, b: a + b)
+    add = _arithmetic(lambda a, b: sizes.abbreviated(a + b))
     sub = _arithmetic(lambda a, b: a - b)
     mul = _arithmetic(lambda a, b: a * b)
     mod = _arithmetic(lambda a, b: a % b)

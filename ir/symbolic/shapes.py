@@ -14,7 +14,17 @@ from typing import Any
 import torch
 
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Shape, Size, Symbolic, current_value, expect, is_one, surely
+from sferic.ir.sizes import (
+    NoShape,
+    Shape,
+    Size,
+    Symbolic,
+    current_value,
+    expect,
+    is_one,
+    running_totals,
+    surely,
+)
 
 RULES: dict[str, Callable[..., Any]] = {}
 
@@ -41,7 +51,8 @@ def rule(names: str) -> Callable[[Any], Any]:
 
 
 def expect_same(first: Sequence[Size], second: Sequence[Size]) -> None:
-    for a, b in zip(first, second, strict=True):
+    expect(len(first), "==", len(second))
+    for a, b in zip(first, second):
         expect(a, "==", b)
 
 
@@ -99,7 +110,7 @@ rule("_unsafe_index_put _index_put_impl")(like_first)
 @rule("arange")
 def arange(*bounds: Any, **options: Any) -> Shape:
     if any(b.is_float if type(b) is Symbolic else not isinstance(b, int) for b in bounds):
-        raise ValueError("the length depends on how floats round")
+        raise NoShape("the length depends on how floats round")
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if step < 0:
         start, end, step = end, start, -step
@@ -132,14 +143,17 @@ rule("var_mean.correction std_mean.correction")(lambda *args, **kwargs: [reduced
 
 
 def _resized(x: Layout, dim: int, *sizes: Size) -> Shape:
+    if not x.shape:
+        raise NoShape("some operators treat a tensor of no dimensions as a vector")
     dim %= len(x.shape)
     return (*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
 
 
 @rule("topk")
 def topk(x: Layout, k: Size, dim: int = -1, *options: Any) -> Any:
+    shape = _resized(x, dim, k)
     expect(k, "<=", x.shape[dim])
-    return [created(_resized(x, dim, k))] * 2
+    return [created(shape)] * 2
 
 
 @rule("mm.default bmm.default")
@@ -162,7 +176,7 @@ def cat(parts: Sequence[Layout], dim: int = 0) -> Shape:
     parts = [part for part in parts if len(part.shape) == rank]
     for part in parts:
         expect_same(_resized(part, dim), _resized(parts[0], dim))
-    return _resized(parts[0], dim, sum(part.shape[dim] for part in parts))
+    return _resized(parts[0], dim, running_totals(part.shape[dim] for part in parts)[-1])
 
 
 @rule("stack")
@@ -198,7 +212,8 @@ rule("nll_loss_backward mse_loss_backward")(lambda grad, x, *args: x.shape)
 
 @rule("gather")
 def gather(x: Layout, dim: int, index: Layout, sparse_grad: bool = False) -> Shape:
-    for picked, size in zip(_resized(index, dim), _resized(x, dim), strict=True):
+    expect(len(index.shape), "==", len(x.shape))  # which torch does not ask of an empty index
+    for picked, size in zip(_resized(index, dim), _resized(x, dim)):
         expect(picked, "<=", size)
     return index.shape
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import sympy
 
-from sferic.ir.sizes import COMPARISONS, Spelling, Symbolic, is_float
+from sferic.ir.proxies import NumberProxy
+from sferic.ir.sizes import COMPARISONS, Spelling, Symbolic, fits, is_float
 from sferic.ir.symbolic import atoms
 from sferic.ir.symbolic.arithmetic import Arithmetic
 from sferic.ir.symbolic.atoms import Expr
@@ -21,6 +23,7 @@ _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"
 # Between integers, each of these says that `sign * (left - right) - margin` is not negative.
 _INEQUALITIES = {">=": (1, 0), ">": (1, 1), "<=": (-1, 0), "<": (-1, 1)}
 _FAR = 2**31 - 1  # a limit beyond this comes from a dtype, and is not worth a guard to keep
+_MOST_FACTS = 12  # tried for each symbol, newest first, or a loop that adds one a step would be quadratic
 
 
 class Solver(Arithmetic):
@@ -36,12 +39,11 @@ class Solver(Arithmetic):
         self.conditions: list[Condition] = []
         self.locate = locate
         self.observations: dict[Any, Any] = {}  # the results of operators, by their signatures
-        # Once the trace is recorded, no expression may come to need a variable that it did not before.
-        self.merges_variables = True
         self.is_closed = False  # the guards are built, and answers are only for people who look at a trace
-        self._nonnegative: dict[Any, list[Expr]] = collections.defaultdict(list)  # by each of their symbols
+        self._nonnegative: dict[Any, dict[Expr, None]] = collections.defaultdict(dict)  # by each symbol
+        self._conditions_on: dict[NumberProxy, list[Condition]] = collections.defaultdict(list)
         self._equalities: dict[Expr, bool] = {}  # whether each is zero
-        self._float_answers: dict[Spelling, bool] = {}
+        self._answers: dict[Spelling, bool] = {}  # to questions from which no algebra follows
         self._may_branch_on_data = True
 
     @contextmanager
@@ -60,7 +62,7 @@ class Solver(Arithmetic):
         if type(left) is not Symbolic and type(right) is not Symbolic:
             return COMPARISONS[symbol](left, right)
         if is_float(left) or is_float(right):
-            return self._float_answers.get(self._spell_comparison(symbol, left, right))
+            return self._answers.get(self._spell_comparison(symbol, left, right))
         key = (symbol, self._expr(left), self._expr(right))
         if key not in self._memo:
             self._memo[key] = self._prove(symbol, self._expr(left - right))
@@ -89,11 +91,14 @@ class Solver(Arithmetic):
         atom_of = self._atoms.__getitem__
         if atoms.evaluate(expr, lambda symbol: atom_of(symbol).value) < 0:
             return False
+        if atoms.is_never_negative(expr, atom_of):
+            return True
+        recent = (itertools.islice(reversed(self._nonnegative[s]), _MOST_FACTS) for s in expr.free_symbols)
+        latest = self._latest(expr)
         # A fact about a variable that does not exist yet has not been checked yet.
-        facts = (fact for symbol in expr.free_symbols for fact in self._nonnegative.get(symbol, ()))
-        return atoms.is_never_negative(expr, atom_of) or any(
-            self._latest(fact) <= self._latest(expr) and atoms.is_never_negative(expr - fact, atom_of)
-            for fact in facts
+        return any(
+            self._latest(fact) <= latest and atoms.is_never_negative(expr - fact, atom_of)
+            for fact in set().union(*recent)
         )
 
     def _latest(self, expr: Expr) -> int:
@@ -117,15 +122,31 @@ class Solver(Arithmetic):
         if self.is_closed:
             return answer
         if is_float(left) or is_float(right):
-            spelling = self._spell_comparison(symbol, left, right)
-            self._add(spelling if answer else atoms.joined("not {}", [spelling]), is_assertion and answer)
-            self._float_answers[spelling] = answer  # with NaN, neither it nor its opposite need hold
+            self._add_answer(self._spell_comparison(symbol, left, right), answer, is_assertion)
         else:
             symbol = symbol if answer else _OPPOSITES[symbol]
             if symbol in ("==", "!=") and type(right) is int and not right:
                 left = self._number(self._core(self._expr(left)))
             self._add(self._spell_comparison(symbol, left, right), is_assertion and answer)
             self._learn(symbol, self._expr(left - right))
+        return answer
+
+    def fits(self, number: Any, lower: float, upper: float) -> bool:
+        """The limits of a float have to be symmetric."""
+        number = self.simplify(number)
+        answer = fits(self.value(number), (lower, upper))
+        if type(number) is not Symbolic or self.is_closed:
+            return answer
+        least, most = atoms.bounds(number.expr, self._atoms.__getitem__)
+        if lower <= least and most <= upper:
+            return True
+        if number.is_float:  # asked the other way round, which is false for infinities and NaN
+            template, holds = f"{upper!r} < abs({{}}) < math.inf", not answer
+        else:
+            template, holds = f"{lower!r} <= {{}} <= {upper!r}", answer
+        spelling = atoms.joined(template, [self.spell(number)])
+        if spelling not in self._answers:
+            self._add_answer(spelling, holds)
         return answer
 
     def fix(self, number: Any) -> Any:
@@ -150,14 +171,32 @@ class Solver(Arithmetic):
         if condition.depends_on_data and not self._may_branch_on_data:
             raise Undecided
         self.conditions.append(condition)
-        unsettled = [condition] if condition.depends_on_data else []
-        while broken := next((c for c in unsettled if not self._holds_for_examples(c)), None):
-            for variable in broken.variables:
-                self.variables[variable].example = self.variables[variable].value
-            for atom in self._atoms.values():
-                if atom.variable is None:
-                    self._update_example(atom)
-            unsettled = [c for c in self.conditions if c.depends_on_data]
+        if condition.depends_on_data:
+            for variable in condition.variables:
+                self._conditions_on[variable].append(condition)
+            if not self._holds_for_examples(condition):
+                self._drop_examples(condition.variables)
+
+    def _add_answer(self, question: Spelling, answer: bool, is_assertion: bool = False) -> None:
+        """Denied with `not`, since with NaN neither a comparison nor its opposite need hold."""
+        self._add(question if answer else atoms.joined("not {}", [question]), is_assertion and answer)
+        self._answers[question] = answer
+
+    def _define(self, variable: NumberProxy, spelling: Spelling) -> None:
+        self.conditions.append(Condition(spelling, self.locate(), defines=variable))
+        self._drop_examples(spelling.variables)  # so that the new variable's never has to change
+
+    def _drop_examples(self, variables: Iterable[NumberProxy]) -> None:
+        """Go by their real values, and by those of any others that the conditions then require."""
+        waiting = list(variables)
+        while waiting:
+            atom = self.variables[variable := waiting.pop()]
+            if atom.example is not atom.value:
+                atom.example = atom.value
+                for derived in self._derived_from[variable]:
+                    self._update_example(derived)
+                broken = (c for c in self._conditions_on[variable] if not self._holds_for_examples(c))
+                waiting += [other for condition in broken for other in condition.variables]
 
     def _holds_for_examples(self, condition: Condition) -> bool:
         try:
@@ -194,7 +233,7 @@ class Solver(Arithmetic):
                 self._replace(symbol, sympy.Integer(atom.lower))
         elif rest.free_symbols and all(nonnegative not in self._nonnegative[s] for s in rest.free_symbols):
             for symbol in rest.free_symbols:
-                self._nonnegative[symbol].append(nonnegative)
+                self._nonnegative[symbol][nonnegative] = None
         else:
             return
         self._memo.clear()
@@ -221,18 +260,15 @@ class Solver(Arithmetic):
         return not replacement.free_symbols or (self.merges_variables and is_usable)
 
     def _replace(self, symbol: Any, replacement: Expr) -> None:
-        atom, facts = self._atoms[symbol], self._nonnegative.pop(symbol, [])
+        atom, facts = self._atoms[symbol], list(self._nonnegative.pop(symbol, ()))
         for fact in facts:
             for other in fact.free_symbols - {symbol}:
-                self._nonnegative[other].remove(fact)
+                del self._nonnegative[other][fact]
         facts += [symbol - int(atom.lower)] if abs(atom.lower) < _FAR else []
         facts += [int(atom.upper) - symbol] if abs(atom.upper) < _FAR else []
         divides = atom.remainder_of if replacement == 0 and self.merges_variables else None
         multiple = None if divides is None else self._divide("//", *divides) * divides[1]
         self._replacements[symbol] = replacement
-        self._equalities = {
-            expr: is_zero for expr, is_zero in self._equalities.items() if not expr.has(symbol)
-        }
         self._memo.clear()
         for fact in facts:
             if self._latest(rewritten := self._canonical(fact)) == self._latest(fact):

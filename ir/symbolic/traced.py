@@ -52,13 +52,15 @@ def _binary(name: str, symbol: str, is_reflected: bool = False) -> Any:
                 pow(left, right, *map(concrete, modulus)) if modulus else getattr(operator, name)(left, right)
             )
         solver = sizes.solver_of(left, right)
-        return traced((solver.decide if symbol in COMPARISONS else solver.calculate)(symbol, left, right))
+        if symbol in COMPARISONS:
+            return solver.decide(symbol, left, right)
+        return traced(sizes.abbreviated(solver.calculate(symbol, left, right)))
 
     return method
 
 
 def _unary(operation: Any) -> Any:
-    return lambda self: traced(operation(nodes.from_torch(self)))
+    return lambda self: traced(sizes.abbreviated(operation(nodes.from_torch(self))))
 
 
 def _of_value(function: Any) -> Any:

@@ -8,10 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sferic.ir.layout import Layout, contiguous_strides
-from sferic.ir.sizes import Size, current_value, exact_quotient, expect, is_one, is_static, is_zero, surely
+from sferic.ir.sizes import (
+    NoShape,
+    Size,
+    current_value,
+    exact_quotient,
+    expect,
+    is_one,
+    is_static,
+    is_zero,
+    running_totals,
+    surely,
+)
 from sferic.ir.symbolic.nodes import is_likely
 
 _NO_END = 2**62  # how C++ spells a slice that runs to the end
+_LONGEST_STEP = 2**31
 
 
 def _with_dims(x: Layout, dims: Sequence[tuple[Size, Size]], shift: Size = 0) -> Layout:
@@ -84,6 +96,8 @@ def slice_(x: Layout, dim: int = 0, start: Size = None, end: Size = None, step: 
     dims = _dims(x)
     size, stride = dims[dim]
     expect(step, ">", 0)
+    if step > _LONGEST_STEP:
+        raise NoShape("torch's arithmetic may overflow")
     start, end = 0 if start is None else _clamped(start, size), size if end is None else _clamped(end, size)
     dims[dim] = (end - start + step - 1) // step if end >= start else 0, stride * step
     return _with_dims(x, dims, start * stride)
@@ -92,16 +106,16 @@ def slice_(x: Layout, dim: int = 0, start: Size = None, end: Size = None, step: 
 def split_with_sizes(x: Layout, lengths: Sequence[Size], dim: int = 0) -> list[Layout]:
     for length in lengths:
         expect(length, ">=", 0)
-    expect(sum(lengths), "==", x.shape[dim])
-    dims, parts, start = _dims(x), [], 0
-    for length in lengths:
+    dims, parts, starts = _dims(x), [], running_totals(lengths)
+    expect(starts[-1], "==", x.shape[dim])
+    for start, length in zip(starts, lengths):
         dims[dim] = length, x.strides[dim]
         parts.append(_with_dims(x, dims, start * x.strides[dim]))
-        start += length
     return parts
 
 
 def split(x: Layout, length: Size, dim: int = 0) -> list[Layout]:
+    expect(length, ">", 0)
     size, count = x.shape[dim], max(1, -(-current_value(x.shape[dim]) // current_value(length)))
     if count > 1:
         expect(size, ">", (count - 1) * length)
@@ -148,7 +162,7 @@ def view(x: Layout, shape: Sequence[Size]) -> Layout:
         dims.insert(0, (size, taken * runs[0][1]))
         taken *= size
     if len(runs) > 1:
-        raise ValueError("the view would span a gap")
+        raise NoShape("the view would span a gap")
     return _with_dims(x, dims)
 
 

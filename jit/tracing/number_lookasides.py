@@ -13,7 +13,7 @@ from sferic.interpreter import operations
 from sferic.interpreter.lookasides import tracing_lookaside as lookaside
 from sferic.ir import torch_private
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import Symbolic, is_float
+from sferic.ir.sizes import FLOAT_LIMITS, Symbolic, fits, fixed, is_float
 from sferic.ir.symbolic import nodes
 from sferic.ir.symbolic.traced import concrete, is_traced, traced
 from sferic.ir.tree import leaves, map_leaves
@@ -26,27 +26,28 @@ if TYPE_CHECKING:
 def _in_math(name: str, is_defined: Callable[[Any], bool] = lambda x: True) -> Callable[..., Any]:
     """The guard on the domain stands for the error that eager raises outside it."""
     function = getattr(math, name)
-    return lambda x: nodes.call(function, f"math.{name}", x) if is_defined(x) else function(float(x))
+
+    def symbolic(x: Any) -> Any:
+        is_safe = (is_float(x) or fits(x, FLOAT_LIMITS)) and is_defined(x)
+        return nodes.call(function, f"math.{name}", x) if is_safe else function(fixed(x))
+
+    return symbolic
 
 
 def _is_nan(x: Any) -> bool:
     return x != x
 
 
-def _is_finite(x: Any) -> bool:
-    return not is_float(x) or abs(x) < math.inf
-
-
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     float: nodes.as_float,
-    int: lambda x: nodes.rounding(int, "int")(x) if _is_finite(x) else int(x),
+    int: nodes.rounding(int, "int"),
     math.isnan: _is_nan,
-    math.isfinite: _is_finite,
-    math.isinf: lambda x: not _is_finite(x) and not _is_nan(x),
+    math.isfinite: nodes.is_finite,
+    math.isinf: lambda x: not nodes.is_finite(x) and not _is_nan(x),
     math.sqrt: _in_math("sqrt", lambda x: x >= 0),
     math.exp: _in_math("exp", lambda x: x < 709),
     **{getattr(math, name): _in_math(name, lambda x: x > 0) for name in ("log", "log2", "log10")},
-    **{getattr(math, name): _in_math(name, _is_finite) for name in ("sin", "cos", "tan")},
+    **{getattr(math, name): _in_math(name, nodes.is_finite) for name in ("sin", "cos", "tan")},
     **{getattr(math, name): _in_math(name) for name in ("tanh", "atan", "erf", "fabs")},
 }
 _BY_ID = {id(function): symbolic for function, symbolic in _FUNCTIONS.items()}
