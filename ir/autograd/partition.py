@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
+from sferic.ir import prims
 from sferic.ir.autograd import min_cut, random_ops, repetition
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
@@ -18,6 +20,7 @@ from sferic.ir.passes.rewriting import swap_proxies
 from sferic.ir.passes.scopes import close_calls, made_inside
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
+from sferic.ir.subclasses import bind_ctor
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.trace import RETURN, Trace
 
@@ -120,7 +123,10 @@ def _joint_parts(
     joint = random_ops.with_boolean_masks(joint) if policy.functionalize else joint
     joint = with_row_statistics(joint, policy.is_fused, policy.is_replaced)
     for segment in backward.segments:
-        joint += [*segment.bound_symbols, _GIVE.bind(*segment.gradients)]
+        joint += segment.bound_symbols
+        wrappers = {p for p in segment.tangents if isinstance(p, SubclassTensorProxy)}
+        gradients = [_copy(p, joint) if p in wrappers else p for p in segment.gradients]
+        joint.append(_GIVE.bind(*gradients))
     joint = untracked(joint, keep_autocast=False)
     if policy.functionalize:
         joint = functionalize(
@@ -128,6 +134,16 @@ def _joint_parts(
         ).bound_symbols[:-1]
     ends = [position + 1 for position, bound in enumerate(joint) if bound.sym is _GIVE]
     return [joint[start:end] for start, end in zip([0, *ends], ends)]
+
+
+def _copy(tensor: Any, lines: list[BoundSymbol]) -> Any:
+    """Autograd keeps a wrapper that nobody else holds and adds to it, so that needs data of its own."""
+    if isinstance(tensor, SubclassTensorProxy):
+        inner = {name: _copy(part, lines) for name, part in tensor.inner.items()}
+        lines.append(bind_ctor(SubclassTensorProxy(tensor.cls, tensor.layout, inner, tensor.attributes)))
+    else:
+        lines.append(prims.copy.bind(tensor, tensor.shape, tensor.strides))
+    return lines[-1].output
 
 
 def _inserting(
@@ -160,7 +176,10 @@ class _BackwardBuilder:
         self._graph, self._segments = graph, segments
         self._inputs = trace.args
         self._saved = set(saved)
-        self._recipes: dict[Proxy, list[BoundSymbol]] = {}
+        # A gradient of a subclass arrives as its plain tensors.
+        self._recipes: dict[Proxy, list[BoundSymbol]] = {
+            p: [bind_ctor(p)] for p in tangents if isinstance(p, SubclassTensorProxy)
+        }
         # Functionalization may have one segment use a view that another has made.
         self._shared = {p: [bound] for segment in segments for bound in segment for p in bound.results}
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ran_by, verify_traces
+from subclass_zoo import PackedInt4
 from torch.utils.checkpoint import checkpoint
 
 import sferic
@@ -108,6 +109,38 @@ def test_same_bits(body, dtype):
     assert ran_by(jitted, "c") and sferic.stats(jitted).hits
     assert "repeated" in str(sferic.last_traces(jitted)[-1])
     verify_traces(jitted)
+
+
+def written(x, w):
+    y = (x @ w).mul_(2)
+    y[:, 0] += 1
+    return F.dropout(y.softmax(-1)) * y
+
+
+def routed(x, w):
+    weights, experts = (x[x[..., 0] > -1] @ w).softmax(-1).topk(2)
+    return w[0][experts] * weights
+
+
+def under_autocast(x, w):
+    with torch.autocast("cpu"):
+        return F.layer_norm(F.linear(x, w), (WIDTH,)).softmax(-1)
+
+
+@pytest.mark.parametrize("body", [written, routed, under_autocast])
+def test_same_bits_beside_other_features(body):
+    jitted = sferic.jit(counting(body), executors=["c"], strict=True, activation_memory_budget=0)
+    assert [differences(jitted, *arguments(rows)) for rows in (4, 6, 300)] == [0] * 3
+    assert ran_by(jitted, "c") and sferic.stats(jitted).hits
+
+
+def test_same_bits_with_a_quantized_weight():
+    fn = counting(lambda x, w: F.linear(x.sin(), w).tanh())
+    jitted = sferic.jit(fn, executors=["c"], strict=True, activation_memory_budget=0)
+    for rows in (4, 4, 100):
+        x, w = arguments(rows)
+        assert differences(jitted, x, PackedInt4.quantize(w, interleaved=True)) == 0
+    assert ran_by(jitted, "c") and sferic.stats(jitted).hits
 
 
 def test_same_bits_in_triton():

@@ -109,3 +109,19 @@ def test_kernels_are_planned_once_and_go_with_their_function(dynamic, target):
     del jitted
     gc.collect()
     assert launcher() is None
+
+
+def test_gradient_of_a_symbolic_slice_of_one_element(target):
+    """It is a concatenation whose parts have symbolic sizes, and which has no loop to split."""
+    weight = target.randn(8, 5)
+
+    def fn(x, start):
+        part = (x[:, 1:].sin() @ weight)[:, start:]
+        return torch.cat([part, part], 1)
+
+    jitted = sferic.jit(fn, executors=[target.executor], strict=True)
+    for length, start in ((6, 4), (2, 1), (2, 0), (300, 7)):
+        x = target.randn(2, length, 8).requires_grad_()
+        torch.testing.assert_close(*(torch.autograd.grad(f(x, start).sum(), x) for f in (jitted, fn)))
+    assert ran_by(jitted, target.executor, sferic.last_backward_traces(jitted)[-1])
+    assert not any(compilation.fixed_because for compilation in jitted.compilations)
