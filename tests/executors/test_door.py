@@ -204,13 +204,16 @@ def test_strided_view_that_reaches_past_its_operand(dynamic, view, target):
             jitted(x)
 
 
-GRADIENTS_OF_SGN = {
-    "inside": lambda jit: jit(lambda x: torch.sgn(x) * torch.log1p(x.abs())),
-    "after": lambda jit: lambda x, inner=jit(lambda x: (x * 2).tanh()): torch.sgn(inner(x)),
-}
+def sgn_inside(jit):
+    return jit(lambda x: torch.sgn(x) * torch.log1p(x.abs()))
 
 
-@pytest.mark.parametrize("make", GRADIENTS_OF_SGN.values(), ids=GRADIENTS_OF_SGN)
+def sgn_after(jit):
+    inner = jit(lambda x: (x * 2).tanh())
+    return lambda x: torch.sgn(inner(x))
+
+
+@pytest.mark.parametrize("make", [sgn_inside, sgn_after])
 def test_gradient_that_is_a_zero_tensor(make, target):
     jitted = make(functools.partial(sferic.jit, executors=[target.executor], strict=True))
     for rows in (8, 8, 9, 300):
