@@ -12,7 +12,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, full, iota, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import hint, is_zero, surely
+from sferic.ir.sizes import hint, is_one, is_zero, surely
 
 # A kernel has a loop for each part of a concatenation, so a long one is better left to torch.
 _MOST_PARTS = 8
@@ -62,14 +62,21 @@ def arange(out: Layout, *bounds: Any, pin_memory: Any = None, **options: Any) ->
     return iota(out.numel, out.device) * step + start
 
 
+def _joined(parts: list[Value], dim: int) -> Value:
+    """A kernel splits a loop at each seam. So it needs a loop, and seams that surely lie in order."""
+    if len(parts) == 1:
+        return parts[0]
+    lengths = [part.shape[dim] for part in parts]
+    require(not is_one(sum(lengths)))
+    require(all(surely(n, ">=", 0) for n in (*lengths, *itertools.accumulate(reversed(lengths)))))
+    return apply(prims.cat, parts, dim)
+
+
 @rule("cat.default")
 def cat(out: Layout, tensors: Sequence[Value], dim: int = 0) -> Value:
     parts = [tensor.to(out.dtype) for tensor in tensors if not is_zero(tensor.proxy.numel())]
     require(len(parts) <= _MOST_PARTS)
-    if len(parts) > 1:  # a loop is split at each seam, and so has to know that they lie in order
-        lengths = [part.shape[dim] for part in parts]
-        require(all(surely(n, ">=", 0) for n in (*lengths, *itertools.accumulate(reversed(lengths)))))
-    return parts[0] if len(parts) == 1 else apply(prims.cat, parts, dim % len(out.shape))
+    return _joined(parts, dim % len(out.shape))
 
 
 @rule("stack.default")
@@ -102,7 +109,7 @@ def roll(out: Layout, x: Value, shifts: Sequence[int], dims: Sequence[int] = ())
         size = x.shape[dim]
         if shift := shift % size:
             parts = [x.narrow(dim, size - shift, shift), x.narrow(dim, 0, size - shift)]
-            x = apply(prims.cat, parts, dim % x.ndim)
+            x = _joined(parts, dim % x.ndim)
     return x
 
 

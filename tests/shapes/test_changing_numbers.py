@@ -257,3 +257,14 @@ def test_an_executor_or_a_transform_for_plain_ints_gets_only_those():
         for n in (3, 4, 5):
             jitted(torch.randn(n))
     assert {type(size) for shape in seen for size in shape} == {int}
+
+
+def test_a_single_row_may_be_cut_at_a_symbolic_position():
+    def fn(x, n):
+        return (x[1:].sin()[n:] * 2).sum()
+
+    jitted = sferic.jit(fn, strict=True)
+    for rows, n in (6, 4), (2, 1), (2, 0):
+        x = torch.randn(rows, 40, requires_grad=True)
+        assert_same(*(torch.autograd.grad(f(x, n), x) for f in (jitted, fn)))
+    assert not any(compilation.fixed_because for compilation in jitted.compilations)
