@@ -119,6 +119,7 @@ def has_meta_kernel(op: OpOverload) -> bool:
 # ----- Tensor subclasses
 
 no_subclass_function = _C.DisableTorchFunctionSubclass
+with_subclass_function = _C._EnableTorchFunction
 is_subclass_function_enabled = _C._is_torch_function_enabled
 
 
@@ -159,6 +160,61 @@ def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, A
 
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def give_turn(accumulator: Any, turn: int) -> None:
+    """Accumulators share the highest sequence number, so the engine takes ready ones in no useful order."""
+    accumulator._set_sequence_nr(2**64 - 2 - turn)
+
+
+backward_pass_id = _C._current_graph_task_id
+accumulates_everywhere = torch.autograd._is_checkpoint_valid  # neither `autograd.grad` nor `inputs=`
+
+
+def after_backward_pass(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_autocast_rule(op: OpOverload, device: str) -> bool:
+    name = op.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device.upper()}")
+    )
+
+
+CONTEXT_BOOKKEEPING = ("_pt_metadata",)  # what torch keeps on the `ctx` of an operator that takes lists
+SETUP_CONTEXT = "_setup_context_fn"  # an attribute of what `register_autograd` has filled in
+
+
+def registered_gradient(op: OpOverload, frame: Any) -> tuple[Any, Any] | None:
+    """The `ctx` and the registration, if the frame leads from a user's `register_autograd` to `op`."""
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("torch."):
+        if (module, frame.f_code.co_name) == ("torch._library.autograd", "forward"):
+            variables = frame.f_locals
+            owner = getattr(variables["info"]._backward_fn, "__module__", None) or ""
+            is_users = variables["op"] is op and not owner.startswith("torch.")
+            return (variables["ctx"], variables["info"]) if is_users else None
+        frame = frame.f_back
+    return None
+
+
+def divert_setup_context(registration: Any, ctx: Any, replacement: Any) -> None:
+    """For the call that is under way. Other threads may use the operator meanwhile."""
+    original = registration._setup_context_fn
+
+    def once(**arguments: Any) -> Any:
+        if arguments["ctx"] is not ctx:
+            return original(**arguments)
+        registration._setup_context_fn = original
+        return replacement(**arguments)
+
+    registration._setup_context_fn = once
+
+
+def function_of(node: Any) -> Any:
+    """The autograd.Function that made a node."""
+    return node._forward_cls
 
 
 def keeps_graph() -> bool:

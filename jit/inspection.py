@@ -44,8 +44,8 @@ def last_prologue_traces(jitted: Any) -> list[Trace]:
 def last_backward_traces(jitted: Any) -> list[Trace]:
     """The backward pass of the last compiled call after each pass. Empty if that call needed no gradients.
 
-    A call with several results may have several backward traces. They follow each other in the list, and the
-    one that has the most work comes last.
+    A call with several results, or under autocast, may have several backward traces. They follow each other
+    in the list, and the one that has the most work comes last.
     """
     training = _last(jitted).training
     groups = sorted(

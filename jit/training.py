@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,17 +12,18 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from sferic.executors.results import conform
+from sferic.compiled_backward import CompiledBackward
 from sferic.graphs import GraphedTrace
-from sferic.ir import distributed_private, effects, jagged_private, randomness, subclasses, torch_private
+from sferic.ir import effects, jagged_private, torch_private
+from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.segments import Link, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
-from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, TensorProxy
-from sferic.ir.recording.tensors import is_wrapper
+from sferic.ir.mode import current_autocast
+from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy
 from sferic.ir.symbolic.runtime import evaluator
 from sferic.ir.trace import Trace
-from sferic.observing import compile_observed
+from sferic.second_run import SecondRun, anchor
 
 
 @dataclasses.dataclass
@@ -49,98 +51,96 @@ class Training:
         self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Link)]
         produced = {p for segment in plan.segments for p in segment.outputs}
         self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
-        tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
-        self._nodes = [
-            _CompiledSegment(self, segment, traces[-1], saved, tracked)
-            for segment, traces, saved in zip(plan.segments, plan.backward_traces, plan.saved)
-        ][::-1]
-        self._link_count = len(produced) - len(self.results)
+        self.tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
+        compiled = map(CompiledBackward, plan.segments, (t[-1] for t in plan.backward_traces), plan.saved)
+        groups = itertools.groupby(compiled, lambda backward: backward.segment.outputs)
+        self._nodes = [_Node(plan.number, list(alternatives)) for _, alternatives in groups][::-1]
+        self._node_of = {p: node for node in self._nodes for p in node.segment.outputs}
+        self._value_count = max(plan.number.values()) + 1
         self._can_run = any(segment.error is None for segment in plan.segments)
+        fed = {p for segment in plan.segments for p in segment.inputs}
+        self.is_joined = len({self._node_of[p] for p in self.results}) > 1 and any(
+            segment.has_custom and not fed.isdisjoint(segment.outputs) for segment in plan.segments
+        )
+        self._serves = {(): True}  # by the state of autocast
 
     def use_cuda_graphs(self) -> list[GraphedTrace]:
-        graphed = []
-        for node in self._nodes:
-            if node.segment.error is None and not node.segment.untraced:
-                graphed.append(GraphedTrace(node.trace, node.consume))
-                node.consume = graphed[-1].consume
-        return graphed
+        backwards = (backward for node in self._nodes for backward in node.alternatives)
+        return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]
 
     @functools.cached_property
     def replay(self) -> Any:
         return None if self.plan.replay is None else self.plan.replay.compile().function
 
-    def layout(self, proxy: Any, call: _Call) -> Layout:
-        """The layout that a tensor of the traces has in this call."""
+    def layout(self, proxy: Any, numbers: list[Any]) -> Layout:
+        """The layout that a tensor of the traces has in a call."""
         if proxy not in self._evaluators:
             self._evaluators[proxy] = evaluator(proxy.layout, self.plan.variables)
-        return self._evaluators[proxy](call.numbers)
+        return self._evaluators[proxy](numbers)
+
+    def serves(self, autocast: Any) -> bool:
+        """It is all segments or none, because a second run cannot start from a link."""
+        if autocast not in self._serves:
+            self._serves[autocast] = all(node.choose(autocast) for node in self._nodes)
+        return self._serves[autocast]
+
+    def linked_to(self, node: _Node) -> list[_Node]:
+        """The node, and those that its gradients reach without passing a result."""
+        found = {node: None}
+        for other in self._nodes[::-1]:
+            if other in found:
+                found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Link)}
+        return list(found)
 
     def begin(self, inputs: Sequence[Any]) -> _Call:
-        """Note what a replay would need, before the forward trace changes it."""
-        is_replayable = self._can_run and self.plan.replay is not None
-        before = {i: inputs[i].detach().clone() for i in self.plan.written} if is_replayable else {}
-        return _Call(
-            self, list(inputs), before, randomness.save(self.generators), unfinished=len(self._nodes)
-        )
+        """Note what a second run would need, before the forward trace changes it."""
+        return _Call(self, SecondRun(self, inputs, self._can_run), len(self._nodes) + self.is_joined)
 
     def attach(self, call: _Call, results: Sequence[Any], log: effects.Log) -> Any:
-        number = self.plan.number
-        values = [*call.inputs, *results]
-        values += [None] * self._link_count
+        values = [*call.second_run.inputs, *results]
+        values += [None] * (self._value_count - len(values))
         call.numbers = [values[i] for i in self._variables]
         with torch.enable_grad(), torch_private.no_subclass_function():
-            call.versions = list(map(_version, call.inputs))
+            call.second_run.after_forward(log)
             for leaf in self.plan.leaves:
-                values[number[leaf]].requires_grad_()
-            if self._nodes:
-                links = [_link(proxy, call, values) for proxy in self.results]
-                detours = _Replay.apply(
-                    call, log, links, _anchor(), *[values[number[p]] for p in self.sources]
-                )
-                for node in self._nodes:
-                    node.attach(call, values, detours)
+                values[self.plan.number[leaf]].requires_grad_()
+            last = anchor()
+            if self.is_joined:
+                last = _Join.apply(call, last, *[values[self.plan.number[p]] for p in self.sources])
+            for node in self._nodes:
+                edges = [values[i] for i in node.inputs]
+                own_last = last if self.is_joined or not edges else None
+                outputs = SfericFunction.apply(node, call, values, *edges, own_last)
+                for i, output in zip(node.outputs, outputs):
+                    values[i] = output
             return self._finish(*[values[i] for i in self._finish_args])
-
-
-@functools.cache
-def _anchor() -> torch.Tensor:
-    """Makes results need gradients even if the only leaves behind them were made inside the call."""
-    with torch.inference_mode(False):
-        return torch.empty(0, device="cpu", requires_grad=True)
 
 
 @dataclasses.dataclass(eq=False)
 class _Call:
     training: Training
-    inputs: list[Any]
-    before_writes: dict[int, torch.Tensor]
-    random_state: randomness.RandomState
-    unfinished: int  # segments that may still run
-    versions: list[int] = dataclasses.field(default_factory=list)
+    second_run: SecondRun
+    unfinished: int  # nodes that may still run
     numbers: list[Any] = dataclasses.field(default_factory=list)
 
+    def node_has_run(self) -> None:
+        if not torch_private.keeps_graph():
+            self.unfinished -= 1
+            if self.unfinished <= 0:
+                self.second_run.release()
+
     def layout(self, proxy: Any) -> Layout:
-        return self.training.layout(proxy, self)
+        return self.training.layout(proxy, self.numbers)
 
-
-def _version(value: Any) -> int:
-    return torch_private.version(value) if isinstance(value, torch.Tensor) else 0
-
-
-def _link(proxy: Any, call: _Call, values: list[Any]) -> torch.Tensor:
-    """A tensor without data, for which autograd accepts the gradients of `proxy`."""
-    jagged = proxy.jagged if type(proxy) is Link else proxy
-    if type(jagged) is not SubclassTensorProxy or not jagged_private.is_jagged_class(jagged.cls):
-        return _without_data(call.layout(proxy))
-    number = call.training.plan.number
-    if jagged is proxy:
-        parts = jagged_private.members(values[number[proxy]])
-    else:
-        parts = jagged.attributes | {
-            n: values[number[p]] for n, p in jagged_private.rows(jagged.inner).items()
-        }
-    hollow = _without_data(call.layout(jagged.inner[jagged_private.VALUES]))
-    return jagged_private.build(parts | {jagged_private.VALUES: hollow})
+    def link(self, proxy: Link, values: list[Any]) -> torch.Tensor:
+        """A tensor without data, for which autograd accepts the gradients that `proxy` carries."""
+        jagged: SubclassTensorProxy | None = proxy.jagged
+        if jagged is None:
+            return _without_data(self.layout(proxy))
+        number = self.training.plan.number
+        rows = {name: values[number[p]] for name, p in jagged_private.rows(jagged.inner).items()}
+        empty = _without_data(self.layout(jagged.inner[jagged_private.VALUES]))
+        return jagged_private.build(jagged.attributes | rows | {jagged_private.VALUES: empty})
 
 
 def _without_data(layout: Layout) -> torch.Tensor:
@@ -149,186 +149,123 @@ def _without_data(layout: Layout) -> torch.Tensor:
     )
 
 
-class _CompiledSegment:
-    def __init__(
-        self, training: Training, segment: Segment, trace: Trace, saved: list[int], tracked: set[int]
-    ) -> None:
-        number = training.plan.number
-        self.segment, self.trace = segment, trace
-        self.consume: Any = compile_observed(trace, consumes_arguments=True).consume
-        self.saved_proxies = trace.args[: len(saved)]
-        # What backward writes to is kept aside, because autograd would take the write for an accident.
-        written = trace.written_storages()
-        self.is_written = [getattr(arg, "storage", None) in written for arg in trace.args[: len(saved)]]
-        self.saved, self.tracked = saved, tracked
-        self.outputs = [number[proxy] for proxy in segment.outputs]
-        self.inputs = [number[proxy] for proxy in segment.inputs]
-        self.detours = [training.results.index(p) for p in segment.outputs if not isinstance(p, Link)]
+class _Node:
+    """A segment's place in the real graph. Its alternatives are for different states of autocast."""
 
-    def attach(self, call: _Call, values: list[Any], detours: Sequence[torch.Tensor]) -> None:
-        edges = [*(values[i] for i in self.inputs), *(detours[i] for i in self.detours)]
-        for i, output in zip(self.outputs, SfericFunction.apply(self, call, values, *edges)):
-            values[i] = output
+    def __init__(self, number: dict[Proxy, int], alternatives: list[CompiledBackward]) -> None:
+        self.alternatives, self.segment = alternatives, alternatives[0].segment
+        self.outputs = [number[proxy] for proxy in self.segment.outputs]
+        self.inputs = [number[proxy] for proxy in self.segment.inputs]
+        self.saved = list(dict.fromkeys(i for backward in alternatives for i in backward.saved))
+        self.written = {i for backward in alternatives for i in backward.written}
 
-    def tangents(self, gradients: Sequence[Any], call: _Call) -> list[torch.Tensor] | None:
-        """The backward trace's last arguments, or None if a gradient has another class than it expects."""
-        flat: list[torch.Tensor] = []
-        misfits = [
-            (gradient, expected)
-            for gradient, expected in zip(gradients, self.segment.tangents)
-            if not _flatten(gradient, expected, flat, call)
-        ]
-        for gradient, expected in misfits:
-            if expected in self.segment.learners:
-                self.segment.learners[expected](gradient)
-        return None if misfits else flat
-
-
-def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor], call: _Call) -> bool:
-    if type(gradient) is not torch.Tensor:
-        gradient = distributed_private.awaited(gradient)
-        gradient = (
-            getattr(gradient, jagged_private.VALUES) if jagged_private.is_jagged(gradient) else gradient
-        )
-    if not isinstance(expected, SubclassTensorProxy):
-        layout = call.layout(expected)
-        if gradient is None:
-            gradient = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
-        if is_wrapper(gradient) or (gradient.shape, gradient.dtype) != (layout.shape, layout.dtype):
-            return False
-        if gradient.layout is torch.strided and not torch_private.has_storage(gradient):
-            return False  # a batch of gradients, as in a vectorized Jacobian
-        dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
-        flat.append(conform(dense.resolve_conj().resolve_neg(), layout, "autograd"))
-        return True
-    if gradient is None:
-        return all(_flatten(None, inner, flat, call) for inner in expected.inner.values())
-    own = subclasses.members(gradient)
-    return (
-        type(gradient) is expected.cls
-        and own.keys() == expected.inner.keys() | expected.attributes.keys()
-        and all((own[name] == value) is True for name, value in expected.attributes.items())
-        and all(_flatten(own[name], inner, flat, call) for name, inner in expected.inner.items())
-    )
+    def choose(self, autocast: Any) -> CompiledBackward | None:
+        return next((backward for backward in self.alternatives if backward.serves(autocast)), None)
 
 
 class SfericFunction(Function):
     """One segment. Its forward has nothing to compute: it hands out results that exist already."""
 
     @staticmethod
-    def forward(ctx: Any, node: _CompiledSegment, call: _Call, values: list[Any], *edges: Any) -> Any:
-        ctx.node, ctx.call = node, call
+    def forward(ctx: Any, node: _Node, call: _Call, values: list[Any], *edges: Any) -> Any:
+        ctx.node, ctx.call, tracked = node, call, call.training.tracked
         ctx.set_materialize_grads(False)
         # A result that is saved as it is would hold the graph that holds it.
-        saved = [values[i].detach() if i in node.tracked else values[i] for i in node.saved]
-        ctx.save_for_backward(*(None if written else t for t, written in zip(saved, node.is_written)))
-        ctx.written = [t if written else None for t, written in zip(saved, node.is_written)]
+        saved = {i: values[i].detach() if i in tracked else values[i] for i in node.saved}
+        # What backward writes to is kept aside, because autograd would take the write for an accident.
+        ctx.written = {i: saved.pop(i) for i in node.written}
+        ctx.saved_numbers = tuple(saved)
+        ctx.save_for_backward(*saved.values())
         outputs = []
         for proxy, i in zip(node.segment.outputs, node.outputs):
-            tensor = _link(proxy, call, values) if isinstance(proxy, Link) else values[i]
+            tensor = call.link(proxy, values) if isinstance(proxy, Link) else values[i]
             # Autograd forbids writing to a view that a Function returns, and eager would allow it.
             outputs.append(tensor if torch_private.view_base(tensor) is None else tensor.detach())
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        node: _CompiledSegment = ctx.node
-        segment, nothing = node.segment, (None,) * 3
-        if all(gradient is None for gradient in gradients):
-            return (*nothing, *[None] * (len(node.inputs) + len(node.detours)))
-        if segment.error is not None:
-            raise RuntimeError(segment.error)
-        arguments = [
-            kept
-            if tensor is None
-            else tensor
-            if tensor.stride() == layout.strides
-            else conform(tensor, layout, "a hook on saved tensors")
-            for tensor, kept, layout in zip(
-                ctx.saved_tensors, ctx.written, map(ctx.call.layout, node.saved_proxies)
-            )
-        ]
-        takes_detour = segment.untraced or torch.is_grad_enabled() or torch_private.is_transformed()
-        with torch_private.no_subclass_function():
-            tangents = None if takes_detour else node.tangents(gradients, ctx.call)
-        if not torch_private.keeps_graph():
-            ctx.maybe_clear_saved_tensors()
-            ctx.call.unfinished -= 1
-        if tangents is None:
-            if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
-                raise UnsupportedError(
-                    "a gradient inside a jitted function has another class than when it was traced"
-                )
-            diverted = [g for p, g in zip(segment.outputs, gradients) if not isinstance(p, Link)]
-            return (*nothing, *[None] * len(node.inputs), *diverted)
-        arguments += [*tangents, *ctx.call.numbers]
-        del tangents, gradients
-        with (
-            torch_private.no_autocast() if torch_private.is_any_autocast_enabled() else nullcontext(),
-            torch_private.no_subclass_function(),
-        ):
-            return (*nothing, *node.consume(arguments), *[None] * len(node.detours))
+        call: _Call = ctx.call
+        segment: Segment = ctx.node.segment
+        found = call.second_run.with_owed(segment.inputs, _differentiate(ctx, gradients))
+        call.node_has_run()
+        if len(segment.inputs) > 1:
+            for (target, _), turn in zip(ctx.next_functions, segment.turns):
+                if engine.is_accumulator(target):
+                    torch_private.give_turn(target, turn)
+        return (None, None, None, *found, None)
 
 
-class _Replay(Function):
-    """The detour for a second derivative, and for gradients of a class that was not traced.
+class _Join(Function):
+    """Runs after all segments of a call in which several results may reach one custom backward.
 
-    It runs the interpreted trace again under torch's autograd, and differentiates that.
+    That need not be linear, as when it clips, so a second run must take those results together.
+    Other calls go without, because this makes autograd visit the inputs of unused results too.
     """
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, log: effects.Log, links: list[Any], *sources: torch.Tensor) -> Any:
-        ctx.call, ctx.log = call, {}
-        if log and call.training.plan.replay is not None:
-            ctx.log, tensors = effects.take_tensors(log)
-            ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, call: _Call, *edges: Any) -> torch.Tensor:
+        ctx.call = call
         ctx.set_materialize_grads(False)
-        return tuple(links)
+        return torch.empty(0, device="cpu")
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        call: _Call = ctx.call
-        found: Sequence[Any] = [None] * len(call.training.sources)
-        if any(gradient is not None for gradient in gradients):
-            log = effects.with_tensors(ctx.log, ctx.saved_tensors) if ctx.log else {}
-            found = _differentiate_again(call, gradients, log)
-        if call.unfinished <= 0:
-            call.inputs, call.before_writes = [], {}
-        return (None, None, None, None, *found)
+    def backward(ctx: Any, _: None) -> Any:
+        found = ctx.call.second_run.finish()
+        ctx.call.node_has_run()
+        return (None, None, *found)
 
 
-def _differentiate_again(call: _Call, gradients: Sequence[Any], log: effects.Log) -> Sequence[Any]:
-    training, plan = call.training, call.training.plan
-    if plan.replay is None or any(plan.number[source] >= len(call.inputs) for source in training.sources):
+def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any]:
+    """By the segment's trace, or else by a second run, which then owes the gradients."""
+    node: _Node = ctx.node
+    call: _Call = ctx.call
+    segment, nothing = node.segment, [None] * len(node.inputs)
+    # Through a join autograd visits every segment, also those that eager would leave out.
+    if segment.is_reentrant and not (call.training.is_joined or torch_private.accumulates_everywhere()):
+        raise RuntimeError(reentrant.REFUSAL)
+    is_empty = all(gradient is None for gradient in gradients)
+    if is_empty and not _runs_without_gradients(node, call):
+        return nothing
+    if segment.error is not None:
+        raise RuntimeError(segment.error)
+    saved, autocast = dict(zip(ctx.saved_numbers, ctx.saved_tensors)) | ctx.written, current_autocast()
+    if not torch_private.keeps_graph():
+        ctx.maybe_clear_saved_tensors()
+    is_traced = not (segment.untraced or torch.is_grad_enabled() or torch_private.is_transformed())
+    if is_traced and call.training.serves(autocast) and (segment.starts_with_custom or not is_empty):
+        backward = node.choose(autocast)
+        assert backward is not None
+        with torch_private.no_subclass_function(), torch_private.no_autocast() if autocast else nullcontext():
+            arguments = backward.arguments(saved, gradients, call.layout)
+            if arguments is not None:
+                del saved  # so that the trace can free each tensor at its last use
+                arguments += call.numbers
+                return backward.run(arguments, autocast)
+    if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
         raise UnsupportedError(
-            "this jitted function supports neither create_graph=True nor gradients of another class, "
-            "because it cannot be run again without repeating an effect; call it without sferic.jit"
+            "a gradient inside a jitted function has another class than when it was traced"
         )
-    inputs, create_graph = list(call.inputs), torch.is_grad_enabled()
-    for i, tensor in enumerate(inputs):
-        if i not in call.before_writes and _version(tensor) != call.versions[i]:
-            raise RuntimeError(
-                "an input of a jitted function that is needed for gradient computation "
-                "has been modified by an inplace operation"
-            )
-    current = randomness.save(training.generators)
-    randomness.restore(call.random_state)
-    try:
-        with torch.enable_grad(), torch_private.no_autocast():
-            # Views keep apart inputs that were computed from each other, and do not run their hooks.
-            for i in (plan.number[proxy] for proxy in plan.replay.args if isinstance(proxy, TensorProxy)):
-                inputs[i] = (
-                    call.before_writes[i].clone() if i in call.before_writes else inputs[i].view_as(inputs[i])
-                )
-            arguments = [inputs[plan.number[proxy]] for proxy in plan.replay.args]
-            results = effects.run_eagerly(log, training.replay, *arguments)
-    finally:
-        randomness.restore(current)
-    used = [(result, gradient) for result, gradient in zip(results, gradients) if gradient is not None]
-    sources = [inputs[plan.number[proxy]] for proxy in training.sources]
-    outputs, seeds = zip(*used)
-    return (
-        torch.autograd.grad(outputs, sources, seeds, create_graph=create_graph, allow_unused=True)
-        if sources
-        else ()
-    )
+    seeds = {
+        proxy: gradient
+        for proxy, gradient in zip(segment.outputs, gradients)
+        if not isinstance(proxy, Link) and (is_empty or gradient is not None)
+    }
+    if call.training.is_joined:
+        call.second_run.postpone(seeds)
+    else:
+        call.second_run.differentiate(seeds, [other.segment for other in call.training.linked_to(node)])
+    return nothing
+
+
+def _runs_without_gradients(node: _Node, call: _Call) -> bool:
+    """Torch's formulas pass None on, but eager runs a user's backward whenever it reaches one."""
+    if call.second_run.has_covered(node.segment):
+        return False
+    if node.segment.starts_with_custom and not torch.is_grad_enabled():
+        return True
+    if call.training.is_joined:  # a second run would repeat what the traces of other results do
+        return False
+    has_custom = any(other.segment.has_custom for other in call.training.linked_to(node))
+    starts_at_result = not any(isinstance(proxy, Link) for proxy in node.segment.outputs)
+    return has_custom and starts_at_result and call.second_run.is_possible

@@ -6,7 +6,10 @@ Torch's own engine could do so, but it cannot stop in the middle of a graph, and
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,6 +17,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from sferic.ir import torch_private
+from sferic.ir.errors import Abort
 from sferic.ir.recording.history import Formula, History
 
 Node = Any
@@ -24,6 +28,21 @@ class Edge(NamedTuple):
 
     node: Node
     slot: int
+
+
+@dataclasses.dataclass
+class CustomBackward:
+    """A backward that a user wrote. Its node keeps this as `sferic_backward`."""
+
+    key: Any  # among the host's `opaque_backwards`
+    traced: Callable[..., Any]  # takes the node, and then the gradients
+    untraced: Callable[..., Any]
+    wants_zeros: bool = True  # in place of absent gradients
+    result_layouts: list[Any] = dataclasses.field(default_factory=list)  # shape, dtype and device, or None
+
+
+def custom_backward(node: Node) -> CustomBackward | None:
+    return getattr(node, "sferic_backward", None)
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
@@ -53,21 +72,33 @@ def is_accumulator(node: Node) -> bool:
 
 def nodes_behind(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[Node]:
     """Each node comes before those that it passes gradients to, and otherwise the latest first."""
+    return [node for node in eager_order(roots, is_end) if not is_end(node)]
+
+
+@dataclasses.dataclass(order=True)
+class _Ready:
+    priority: int
+    node: Node = dataclasses.field(compare=False)
+
+
+def eager_order(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[Node]:
+    """The nodes and the ends behind the roots, as torch's engine takes them from its heap."""
     targets: dict[Node, list[Node]] = {}
-    waiting = [edge.node for edge in roots if not is_end(edge.node)]
+    waiting = [edge.node for edge in roots]
     while waiting:
         if (node := waiting.pop()) not in targets:
-            targets[node] = [edge.node for edge in next_edges(node) if not is_end(edge.node)]
+            targets[node] = [] if is_end(node) else [edge.node for edge in next_edges(node)]
             waiting += targets[node]
     # Sequence numbers alone are no order: a view keeps its number when a write gives its base a new node.
     senders = collections.Counter(target for nodes in targets.values() for target in nodes)
-    ready, ordered = [node for node in targets if not senders[node]], []
+    ready = sorted(_Ready(-torch_private.sequence_number(n), n) for n in targets if not senders[n])
+    ordered = []
     while ready:
-        ordered.append(max(ready, key=torch_private.sequence_number))
-        ready.remove(ordered[-1])
+        ordered.append(heapq.heappop(ready).node)
         for target in targets[ordered[-1]]:
             senders[target] -= 1
-            ready += [] if senders[target] else [target]
+            if not senders[target]:
+                heapq.heappush(ready, _Ready(-torch_private.sequence_number(target), target))
     return ordered
 
 
@@ -95,17 +126,25 @@ def accumulate(gradients: dict[Edge, Any], edge: Edge, gradient: Any) -> None:
         gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
 
 
-def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], history: History | None = None) -> None:
-    """Replace the gradients that wait for these nodes by those that the nodes give."""
+def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], history: History) -> list[Edge]:
+    """Replace the gradients that wait for these nodes by those that the nodes give.
+
+    Returns the edges along which a node gave none.
+    """
+    empty = []
     for node in nodes:
         incoming = [gradients.pop(Edge(node, slot), None) for slot in range(torch_private.slot_count(node))]
-        if any(gradient is not None for gradient in incoming):
-            with nullcontext() if history is None else history.differentiating(node) as formula:
-                for edge, gradient in (formula and _substitute(formula, node, incoming)) or _call(
-                    node, incoming
-                ):
-                    if edge.node is not None and gradient is not None:
-                        accumulate(gradients, edge, gradient)
+        given: list[tuple[Edge, Any]] = []
+        # Eager runs a user's backward whenever it reaches the node, even with no gradient at all.
+        if any(gradient is not None for gradient in incoming) or custom_backward(node):
+            with history.differentiating(node) as formula:
+                given = (formula and _substitute(formula, node, incoming)) or _call(node, incoming)
+                given = [pair for pair in given if pair[0].node is not None and pair[1] is not None]
+                for edge, gradient in given:
+                    accumulate(gradients, edge, gradient)
+        served = {edge for edge, _ in given}
+        empty += [edge for edge in next_edges(node) if edge not in served]
+    return empty
 
 
 def _substitute(formula: Formula, node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
@@ -131,24 +170,41 @@ _AS_IN_EAGER = dict.fromkeys(
 
 
 def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
-    is_python = isinstance(node, BackwardCFunction)
-    if is_python and getattr(node, "wants_zeros", True):
-        for slot in (slot for slot, gradient in enumerate(incoming) if gradient is None):
-            shape, dtype, device = (
-                node.result_layouts[slot]
-                if hasattr(node, "result_layouts")
-                else torch_private.gradient_slot(node, slot)
-            )
-            incoming[slot] = None if shape is None else torch.zeros(shape, dtype=dtype, device=device)
-    outgoing = node.apply(*incoming) if is_python else node(*incoming)
+    if isinstance(node, BackwardCFunction):
+        return _call_python(node, incoming)
+    outgoing = node(*incoming)
     outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]
-    if not is_python:
-        if correct := _AS_IN_EAGER.get(type(node).__name__):
-            outgoing = [correct(node, *outgoing)]
-        return list(zip(map(Edge._make, node.next_functions), outgoing))
-    # A Python function returns a gradient for every argument, and only tensors have edges.
-    wanted = node.needs_input_grad
-    if len(outgoing) < len(wanted) or any(extra is not None for extra in outgoing[len(wanted) :]):
-        expectation = f"(expected {len(wanted)}, got {len(outgoing)})"
-        raise RuntimeError(f"function {node.name()} returned an incorrect number of gradients {expectation}")
-    return list(zip(next_edges(node), (gradient for gradient, needed in zip(outgoing, wanted) if needed)))
+    if correct := _AS_IN_EAGER.get(type(node).__name__):
+        outgoing = [correct(node, *outgoing)]
+    return list(zip(map(Edge._make, node.next_functions), outgoing))
+
+
+def _call_python(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
+    custom, function = custom_backward(node), torch_private.function_of(node)
+    if custom is None and function.__module__.partition(".")[0] not in ("torch", "sferic"):
+        raise Abort(f"an operator's own kernel applies {function.__name__}, where the tracer cannot follow")
+    incoming = with_zeros(node, incoming)
+    outgoing = node.apply(*incoming) if custom is None else custom.traced(node, *incoming)
+    return list(zip(next_edges(node), needed_gradients(node.name(), node.needs_input_grad, outgoing)))
+
+
+def with_zeros(node: Node, incoming: list[Any]) -> list[Any]:
+    """What a backward that is written in Python gets."""
+    custom = custom_backward(node)
+    if custom is not None and not custom.wants_zeros:
+        return incoming
+
+    def zeros(slot: int) -> torch.Tensor | None:
+        layout = torch_private.gradient_slot(node, slot) if custom is None else custom.result_layouts[slot]
+        return layout and torch.zeros(layout[0], dtype=layout[1], device=layout[2])
+
+    return [zeros(slot) if gradient is None else gradient for slot, gradient in enumerate(incoming)]
+
+
+def needed_gradients(name: str, is_needed: Sequence[bool], returned: Any) -> list[Any]:
+    """A backward in Python returns a gradient for every argument, and only the needed ones have edges."""
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    if len(returned) < len(is_needed) or any(extra is not None for extra in returned[len(is_needed) :]):
+        expectation = f"(expected {len(is_needed)}, got {len(returned)})"
+        raise RuntimeError(f"function {name} returned an incorrect number of gradients {expectation}")
+    return list(itertools.compress(returned, is_needed))

@@ -1,9 +1,7 @@
 """Trace the backward pass of a call, in as many segments as eager's behaviour takes.
 
-In eager, an unused result costs nothing and sends no gradient, and a hook on one result sees what flows
-back from another. So each node of the graph is coloured by the nearest results that reach it, and the
-nodes of one colour are a segment: either all of them run in a backward pass, or none does. Each segment
-becomes one node of the real graph. A function with one result has one segment.
+A segment is a group of nodes that either all get gradients in a backward pass, or none does; `grouping.py`
+finds them. Each becomes one node of the real graph. Most functions with one result have one segment.
 """
 
 from __future__ import annotations
@@ -11,20 +9,24 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from sferic.ir import distributed_private, jagged_private, subclasses, torch_private
-from sferic.ir.autograd import engine
+from sferic.ir.autograd import engine, grouping, opaque
 from sferic.ir.autograd.engine import Edge, Node
+from sferic.ir.autograd.grouping import Group
+from sferic.ir.autograd.reentrant import ends_checkpoint
 from sferic.ir.errors import Abort
 from sferic.ir.jagged_private import VALUES, is_jagged
 from sferic.ir.layout import Layout
+from sferic.ir.mode import current_autocast
 from sferic.ir.passes.flatten_subclasses import flattened
-from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
+from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.tensors import is_wrapper, lift
 from sferic.ir.stopwatch import stage
@@ -58,7 +60,16 @@ class Segment:
     error: str | None = None
     untraced: str | None = None  # why it has no trace, and runs the call again under autograd instead
     # By tangent: what to tell of a gradient that does not fit it, so that the next trace expects that one.
-    learners: dict[Any, Callable[[Any], None]] = dataclasses.field(default_factory=dict)
+    note_unexpected: dict[Any, Callable[[Any], None]] = dataclasses.field(default_factory=dict)
+    # The states of autocast in the backward pass for which it was traced. Neighbours in the list of segments
+    # that have the same outputs are alternatives, for different states.
+    autocasts: list[Any] = dataclasses.field(default_factory=lambda: [()])
+    is_opaque: bool = False  # it calls a user's backward as it is, which may give None
+    takes_none: bool = False  # for an absent gradient, where the others take zeros
+    starts_with_custom: bool = False  # then it runs even if every gradient is absent
+    has_custom: bool = False  # a backward that the user wrote
+    is_reentrant: bool = False  # it starts at the end of a reentrant checkpoint
+    turns: list[int] = dataclasses.field(default_factory=list)  # the order in which eager serves `inputs`
 
 
 @dataclasses.dataclass
@@ -77,6 +88,7 @@ def trace_backward(
     With a reason in `untraced`, this finds the segments and leaves them empty.
     """
     tensors = recorder.tensors
+    results = [tensors.stand_in(t) if tensors.is_made_here(t) else t for t in results]
     with torch_private.no_torch_function():
         everything = {id(t): t for t in _with_inner(list(results)) if tensors.is_made_here(t)}
         tracked = [t for t in everything.values() if t.requires_grad]
@@ -90,8 +102,11 @@ def trace_backward(
     ends = {engine.edge_of(t): tensors.proxy(t) for t in (*tensors.tracked_inputs(), *fresh_leaves)}
     visible = {engine.edge_of(root): root for root in roots}
     has_values, recorder.has_values = recorder.has_values, False
+    segments, uncertain = None, set()  # type: ignore[var-annotated]
     try:
-        segments = _SegmentTracer(recorder, visible, ends, spent, untraced).trace()
+        with tensors.unsealed():
+            while segments is None:
+                segments = _SegmentTracer(recorder, visible, ends, spent, untraced).trace(uncertain)
     finally:
         recorder.has_values = has_values
     return Backward(segments, [tensors.proxy(leaf) for leaf in fresh_leaves], views)
@@ -151,59 +166,94 @@ class _SegmentTracer:
         self._carriers: dict[Edge, Any] = ends | {edge: recorder.proxy(t) for edge, t in visible.items()}
         self._examples: dict[Edge, Any] = {}  # a gradient that flows along each edge between segments
         self._jagged = {edge: tensor for edge, tensor in visible.items() if is_jagged(tensor)}
-        self._learners: dict[Any, Callable[[Any], None]] = {}
+        self._note_unexpected: dict[Any, Callable[[Any], None]] = {}
         self._untraced = untraced
         self._ends = {edge.node for edge in ends}
+        self._order = {node: turn for turn, node in enumerate(engine.eager_order(visible, self._is_end))}
+        self._left_empty: set[Node] = set()  # nodes that one segment gives no gradient, and another may
 
-    def trace(self) -> list[Segment]:
-        nodes = engine.nodes_behind(
-            self._visible, lambda node: node in self._ends or engine.is_accumulator(node)
-        )
-        colours = {edge.node: frozenset([edge.node]) for edge in self._visible}
-        result_nodes, position = set(colours), {node: i for i, node in enumerate(nodes)}
-        members: dict[frozenset[Node], list[Node]] = collections.defaultdict(list)
-        for node in nodes:
-            members[colours[node]].append(node)
-            for edge in engine.next_edges(node):
-                if edge.node not in result_nodes:
-                    colours[edge.node] = colours.get(edge.node, frozenset()) | colours[node]
+    def _is_end(self, node: Node) -> bool:
+        return node in self._ends or engine.is_accumulator(node)
 
-        def rank(colour: frozenset[Node]) -> tuple[int, int]:
-            """Gradients flow to the colour of an earlier result, or to a colour with more results in it."""
-            return max(position[node] for node in colour), len(colour)
+    def trace(self, uncertain: set[Node]) -> list[Segment] | None:
+        """None if it has found more `uncertain` nodes, for which the groups must be made again."""
+        nodes = [node for node in self._order if not self._is_end(node)]
+        if self._untraced is None:
+            groups = grouping.groups(nodes, self._visible, uncertain, self._recorder.host.opaque_backwards)
+        else:
+            groups = grouping.by_nearest_origins(nodes, {edge.node for edge in self._visible})
+        segments = [segment for group in groups for segment in self._alternatives(group)]
+        if self._left_empty <= uncertain:
+            return segments
+        uncertain |= self._left_empty
+        return None
 
-        return [self._trace_segment(members[colour]) for colour in sorted(members, key=rank)]
+    def _alternatives(self, group: Group) -> list[Segment]:
+        """The backward pass of a call under autocast may be started inside that block, or after it."""
+        plain, autocast = self._trace_segment(group, ()), current_autocast()
+        if not autocast or plain.error or plain.untraced or plain.is_opaque:
+            return [plain]
+        if _writes_forward_values(plain):  # passes see one sequence, in which another would read those writes
+            return [plain]
+        cast = self._trace_segment(group, autocast)
+        if _outline(cast) != _outline(plain):
+            return [plain, cast]
+        plain.autocasts.append(autocast)
+        return [plain]
 
-    def _trace_segment(self, nodes: list[Node]) -> Segment:
-        own, tensors = set(nodes), self._recorder.tensors
-        slots = (Edge(node, slot) for node in nodes for slot in range(torch_private.slot_count(node)))
-        entries = [edge for edge in slots if edge in self._carriers]
+    def _trace_segment(self, group: Group, autocast: Any) -> Segment:
+        nodes, own, tensors = group.nodes, set(group.nodes), self._recorder.tensors
+        entries = [edge for edge in group.slots() if edge in self._carriers]
         segment = Segment(
-            [self._carriers[edge] for edge in entries], [self._tangent(edge) for edge in entries]
+            [self._carriers[edge] for edge in entries],
+            [self._tangent(edge) for edge in entries],
+            untraced=self._untraced,
+            note_unexpected=self._note_unexpected,
+            autocasts=[autocast],
         )
-        segment.learners = self._learners
+        _describe(segment, group)
         gradients = {edge: self._stand_in(edge, tangent) for edge, tangent in zip(entries, segment.tangents)}
-        with self._recorder.collecting(keep=False) as recorded:
-            if not own.isdisjoint(self._spent):
-                segment.error = _SPENT
-            elif self._untraced is None:
-                segment.error = _propagate(nodes, gradients, self._recorder)
-            segment.untraced = self._untraced
-            if segment.error is not None:
-                gradients.clear()
-            exits = dict.fromkeys(
-                edge for node in nodes for edge in engine.next_edges(node) if edge.node not in own
-            )
-            for edge in exits:
+        exits = [edge for node in nodes for edge in engine.next_edges(node) if edge.node not in own]
+        with self._recorder.collecting(keep=False) as recorded, _contexts_restored(nodes):
+            given = self._differentiate(group, gradients, segment, exits, entries)
+            for edge, gradient in given:
                 if edge not in self._carriers and not engine.is_accumulator(edge.node):
-                    self._carriers[edge] = self._link(edge, gradients.get(edge), segment.tangents[0].device)
+                    self._carriers[edge] = self._link(edge, gradient, segment.tangents[0].device)
                 if edge in self._carriers:
                     segment.inputs.append(self._carriers[edge])
-                    segment.gradients.append(tensors.proxies(gradients.get(edge)))
-                    tensors.prepare_to_leave(gradients.get(edge))
-                    self._examples.setdefault(edge, segment.gradients[-1])
+                    segment.turns.append(self._order[edge.node])
+                    segment.gradients.append(tensors.proxies(gradient))
+                    tensors.prepare_to_leave(gradient)
+                    self._examples[edge] = self._examples.get(edge) or segment.gradients[-1]
         segment.bound_symbols = [] if segment.error else list(flattened(recorded))
         return segment
+
+    def _differentiate(
+        self,
+        group: Group,
+        gradients: dict[Edge, Any],
+        segment: Segment,
+        exits: list[Edge],
+        entries: list[Edge],
+    ) -> list[tuple[Edge, Any]]:
+        """Each edge that leaves the group, with its gradient."""
+        if not self._spent.isdisjoint(group.nodes):
+            segment.error = _SPENT
+        elif self._untraced is None:
+            try:
+                with engine.backward_mode(create_graph=False, keep_autocast=segment.autocasts != [()]):
+                    if group.is_opaque:
+                        return list(zip(exits, opaque.record(self._recorder, group.nodes[0], gradients)))
+                    empty = engine.propagate(group.nodes, gradients, self._recorder.history)
+            except Exception as error:
+                if "modified by an inplace operation" not in str(error):
+                    message = f"tracing the backward pass raised {type(error).__name__}: {error}"
+                    raise Abort(message) from error
+                segment.error = str(error)  # which eager too raises only in backward
+            else:
+                borders = {edge.node for edge in (*exits, *entries) if not self._is_end(edge.node)}
+                self._left_empty |= borders & {edge.node for edge in empty}
+        return [(edge, None if segment.error else gradients.get(edge)) for edge in dict.fromkeys(exits)]
 
     def _link(self, edge: Edge, gradient: Any, default_device: torch.device) -> Link:
         shape, dtype, device = torch_private.gradient_slot(*edge)
@@ -222,7 +272,7 @@ class _SegmentTracer:
         if isinstance(carrier, SubclassTensorProxy) and distributed_private.is_dtensor(carrier.cls):
             seen, key = self._recorder.host.seen_gradients(), (list(self._visible).index(edge), carrier.shape)
             tangent = _like(seen.expected(key, carrier))
-            self._learners[tangent] = functools.partial(seen.note, key)
+            self._note_unexpected[tangent] = functools.partial(seen.note, key)
             return tangent
         if isinstance(example, SubclassTensorProxy):
             return _like(example)
@@ -238,16 +288,51 @@ class _SegmentTracer:
         return self._recorder.tensors.add_wrapper(tensor, tangent) if is_wrapper(tensor) else tensor
 
 
-def _propagate(nodes: list[Node], gradients: dict[Edge, Any], recorder: Recorder) -> str | None:
-    """The error for a saved tensor that the call has overwritten, which eager too raises only in backward."""
-    try:
-        with engine.backward_mode(create_graph=False):
-            engine.propagate(nodes, gradients, recorder.history)
-    except Exception as error:
-        if "modified by an inplace operation" in str(error):
-            return str(error)
-        raise Abort(f"tracing the backward pass raised {type(error).__name__}: {error}") from error
-    return None
+@contextmanager
+def _contexts_restored(nodes: list[Node]) -> Iterator[None]:
+    """A backward may be traced several times, and may use up what its forward has left on `ctx`."""
+    kept = [vars(node) for node in nodes if engine.custom_backward(node)]
+    containers: list[Any] = [*kept, *(v for own in kept for v in own.values() if type(v) in (list, dict))]
+    copies = [container.copy() for container in containers]
+    yield
+    for container, contents in zip(containers, copies):
+        if type(container) is list:
+            container[:] = contents
+            continue
+        for name in container.keys() - contents.keys():
+            del container[name]
+        container.update(contents)
+
+
+def _describe(segment: Segment, group: Group) -> None:
+    first = engine.custom_backward(group.nodes[0])
+    segment.is_opaque = group.is_opaque
+    segment.has_custom = any(engine.custom_backward(n) and not ends_checkpoint(n) for n in group.nodes)
+    if first is not None and group.has_one_start:
+        segment.takes_none = group.is_opaque and not first.wants_zeros
+        segment.starts_with_custom = group.is_opaque or first.wants_zeros
+        segment.is_reentrant = ends_checkpoint(group.nodes[0])
+
+
+def _outline(segment: Segment) -> list[Any]:
+    """Equal for two segments that compute the same."""
+    numbers = {proxy: position for position, proxy in enumerate(with_inner(segment.tangents))}
+    lines = []
+    for op in (op for bound in segment.bound_symbols for op in bound.operators()):
+        for result in op.results:
+            numbers.setdefault(result, len(numbers))
+        lines.append((op.sym.name, op.args, op.kwargs))
+    return [
+        (Proxy, numbers.get(leaf, id(leaf))) if isinstance(leaf, Proxy) else repr(leaf)
+        for leaf in leaves((lines, list(with_inner(filter(None, segment.gradients)))))
+    ]
+
+
+def _writes_forward_values(segment: Segment) -> bool:
+    operators = [op for bound in segment.bound_symbols for op in bound.operators()]
+    made = {result for op in operators for result in op.results}
+    earlier = {getattr(p, "storage", None) for op in operators for p in op.operands if p not in made}
+    return any(tensor.storage in earlier for op in operators for tensor in op.writes)
 
 
 def _holds_its_own_gradient(wrapper: SubclassTensorProxy) -> bool:

@@ -20,7 +20,6 @@ from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.history_private import next_sequence_number
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import StandIn, stand_in_for
-from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import BoundSymbol, Effect, Location, Symbol, composite
 from sferic.ir.tree import leaves, map_leaves
 
@@ -97,18 +96,10 @@ class History:
             call = composite(symbol, args, kwargs, recorder.tensors.proxies(structure[0]), parts)
             if recorder.host.effect_count() != effects or not _only_makes_new_tensors(call):
                 raise UntraceableBackward(symbol.fn)
-            ctx.wants_zeros = False
             return tuple(leaves(structure[0], torch.Tensor))
 
         def backward(ctx: Any, *gradients: Any) -> Any:
-            results = recorder.tensors.proxies(leaves(structure[0], torch.Tensor))
-            filled = [
-                torch.zeros([*map(to_torch, p.shape)], dtype=p.dtype, device=p.device)
-                if gradient is None
-                else gradient
-                for gradient, p in zip(gradients, results)
-            ]
-            pairs = self._apply(rule, tensors, versions, filled)
+            pairs = self._apply(rule, tensors, versions, gradients)
             if pairs is None:
                 raise UntraceableBackward(symbol.fn)
             return tuple(gradient for _, gradient in pairs)

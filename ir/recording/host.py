@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
@@ -66,6 +67,9 @@ class Host:
 
     def operator_may_raise(self) -> None:
         pass
+
+    def operator_returned(self, op: Any, result: Any, caller: FrameType) -> None:
+        """For an operator outside ATen. `caller` is the frame that has dispatched it."""
 
     def invoke(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call a function of the user's."""

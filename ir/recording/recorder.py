@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -96,6 +97,10 @@ class Recorder:
     def paused(self) -> AbstractContextManager[None]:
         """Inside this block torch works on real tensors, as it does outside the trace."""
         return torch_private.plain_torch(self._keys)
+
+    def seeing_calls(self) -> AbstractContextManager[Any]:
+        """The function mode is off while it handles a call, and still on under a backward formula."""
+        return nullcontext() if _has_function_mode() else _FunctionMode(self)
 
     def abort(self, reason: str) -> NoReturn:
         # C++ may swallow or translate the exception, so the tracer looks at `failure` as well.
@@ -349,8 +354,7 @@ class Recorder:
         handlers = self._handlers("__torch_dispatch__", args, kwargs)
         was_below, self._is_below_autograd = self._is_below_autograd, True
         try:
-            # The function mode is off while it handles a call, and still on under a backward formula.
-            with nullcontext() if _has_function_mode() else _FunctionMode(self):
+            with self.seeing_calls():
                 if any(map(distributed_private.is_dtensor, handlers)):
                     return self.dtensors.dispatch(op, _DispatchMode(self, passes_first=True), args, kwargs)
                 return self.tensors.stand_ins(
@@ -415,10 +419,13 @@ class _DispatchMode(torch_private.DispatchMode):
             self.passes = False
             return NotImplemented  # torch goes on to the subclass, with this mode still on
         try:
-            return self.recorder.handle_operator(func, args, kwargs or {})
+            result = self.recorder.handle_operator(func, args, kwargs or {})
         except _SLIPS as error:
             self.recorder.check_for_crash(error)
             raise
+        if func.namespace != "aten":
+            self.recorder.host.operator_returned(func, result, sys._getframe(1))
+        return result
 
 
 def _call(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:

@@ -8,6 +8,8 @@ instance of its class, whose inner tensors are inputs or stand-ins.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -64,6 +66,8 @@ class Tensors:
         self._unrelated: list[tuple[Any, Any, Any]] = []  # symbolic wrappers, each with what it flattens to
         self._holders: list[torch.Tensor] = []  # the wrappers whose inner tensors are being added
         self._ragged_sources: dict[int, torch.Tensor] = {}  # the offsets or lengths of jagged inputs
+        self._sealed: list[range] = []  # numbers of autograd's nodes
+        self._detached: dict[int, tuple[Any, Any]] = {}  # by the id of the first, which is sealed
 
     @property
     def has_wrappers(self) -> bool:
@@ -92,7 +96,7 @@ class Tensors:
 
     def stand_in(self, tensor: torch.Tensor) -> Any:
         if type(tensor) is StandIn or id(tensor) in self._wrappers:
-            return tensor
+            return self._unless_sealed(tensor) if self._sealed else tensor
         if id(tensor) not in self._stand_ins:
             if is_wrapper(tensor) and self._host.is_fresh(tensor):
                 return self.add_wrapper(tensor)
@@ -130,6 +134,32 @@ class Tensors:
             tree,
             _LEAVES,
         )
+
+    # ----- Values from inside a reentrant checkpoint
+
+    def seal(self, nodes: range) -> None:
+        """From here on the program sees what these nodes have made as if it was made without gradients."""
+        self._sealed.append(nodes)
+
+    @contextmanager
+    def unsealed(self) -> Iterator[None]:
+        """For a backward pass, whose formulas read what those nodes have saved."""
+        sealed, self._sealed = self._sealed, []
+        try:
+            yield
+        finally:
+            self._sealed = sealed
+
+    def _unless_sealed(self, tensor: Any) -> Any:
+        if self._recorder.call_mode is not None or self.is_input(tensor):  # the former holds autocast's casts
+            return tensor
+        with torch_private.no_torch_function():
+            if id(tensor) not in self._detached and (node := tensor.grad_fn) is not None:
+                number = torch_private.sequence_number(node)
+                if any(number in nodes for nodes in self._sealed):
+                    with self.unsealed():
+                        self._detached[id(tensor)] = tensor, tensor.detach()
+        return self._detached.get(id(tensor), (tensor,))[-1]
 
     # ----- Inputs
 
@@ -278,6 +308,7 @@ class Tensors:
         """Check a wrapper that the trace returns, and choose how to build it."""
         if tensor is None or not is_wrapper(tensor) or not self.is_made_here(tensor):
             return
+        tensor = self.stand_in(tensor)
         wrapper, proxy = self._wrappers[id(tensor)], self.proxy(tensor)
         for inner in leaves(list(subclasses.members(tensor).values()), torch.Tensor):
             self.prepare_to_leave(inner)

@@ -6,16 +6,15 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.utils.checkpoint
 
 from sferic.interpreter.lookasides import tracing_lookaside as lookaside
 from sferic.ir import torch_private
-from sferic.ir.autograd import engine
+from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.symbols import Effect
 from sferic.ir.tree import leaves
+from sferic.tracing import checkpoints  # noqa: F401
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -86,33 +85,6 @@ lookaside(torch_private.unbound_apply)(
 )
 
 
-@lookaside(torch.utils.checkpoint.checkpoint)
-def _checkpoint(
-    m: Tracer, function: Any, *args: Any, use_reentrant: bool | None = None, **kwargs: Any
-) -> Any:
-    """The function is traced once, and the minimum cut is told to save nothing from inside it."""
-    if (
-        kwargs.pop("context_fn", torch.utils.checkpoint.noop_context_fn)
-        is not torch.utils.checkpoint.noop_context_fn
-    ):
-        raise Abort("`checkpoint` is given a context_fn")
-    keeps_random_state = kwargs.pop("preserve_rng_state", True)
-    kwargs = {
-        key: value for key, value in kwargs.items() if key not in ("determinism_check", "debug", "early_stop")
-    }
-    if use_reentrant is not False and not any(isinstance(a, torch.Tensor) and a.requires_grad for a in args):
-        with engine.backward_mode(create_graph=False, keep_autocast=True):
-            return m.call(function, args, kwargs)
-    effects = m.effect_count()
-    with m.recorder.checkpointing(), m.recorder.collecting() as parts:
-        result = m.call(function, args, kwargs)
-    writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
-    draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
-    if torch.is_grad_enabled() and (writes or draws or m.effect_count() != effects):
-        raise Abort("a checkpointed function has effects, which eager repeats in the backward pass")
-    return result
-
-
 class _Handle:
     """What `register_hook` gives while tracing. The real handle exists only once the trace has run."""
 
@@ -171,9 +143,11 @@ def _backpropagate(
     ]
     if not m.spent_nodes.isdisjoint(needed):
         raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
+    if wanted is not None and any(map(reentrant.ends_checkpoint, needed)):
+        raise RuntimeError(reentrant.REFUSAL)
     m.recorder.keeps_autograd = False
     captured: dict[engine.Edge, Any] = {}
-    with engine.backward_mode(create_graph):
+    with engine.backward_mode(create_graph, keep_autocast=True), tensors.unsealed():
         for node in needed:
             captured.update(
                 (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients

@@ -38,6 +38,7 @@ from sferic.tracing import (
     kinds,
     library_lookasides,
     number_lookasides,
+    registered_gradients,
     replaced_functions,
     streams,
     triton_kernels,
@@ -182,6 +183,9 @@ class Tracer(GuardedMachine, Host):
         self.catches_operator_errors = self.catches_operator_errors or any(
             map(handlers.may_handle, self._frames())
         )
+
+    def operator_returned(self, op: Any, result: Any, caller: types.FrameType) -> None:
+        registered_gradients.follow(self, op, result, caller)
 
     def attribute(self, value: Any, name: str) -> Any:
         return attributes.get(self, value, name)

@@ -1,44 +1,17 @@
 import contextlib
-import copy
 import gc
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, ran_by, verify_traces
+from helpers import ran_by
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from training_steps import leaf, same_as_eager
 from workloads import KERNELS, kernel_arguments
 
 import sferic
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def same_as_eager(scenario, compiles=1, tolerance=1e-4, **options):
-    """`scenario(wrap)` sets something up and returns a function that uses it and returns what it saw."""
-    jitted, observed = [], []
-
-    def wrap(fn):
-        jitted.append(sferic.jit(fn, strict=True, **options))
-        return jitted[-1]
-
-    for wrapper in (wrap, lambda fn: fn):
-        torch.manual_seed(0)
-        step = scenario(wrapper)
-        observed.append(
-            [
-                copy.deepcopy(torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, step()))
-                for _ in range(3)
-            ]
-        )
-    assert_same(*observed, rtol=tolerance, atol=tolerance)
-    verify_traces(jitted[0])
-    assert sferic.stats(jitted[0]).compiles == compiles
-    return jitted[0]
 
 
 def gradients_of(fn, make_args, use=lambda result: (result * torch.randn_like(result)).sum(), **options):
