@@ -16,8 +16,6 @@ OPTIONS = {
     "malloc_context_size": 0,  # a stack for each of torch's allocations would double the time
     "redzone": 64,  # a whole vector
     "quarantine_size_mb": 32,
-    "replace_str": 0,  # kernels handle no strings, and Python many
-    "intercept_memcmp": 0,
     "allocator_may_return_null": 1,  # so that torch raises, as it does otherwise
     "alloc_dealloc_mismatch": 0,  # these two would judge other libraries
     "new_delete_type_mismatch": 0,

@@ -62,6 +62,7 @@ REDUCTIONS = rows(
     "{a}.sum(1, True)",
     "{a}.amax(1, True)",
     "{a} - {a}.amax(-1, True)",
+    "{a} * (({a}.detach() * 1e-24).std(-1, keepdim=True) * 1e24)",  # whose squares underflow
 )
 SLICES = rows(
     "slices",
@@ -79,6 +80,7 @@ SLICES = rows(
     "{a}.flip(1)",
     "F.pad({a}, (0, 0, 2, 0))",
 ) + rows("offsets", "{a}[:, n:]", "{a}[:, :n]", "({a} * 2)[:, n : n + 1]", "{a}.roll(n, 1)")
+SLICES += rows("integers past 64 bits", "{a} * (n + 2**63 - 3) / 2.0**63")
 PRODUCTS = [
     *rows("products", "F.linear({a}, {dense})", "F.linear({a}, {square}, {bias})", "{a} @ {square}") * 2,
     *rows(
@@ -139,6 +141,7 @@ BRANCHES = rows(
     "{a}[:, : ids[0, 0].item() + 1]",
     "{a}[:, {b}[0, :, 0] >= {b}[0, 0, 0]]",
     "{a} * ids[0, -1].item()",
+    "{a}[:, : sum((ids[0, -1] + i).item() % 2 for i in range(12))]",
 )
 # These raise on the calls that have a label of 16 or more.
 RAISING = [
@@ -159,7 +162,8 @@ ERRORS = [
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, ERRORS, SCOPES] * 2
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
-NOT_EXPORTED = {"branches", "try", "offsets", "writes"}  # an export covers one path, and one value of `n`
+# An export covers one path, and one value of `n`.
+NOT_EXPORTED = {"branches", "try", "offsets", "integers past 64 bits", "writes"}
 
 
 def draw_row(rng: random.Random, mode):
