@@ -204,8 +204,6 @@ class Elements:
 
     def _cat(self, out: TensorProxy, index: Index, tensors: Sequence[TensorProxy], dim: int) -> Expr:
         position = index[dim]
-        if is_one(out.shape[dim]):  # there is no loop to split, so a guard says which part is not empty
-            return self.at(next(tensor for tensor in tensors if tensor.shape[dim] > 0), index)
         for count, tensor in enumerate(tensors, 1):
             try:
                 is_inside = count == len(tensors) or is_below(position, tensor.shape[dim])
