@@ -36,7 +36,8 @@ def main_accesses(nest: Nest) -> list[Access]:
     """Those that touch about the most elements. The rest are broadcast, and stay in the cache."""
     found = list(accesses(nest.statements()))
     most = max(access.elements for access in found)
-    return [access for access in found if 2 * access.elements > most]
+    # A symbolic size may be 0 in the traced call.
+    return [access for access in found if 2 * access.elements > most or access.elements == most]
 
 
 def vector_length(nest: Nest) -> int:
