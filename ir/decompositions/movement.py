@@ -12,7 +12,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, full, iota, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import hint, is_one, is_zero, surely
+from sferic.ir.sizes import fits, hint, is_one, is_zero, surely
 
 # A kernel has a loop for each part of a concatenation, so a long one is better left to torch.
 _MOST_PARTS = 8
@@ -56,9 +56,9 @@ def constant(out: Layout, tensor: torch.Tensor) -> Value:
 def arange(out: Layout, *bounds: Any, pin_memory: Any = None, **options: Any) -> Value:
     require(not pin_memory and all(type(hint(bound)) is int for bound in bounds))
     require(out.dtype is torch.int64 or all(-(2**24) < bound < 2**24 for bound in bounds))
-    require(all(abs(hint(bound)) < 2**62 for bound in bounds))
     require(out.dtype.itemsize >= 4)
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    require(fits(step, (-(2**31), 2**31)))  # the bounds fit in 64 bits, and so must their distance
     return iota(out.numel, out.device) * step + start
 
 

@@ -13,9 +13,10 @@ from sferic.ir import operators
 from sferic.ir.errors import Abort
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import Limits, Symbolic, current_value, fixed
+from sferic.ir.sizes import INT64_LIMITS, Limits, Symbolic, current_value, fits, fixed
+from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.scalars import limits_of
-from sferic.ir.symbolic.traced import TracedInt, is_traced, traced
+from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced, traced
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
 from sferic.ir.tree import map_leaves
 
@@ -47,6 +48,12 @@ def _dims_taken(index: Any) -> int:
     if isinstance(index, torch.Tensor):
         return index.dim() if index.dtype in (torch.bool, torch.uint8) else 1
     return int(index is not None and index is not Ellipsis and type(index) is not bool)
+
+
+def _as_bound(number: Any) -> Any:
+    """Torch cuts a slice's bound down to 64 bits only if it is a plain integer."""
+    is_huge = type(number) is TracedInt and not fits(current_value(from_torch(number)), INT64_LIMITS)
+    return concrete(number) if is_huge else number
 
 
 class NeedsConcrete(Abort):
@@ -125,7 +132,7 @@ class Numbers:
 
         def convert(item: Any) -> Any:
             if type(item) is slice:
-                return slice(*map(convert, (item.start, item.stop, item.step)))
+                return slice(*(_as_bound(convert(part)) for part in (item.start, item.stop, item.step)))
             return self.read(torch.Tensor.item, item) if is_integer(item) else item
 
         items = list(map(convert, key if type(key) is tuple else [key]))

@@ -74,6 +74,7 @@ POSITIONS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Truncating the start")
 @pytest.mark.parametrize("name", POSITIONS)
 def test_a_symbolic_position_may_pass_64_bits(name):
     fn = POSITIONS[name]
