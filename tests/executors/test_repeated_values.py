@@ -105,7 +105,7 @@ def counting(fn):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_same_bits(body, dtype):
     jitted = sferic.jit(counting(body), executors=["c"], strict=True, activation_memory_budget=0)
-    assert [differences(jitted, *arguments(rows, dtype)) for rows in (4, 6, 300)] == [0] * 3
+    assert [differences(jitted, *arguments(rows, dtype)) for rows in (4, 6, 7, 300)] == [0] * 4
     assert ran_by(jitted, "c") and sferic.stats(jitted).hits
     assert "repeated" in str(sferic.last_traces(jitted)[-1])
     verify_traces(jitted)
