@@ -10,6 +10,7 @@ from helpers import assert_same, ran_by
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.graph import saved_tensors_hooks
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from training_steps import leaf, same_as_eager
 
@@ -279,6 +280,21 @@ def test_what_a_registered_gradient_reads_is_guarded(identity, reader):
     assert_same(slopes(jitted, settings, values, sizes), slopes(fn, settings, values, sizes))
     assert sferic.stats(jitted).hits >= 1
     assert ran_by(jitted, "c", sferic.last_backward_traces(jitted)[-1])
+
+
+def test_a_registered_gradient_is_guarded_for_a_subclass(identity):
+    (op, register), settings = identity, {}
+    register(
+        lambda ctx, grad: grad * ctx.factor,
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "factor", output.abs() * settings["strength"]),
+    )
+    jitted = sferic.jit(lambda x: op(x.sin()), strict=True)
+    for settings["strength"], size in (1.0, 3), (2.0, 4), (3.0, 500):
+        x, seed = (TwoTensor(torch.randn(size), torch.randn(size)) for _ in range(2))
+        (got,) = torch.autograd.grad(jitted(x.requires_grad_()), x, seed)
+        expected = seed * x.sin().abs() * settings["strength"] * x.cos()
+        torch.testing.assert_close((got.a, got.b), (expected.a, expected.b))
+    assert sferic.stats(jitted).hits == 1
 
 
 def test_a_registered_gradient_has_its_effects_once_for_each_call(identity):
