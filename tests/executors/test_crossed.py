@@ -28,8 +28,9 @@ def program(*texts, calls=GROWING, **settings):
     return CrossedProgram(WEIGHTS, steps, names[-1:], Settings(calls, **settings))
 
 
-def failures(*programs):
-    return [failure for _, _, failure, _ in sweep.verdicts(enumerate(programs))]
+def failures(*programs, workers=1):
+    found = {number: failure for number, _, failure, _ in sweep.verdicts(enumerate(programs), workers)}
+    return [found[number] for number in range(len(programs))]
 
 
 def test_eager_accepts_every_row():
@@ -97,10 +98,11 @@ def test_a_bug_that_sferic_works_round_is_a_failure(monkeypatch, internal_errors
     internal_errors.clear()
 
 
-def test_a_sweep_outlives_a_crash_and_a_hang(monkeypatch):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_sweep_outlives_a_crash_and_a_hang(monkeypatch, workers):
     monkeypatch.setattr(sweep, "_PATIENCE", 1)
     programs = [types.SimpleNamespace(check=check) for check in (crash, signal.pause, set)]
-    crashed, hung, passed = failures(*programs)
+    crashed, hung, passed = failures(*programs, workers=workers)
     assert crashed.startswith("The process ended with SIGKILL") and "its last words" in crashed
     assert hung.startswith("The process ended with SIGALRM") and "in _verdict" in hung
     assert passed is None
