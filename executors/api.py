@@ -12,14 +12,13 @@ from sferic.executors.results import blame, describe_work, with_checked_results
 from sferic.ir.errors import Abort, Refusal
 from sferic.ir.names import Names
 from sferic.ir.operators import canonical_function, function_name
-from sferic.ir.passes.conditions import mentioned_variables
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.sizes import Symbolic
 from sferic.ir.symbolic.nodes import to_torch
-from sferic.ir.symbols import BoundSymbol, Symbol, composite
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, Symbol, composite, variables_of
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 
@@ -202,7 +201,7 @@ class Region:
     @property
     def arguments(self) -> tuple[Proxy, ...]:
         """The inputs, and then the variables of any symbolic numbers that the operations are given."""
-        return tuple(dict.fromkeys((*self.inputs, *mentioned_variables(self.bound_symbols))))
+        return tuple(dict.fromkeys((*self.inputs, *variables_of(self.bound_symbols))))
 
     def bind(self, symbol: Symbol) -> BoundSymbol:
         """A call of `symbol`, whose `fn` takes the arguments and returns a tuple of the outputs."""

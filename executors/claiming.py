@@ -13,8 +13,9 @@ from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.proxies import Proxy
 from sferic.ir.stopwatch import stage
-from sferic.ir.symbols import BoundSymbol, Level
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbolic.conditions import assuming_for
+from sferic.ir.symbols import RETURN, BoundSymbol, Level
+from sferic.ir.trace import Trace
 
 # From a region, and what an executor has made of it, to further operations that are to run after those.
 Audit = Callable[[Region, Sequence[BoundSymbol]], Sequence[BoundSymbol]]
@@ -63,7 +64,8 @@ def _plan(
 @contextmanager
 def _asking(executor: Executor, *about: BoundSymbol) -> Iterator[None]:
     try:
-        yield
+        with assuming_for(about[-1]):
+            yield
     except ExecutorUnavailableError:
         raise
     except Exception as error:

@@ -18,8 +18,7 @@ from sferic.executors.api import FusionExecutor, Region
 from sferic.executors.results import describe_work
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import hint
-from sferic.ir.symbols import BoundSymbol, Effect
-from sferic.ir.trace import RETURN
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 
 # Bounds the time that an executor takes to plan one region.
 _MOST_OPERATIONS = 64

@@ -4,6 +4,7 @@ from sferic.ir import prims, sizes
 from sferic.ir.decompositions import decompose
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.layout import Layout
+from sferic.ir.passes.nesting import outline
 from sferic.ir.passes.verifier import verify
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy
 from sferic.ir.recording.rewrite import rewrite
@@ -22,6 +23,7 @@ __all__ = [
     "TensorProxy",
     "Trace",
     "decompose",
+    "outline",
     "prims",
     "rewrite",
     "sizes",

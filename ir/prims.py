@@ -12,6 +12,7 @@ from __future__ import annotations
 import builtins
 import contextvars
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ import torch
 
 from sferic.ir.exits import branch, geometry, guard, runtime_assert
 from sferic.ir.layout import Layout
+from sferic.ir.printer import MODULES
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape, Size, is_one
 from sferic.ir.subclasses import tensor_subclass_ctor
@@ -27,6 +29,8 @@ from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.tree import leaves
 
 __all__ = ["branch", "geometry", "guard", "runtime_assert", "tensor_subclass_ctor"]
+
+MODULES["prims"] = sys.modules[__name__]
 
 _collected: contextvars.ContextVar[list[BoundSymbol] | None] = contextvars.ContextVar("prims", default=None)
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import keyword
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from sferic.ir.mode import Mode
 from sferic.ir.names import Names, identifier
 from sferic.ir.proxies import Proxy
 from sferic.ir.sizes import Spelling, Symbolic, SymbolicShape
 from sferic.ir.symbols import BoundSymbol
-
-if TYPE_CHECKING:
-    from sferic.ir.trace import Trace
+from sferic.ir.tree import leaves
 
 Line = tuple[str, BoundSymbol | None]
+
+# What printed code can call by name. The module of prims adds itself.
+MODULES: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "math": math}
 
 _INDENT = "    "
 _WIDTH = 100
@@ -37,26 +39,43 @@ class Constant:
         self.value, self.hint = value, hint
 
 
+class Printable:
+    """What the printer needs of a trace."""
+
+    name: str
+    args: tuple[Proxy, ...]
+    bound_symbols: list[BoundSymbol]
+    origin: str
+    mode: Mode | None
+    names: Names
+    roles: dict[Proxy, str]
+    result_roles: tuple[str, ...]
+
+    def name_proxies(self) -> None:
+        for proxy in self.args:
+            self.names.assign(proxy)
+        for bound in self.bound_symbols:
+            for proxy in bound.results:
+                self.names.assign(proxy)
+
+
+def nested_traces(bound: BoundSymbol) -> list[Any]:
+    return leaves((bound.args, bound.kwargs), Printable)
+
+
 class Printer:
     def __init__(self, names: Names) -> None:
-        from sferic.ir import prims
-
         self._names = names
         self._constants: dict[int, str] = {}
-        self.namespace: dict[str, Any] = {
-            "torch": torch,
-            "F": torch.nn.functional,
-            "aten": torch.ops.aten,
-            "prims": prims,
-            "math": math,
-        }
+        self._nested_names: set[str] = set()  # a nested function's variables would hide a global
+        self.namespace: dict[str, Any] = dict(MODULES)
 
     def constant(self, value: Any, hint: str) -> str:
         """The global name by which the printed function refers to `value`."""
         if id(value) not in self._constants:
             name = stem = identifier(hint)
             suffix = 0
-            while name in self._names.taken or name in self.namespace:
+            while name in self._names.taken or name in self.namespace or name in self._nested_names:
                 suffix += 1
                 name = f"{stem}_{suffix}"
             self._constants[id(value)] = name
@@ -69,6 +88,8 @@ class Printer:
             return self._names.assign(value)
         if kind is Symbolic or kind is Spelling:
             return (value.spelling() if kind is Symbolic else value).fill(self.value)
+        if issubclass(kind, Printable):
+            return self.constant(value, value.name)  # its `def` takes this name
         if kind is Constant:
             return self.constant(value.value, value.hint)
         if kind is int and value.bit_length() > 1024:
@@ -135,13 +156,21 @@ class Printer:
             return f"({items}{',' if len(output) == 1 else ''})"
         return self.value(output) if isinstance(output, Proxy) and output in results else "_"
 
-    def function(self, trace: Trace, depth: int = 0) -> list[Line]:
+    def function(self, trace: Printable, depth: int = 0) -> list[Line]:
         """The lines of the function, each with the bound symbol that it prints."""
+        self._reserve_names(trace)
+        return [(f"# {_comment(trace.origin)}", None), *self._definition(trace, trace.name, depth)]
+
+    def _reserve_names(self, trace: Printable) -> None:
         trace.name_proxies()
-        lines: list[Line] = [
-            (line, None) for line in (f"# {_comment(trace.origin)}", *self._signature(trace))
-        ]
+        for nested in (nested for bound in trace.bound_symbols for nested in nested_traces(bound)):
+            self._reserve_names(nested)
+            self._nested_names |= nested.names.taken
+
+    def _definition(self, trace: Printable, name: str, depth: int) -> list[Line]:
+        lines: list[Line] = [(line, None) for line in self._signature(trace, name)]
         contexts: list[str] = []
+        module = None
         for bound in trace.bound_symbols[:-1]:
             if bound.mode is not None and trace.mode is not None:
                 wanted = [] if bound.mode == trace.mode else bound.mode.contexts_from(trace.mode)
@@ -149,12 +178,18 @@ class Printer:
                     lines.append((f"{_INDENT}with {', '.join(wanted)}:", bound))
                 contexts = wanted
             indent = _INDENT * (2 if contexts else 1)
+            if bound.location is not None and (place := bound.location).module != module:
+                module = place.module
+                lines.append((f"{indent}# {_comment(place.heading())}", None))
+            for nested in nested_traces(bound):
+                definition = self._definition(nested, self.value(nested), depth)
+                lines += [(indent + line, inner) for line, inner in definition]
             lines.append((indent + self.statement(bound), bound))
             lines += [(f"{indent}# {line}", None) for line in self._subsymbols(bound, depth)]
         return lines + [(_INDENT + line, trace.bound_symbols[-1]) for line in self._return(trace)]
 
-    def _signature(self, trace: Trace) -> list[str]:
-        one_line = f"def {trace.name}({self.arguments(trace.args)}):"
+    def _signature(self, trace: Printable, name: str) -> list[str]:
+        one_line = f"def {name}({self.arguments(trace.args)}):"
         is_short, lines = len(one_line) <= _WIDTH, []
         for arg in trace.args:
             role = trace.roles.get(arg, "")
@@ -164,10 +199,10 @@ class Printer:
                 lines.append(f"{_INDENT}{arg.name}," + (note and f"  # {note}"))
             elif note:
                 lines.append(f"{_INDENT}# {note}")
-        return [one_line, *lines] if is_short else [f"def {trace.name}(", *lines, "):"]
+        return [one_line, *lines] if is_short else [f"def {name}(", *lines, "):"]
 
-    def _return(self, trace: Trace) -> list[str]:
-        one_line, values = self.statement(trace.bound_symbols[-1]), trace.output
+    def _return(self, trace: Printable) -> list[str]:
+        one_line, values = self.statement(trace.bound_symbols[-1]), trace.bound_symbols[-1].args[0]
         if type(values) is not tuple or (len(one_line) <= _WIDTH and not trace.result_roles):
             return [one_line]
         notes = [f"  # {_comment(role)}" for role in trace.result_roles] or [""] * len(values)

@@ -35,8 +35,8 @@ class Proxy:
 class NumberProxy(Proxy):
     """A variable: an int or a float that Symbolic numbers are made of.
 
-    It is an input, a size of one, or read from a tensor's data. From its definition on it is at hand to all
-    bound symbols, without being among their operands.
+    It is an input, a size of one, or read from a tensor's data. A line that needs it has it among its
+    `variables`, and a nested trace among its arguments.
     """
 
     __slots__ = ("is_from_data",)
@@ -124,7 +124,7 @@ class SubclassTensorProxy(Proxy):
         raise AttributeError(name)
 
     def describe(self) -> str:
-        return str(self.layout)
+        return f"{self.cls.__name__} {self.layout}"
 
 
 def with_inner(proxies: Any) -> list[Proxy]:

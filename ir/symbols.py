@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from sferic.ir.location import Location
 from sferic.ir.mode import Mode
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
+from sferic.ir.sizes import Symbolic
 from sferic.ir.tree import leaves
 
 if TYPE_CHECKING:
@@ -30,15 +32,7 @@ class Effect(enum.Flag):
     RAISES = enum.auto()  # may raise, depending on the values in its tensors
     EXITS = enum.auto()  # may leave the trace
     OPAQUE = enum.auto()  # may do anything
-    NUMBERS = enum.auto()  # defines variables, which later lines use without listing them as operands
-
-
-class Location(NamedTuple):
-    filename: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.filename}:{self.line}"
+    NUMBERS = enum.auto()  # defines number variables, for which a later pass may yet find a use
 
 
 class Named(Protocol):
@@ -69,10 +63,15 @@ class Symbol:
         return f"Symbol({self.path or self.name})"
 
 
+RETURN = Symbol("return", syntax=lambda printer, bound: f"return {printer.value(bound.args[0])}")
+DELETE = Symbol("del", syntax=lambda printer, bound: f"del {printer.arguments(bound.args)}")
+
+
 @dataclasses.dataclass(eq=False)
 class BoundSymbol:
     """`output = sym(*args, **kwargs)`. Its `subsymbols` compute the same thing at a lower level.
 
+    An argument is a proxy, a Symbolic number, a constant or a nested Trace, or a container of those.
     Passes leave a bound symbol as it is, and make another with `replace`.
     """
 
@@ -95,6 +94,11 @@ class BoundSymbol:
     def operands(self) -> list[Proxy]:
         """The proxies among the arguments."""
         return leaves((self.args, self.kwargs), Proxy)
+
+    @property
+    def variables(self) -> list[NumberProxy]:
+        """The number variables that this needs: in its arguments, and in its tensors' layouts."""
+        return [variable for variable in variables_of([self]) if variable not in self.results]
 
     @cached_property
     def results(self) -> list[Proxy]:
@@ -131,6 +135,24 @@ class BoundSymbol:
         from sferic.ir.printer import format_bound_symbol
 
         return format_bound_symbol(self)
+
+
+def numbers_in(tree: Any) -> list[Symbolic]:
+    """The symbolic numbers among the leaves, and the symbolic parts of the tensors' layouts."""
+    found: list[Symbolic] = []
+    for leaf in leaves(tree, (Symbolic, TensorProxy)):
+        found += [leaf] if type(leaf) is Symbolic else leaf.layout.symbolic_parts()
+    return found
+
+
+def variables_of(bound_symbols: Iterable[BoundSymbol]) -> list[NumberProxy]:
+    """The number variables that the lines mention, also where an executor goes by the layouts."""
+    numbers: dict[Symbolic, None] = {}
+    found: dict[NumberProxy, None] = {}
+    for bound in bound_symbols:
+        numbers.update(dict.fromkeys(numbers_in((bound.args, bound.kwargs, bound.output))))
+        found.update(dict.fromkeys(leaves((bound.args, bound.kwargs), NumberProxy)))
+    return list(found | {variable: None for number in numbers for variable in number.spelling().variables})
 
 
 def _is_view_of(view: Proxy, base: TensorProxy) -> bool:

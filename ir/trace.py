@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -9,24 +10,31 @@ import linecache
 import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from sferic.ir.dataflow import dataflow
 from sferic.ir.mode import Mode
 from sferic.ir.names import Names
-from sferic.ir.printer import Printer
+from sferic.ir.printer import Printable, Printer
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
-from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves
 
-RETURN = Symbol("return", syntax=lambda printer, bound: f"return {printer.value(bound.args[0])}")
-DELETE = Symbol("del", syntax=lambda printer, bound: f"del {printer.arguments(bound.args)}")
+if TYPE_CHECKING:
+    import networkx
+
+# Inside `detached_trace()`, this records a call of a function on proxies.
+proxy_caller: contextvars.ContextVar[Callable[[Any, Any], Any]] = contextvars.ContextVar("proxy_caller")
 
 _serial_numbers = itertools.count()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Trace:
-    """A function of `args`, whose last bound symbol returns. `origin` says which pass made it."""
+class Trace(Printable):
+    """A function of `args`, whose last bound symbol returns. `origin` says which pass made it.
+
+    A trace can be an argument of another trace's bound symbol, and then prints as a nested function.
+    """
 
     name: str
     args: tuple[Proxy, ...]
@@ -40,13 +48,6 @@ class Trace:
 
     def __post_init__(self) -> None:
         self.name_proxies()
-
-    def name_proxies(self) -> None:
-        for proxy in self.args:
-            self.names.assign(proxy)
-        for bound in self.bound_symbols:
-            for proxy in bound.results:
-                self.names.assign(proxy)
 
     def derive(self, bound_symbols: Iterable[BoundSymbol], origin: str) -> Trace:
         """The trace that a pass makes from this one."""
@@ -62,6 +63,14 @@ class Trace:
     def returned_storages(self) -> set[Storage]:
         return {tensor.storage for tensor in leaves(self.output, TensorProxy)}
 
+    def graph(self) -> networkx.DiGraph:
+        """The dataflow, with a node for each bound symbol. Any topological order of it computes the same.
+
+        An edge's "values" are the proxies that pass along it. It has none if it only keeps two lines in
+        order, as around a write.
+        """
+        return dataflow(self.bound_symbols)
+
     def format(self, depth: int = 0) -> str:
         """The trace as Python, with `depth` levels of subsymbols as comments."""
         return "\n".join(line for line, _ in Printer(self.names).function(self, depth))
@@ -74,13 +83,15 @@ class Trace:
 
     def python_callable(self) -> Callable[..., Any]:
         """The printed function. It takes real values, or proxies inside `detached_trace()`."""
-        from sferic.ir.recording.detached import call_on_proxies
-
         function = self.compile().function
 
         @functools.wraps(function)
         def run(*args: Any) -> Any:
-            return call_on_proxies(function, args) if leaves(args, Proxy) else function(*args)
+            if not leaves(args, Proxy):
+                return function(*args)
+            if (call := proxy_caller.get(None)) is None:
+                raise TypeError("a trace runs on proxies only inside `with sferic.detached_trace():`")
+            return call(function, args)
 
         return run
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sferic.ir import exits
+from sferic.ir.control import DEFINITION
 from sferic.ir.errors import has_plain_message
 from sferic.ir.exits import ConditionExit, GuardExit, outcome_key
-from sferic.ir.passes.conditions import DEFINITION, checked_condition
+from sferic.ir.location import Location
+from sferic.ir.passes.conditions import checked_condition
 from sferic.ir.symbolic.conditions import Condition
-from sferic.ir.symbols import Location
 from sferic.ir.trace import Trace
 
 
@@ -50,6 +51,7 @@ class Path:
     # Numbers as generated kernels gave them. A new trace starts from these, since torch may round otherwise.
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
     reason: str | None = None  # why the last trace was left
+    location: Location | None = None  # and where
     failed_assertion: str | None = None
     _failed: set[int] = dataclasses.field(default_factory=set)
 
@@ -61,13 +63,14 @@ class Path:
         """False if this has taught nothing, so that another trace would end in the same way."""
         if isinstance(exit_, GuardExit):
             self.outcomes = [*branches.outcomes[: exit_.position], exit_.value]
-            location = branches.guard_locations[exit_.position]
-            self.reason = f"a tensor's value read at {location} was {exit_.value!r:.60}"
+            self.location = branches.guard_locations[exit_.position]
+            self.reason = f"a tensor's value read at {self.location} was {exit_.value!r:.60}"
             return True
         condition, guards_before, key = branches.checks[exit_.number]
         pairs = list(zip(condition.variables, exit_.values))
         values = ", ".join(f"{variable.name} = {value!r}" for variable, value in pairs)
         self.reason = f"`{condition}`, which {condition.location} assumed, does not hold for {values}"
+        self.location = condition.location
         if condition.is_assertion:
             self.failed_assertion = (
                 f"The runtime assertion `{condition}` failed for {values} at {condition.location}."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from sferic.executors.torch_executor import torch_executor
 from sferic.graphs import GraphedTrace
 from sferic.ir import effects, randomness, torch_private
 from sferic.ir.exits import ConditionExit, GuardExit
+from sferic.ir.location import Location
 from sferic.ir.proxies import with_inner
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
@@ -26,6 +27,16 @@ from sferic.training import Training
 
 class RunEagerly(Exception):
     """An operator raised and the run was taken back. Eager will raise it at the user's line, or handle it."""
+
+
+class Miss(NamedTuple):
+    """Why no trace fits a call, and the line that made the assumption which it breaks."""
+
+    reason: str
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 class Guarded:
@@ -46,14 +57,19 @@ class Guarded:
             return None  # something that it looks for is gone
         return loaded if type(loaded) is tuple else None
 
-    def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
         try:
             result = self.prologue(fn, args, kwargs)
         except Exception as error:
             pass_on_if_from_signal(error)
             culprit = self._program.culprit(error.__traceback__)
-            return f"{self.guards.source_of[culprit] if culprit else 'a guard'} raised {type(error).__name__}"
-        return f"it no longer holds that {self.guards.conditions[result]}" if type(result) is int else None
+            source = self.guards.source_of[culprit] if culprit else None
+            location = source.location if source else None
+            return Miss(f"{source or 'a guard'} raised {type(error).__name__}", location)
+        if type(result) is not int:
+            return None
+        guard = self.guards.conditions[result]
+        return Miss(f"it no longer holds that {guard}", guard.location)
 
 
 class Entry(Guarded):

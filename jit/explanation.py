@@ -10,7 +10,7 @@ from sferic.entry import Entry
 from sferic.executors.api import Executor, FusionExecutor
 from sferic.function import JittedFunction
 from sferic.ir.proxies import Proxy
-from sferic.ir.symbols import BoundSymbol, Effect
+from sferic.ir.symbols import DELETE, BoundSymbol, Effect
 from sferic.ir.trace import Trace
 
 _MOST_PLACES = 3
@@ -37,12 +37,27 @@ def explanation(function: JittedFunction) -> list[str]:
             f"The ranks agreed on rank {function.agreement.winner}'s plan of what to save. "
             f"The worst rank's peak, in bytes: {estimates}"
         )
-    if (entry := function.last) is not None:
-        executors = function.options.executors
-        lines += _account_of(entry.traces[-1:], executors, "ran", "")
-        lines += remarks(entry)
-        lines += _account_of(final_backward_traces(entry), executors, "runs in backward", " in backward")
-    return list(map(shortened, lines))
+    return list(map(shortened, [*lines, *_accounts(function)]))
+
+
+def _accounts(function: JittedFunction) -> list[str]:
+    """Who runs what in each trace. Traces that do the same are described once."""
+    executors, lines = function.options.executors, []
+    first_with: dict[tuple[str, ...], int] = {}
+    for number, compilation in enumerate(function.compilations, 1):
+        entry = compilation.entry
+        account = (
+            *_account_of(entry.traces[-1:], executors, "ran", ""),
+            *remarks(entry),
+            *_account_of(final_backward_traces(entry), executors, "runs in backward", " in backward"),
+            *(line for graphed in entry.graphed for line in graphed.describe()),
+        )
+        if len(function.compilations) > 1:
+            cause = f", forced by {compilation.location.in_full()}" if compilation.location else ""
+            lines += ["", f"Trace {number}{', which ran last' if entry is function.last else ''}{cause}"]
+        first = first_with.setdefault(account, number)
+        lines += account if first == number or entry.graphed else [f"It runs the same as trace {first}."]
+    return lines
 
 
 def shortened(text: str) -> str:
@@ -92,9 +107,10 @@ def _grouped(heading: str, reasons: Iterable[tuple[BoundSymbol, str]]) -> list[s
     lines = [heading] if groups else []
     for (name, reason), locations in groups.items():
         places = [str(location) for location in dict.fromkeys(locations) if location]
-        places[_MOST_PLACES:] = ["..."] * (len(places) > _MOST_PLACES)
+        if len(places) > _MOST_PLACES:
+            places[_MOST_PLACES:] = ["..."]
         lines += [
-            f"  {len(locations):4} x {name}{' at ' * bool(places)}{', '.join(places)}",
+            f"  {len(locations):4} x {name}{' at ' if places else ''}{', '.join(places)}",
             f"{'':9}{reason}",
         ]
     return lines
@@ -103,7 +119,7 @@ def _grouped(heading: str, reasons: Iterable[tuple[BoundSymbol, str]]) -> list[s
 def refusals(trace: Trace, executors: Sequence[Executor]) -> Iterator[tuple[BoundSymbol, str]]:
     """Each operation that the last executor got although there were others, with the reason."""
     *choosy, last_resort = executors
-    read = {proxy for bound in trace.bound_symbols if bound.sym.name != "del" for proxy in bound.operands}
+    read = {proxy for bound in trace.bound_symbols if bound.sym is not DELETE for proxy in bound.operands}
     for bound in trace.bound_symbols if choosy else ():
         is_work = bound.writes or any(hasattr(proxy, "layout") for proxy in bound.results)
         if bound.sym.executor is last_resort and is_work and not bound.is_view:

@@ -18,7 +18,7 @@ import torch
 
 from sferic import internal_errors, observing, progress
 from sferic.branches import Path
-from sferic.entry import Entry, Guarded, RunEagerly
+from sferic.entry import Entry, Guarded, Miss, RunEagerly
 from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides import tracing_lookaside
@@ -26,7 +26,7 @@ from sferic.ir import effects
 from sferic.ir.distributed.agreement import Agreement
 from sferic.ir.errors import InternalErrorWarning, UnsupportedError
 from sferic.ir.exits import ConditionExit, GuardExit
-from sferic.ir.symbols import Location
+from sferic.ir.location import Location
 from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.tracing.function_modes import without_callers_modes
@@ -64,7 +64,9 @@ class Stats:
 
 @dataclasses.dataclass(frozen=True)
 class Compilation:
+    entry: Entry
     reason: str
+    location: Location | None  # of the assumption that the call broke
     seconds: dict[str, float]  # by stage
     fixed_because: tuple[str, ...] = ()  # why numbers that vary are not symbolic
 
@@ -190,7 +192,7 @@ class JittedFunction(Transparent):
             if (refusal := self._refusal(path)) is not None:
                 self._fall_back(refusal, None)
                 return None, eagerly
-            reason = self._why_compile(fn, args, kwargs, path)
+            miss = self._why_compile(fn, args, kwargs, path)
             with progress.compiling(self.name) as stopwatch, _collecting_rarely():
                 result, pins = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
@@ -209,7 +211,7 @@ class JittedFunction(Transparent):
                 self._fall_back(f"something that the call reads changes by itself: {failure}", None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
-            self.compilations.append(Compilation(reason, stopwatch.seconds, tuple(pins.reasons)))
+            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(pins.reasons)))
             observing.observer.compiled(self, entry)
             self.stats.compiles += 1
             self._entries = (entry, *self._entries)
@@ -259,7 +261,7 @@ class JittedFunction(Transparent):
         cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
         return f"the function was traced {MOST_VERSIONS} times, which is the limit; the last time, {cause}"
 
-    def _why_compile(self, fn: Any, args: Any, kwargs: Any, path: Path) -> str:
+    def _why_compile(self, fn: Any, args: Any, kwargs: Any, path: Path) -> Miss:
         """The guard that fails in the version that comes closest."""
 
         def guards_passed(version: Guarded) -> int:
@@ -270,10 +272,12 @@ class JittedFunction(Transparent):
                 return 0
             return result if type(result) is int else -1
 
+        if path.reason:
+            return Miss(path.reason, path.location)
         if not (versions := self._entries or self._eager_entries):
-            return path.reason or "it was the first call"
-        closest = path.reason or max(versions, key=guards_passed).failed_guard(fn, args, kwargs)
-        return closest or "another thread changed the cache"
+            return Miss("it was the first call")
+        closest = max(versions, key=guards_passed).failed_guard(fn, args, kwargs)
+        return closest or Miss("another thread changed the cache")
 
     def _fall_back(self, cause: str, location: Location | None, even_if_strict: bool = False) -> None:
         reason = cause if location is None else f"{location}: {cause}"

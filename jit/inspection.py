@@ -37,7 +37,7 @@ def last_traces(jitted: Any) -> list[Trace]:
 
 
 def last_prologue_traces(jitted: Any) -> list[Trace]:
-    """The guards of the last compiled call."""
+    """The guards of the last compiled call. Many print as a summary, and `format()` gives them all."""
     return [_last(jitted).guards.prologue]
 
 
@@ -71,9 +71,5 @@ class Explanation(str):
 
 
 def explain(jitted: Any) -> Explanation:
-    """Why each compilation and fallback happened, and who ran what in the last compiled call, and why."""
-    function = _function(jitted)
-    graphs = (
-        line for graphed in (function.last.graphed if function.last else ()) for line in graphed.describe()
-    )
-    return Explanation("\n".join([*explanation(function), *graphs]))
+    """Why each compilation and fallback happened, and who runs what in each trace, and why."""
+    return Explanation("\n".join(explanation(_function(jitted))))

@@ -10,8 +10,8 @@ from typing import Any
 
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.stopwatch import stage
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.trace import DELETE, Program, Trace
+from sferic.ir.symbols import DELETE, BoundSymbol
+from sferic.ir.trace import Program, Trace
 
 
 @stage("linking")

@@ -19,19 +19,20 @@ from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.common_subexpressions import remove_common_subexpressions
-from sferic.ir.passes.conditions import mentioned_variables, with_checks, without_unused_sizes
+from sferic.ir.passes.conditions import with_checks, without_unused_sizes
 from sferic.ir.passes.dead_code import remove_dead_code
 from sferic.ir.passes.flatten_subclasses import flatten_subclasses, needs_flattening
 from sferic.ir.passes.functionalize import functionalize
 from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbolic.runtime import variables_in
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, variables_of
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.options import Options, Transform
 from sferic.tracing.session import Traced, can_run_under_autograd
@@ -85,7 +86,7 @@ def _checked(lowered: list[Trace], traced: Traced) -> list[Trace]:
 
 
 def _lower(trace: Trace, options: Options) -> list[Trace]:
-    traces = [remove_common_subexpressions(trace)]
+    traces = [remove_common_subexpressions(map_nested(trace, lambda body: _lower(body, options)[-1]))]
     traces.append(remove_dead_code(traces[-1]))
     traces.append(_claim_with_available(traces[-1], options.executors, options.verify))
     if has_waits(traces[-1]):
@@ -182,7 +183,7 @@ def _variables_to_keep(
     lines = [*ending, *(bound for stages in backwards for trace in stages for bound in trace.bound_symbols)]
     tensors = [*with_inner(outputs), *(arg for stages in backwards for arg in stages[0].args)]
     layouts = (tensor.layout for tensor in tensors)  # type: ignore[attr-defined]
-    return list(dict.fromkeys([*mentioned_variables(lines), *variables_in(layouts)]))
+    return list(dict.fromkeys([*variables_of(lines), *variables_in(layouts)]))
 
 
 def _also_returning(forward: Trace, variables: list[NumberProxy]) -> Trace:

@@ -23,7 +23,8 @@ def compiling(name: str) -> Iterator[Stopwatch]:
     stopwatch, done, stream = Stopwatch("tracing"), threading.Event(), sys.stderr
     display = threading.Thread(target=_display, args=(name, stopwatch, done, stream), daemon=True)
     if _is_terminal(stream):
-        display.start()
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
+            display.start()
     try:
         with stopwatch.running():
             yield stopwatch

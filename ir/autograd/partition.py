@@ -22,7 +22,8 @@ from sferic.ir.passes.tracking import untracked
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.subclasses import bind_ctor
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN
+from sferic.ir.trace import Trace
 
 # In the joint trace, this ends the forward pass and each segment, and takes what they give.
 _GIVE = Symbol("give")

@@ -15,8 +15,8 @@ from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.symbols import BoundSymbol, Effect, Level
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Level
+from sferic.ir.trace import Trace
 
 Test = Callable[[BoundSymbol], bool]
 

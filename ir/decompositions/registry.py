@@ -14,10 +14,9 @@ from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, are_same, is_zero, simplified, surely
-from sferic.ir.symbolic.conditions import Undecided
-from sferic.ir.symbolic.layouts import numbers_in
+from sferic.ir.symbolic.conditions import Undecided, assuming_for
 from sferic.ir.symbolic.scalars import are_in_range
-from sferic.ir.symbols import BoundSymbol, Effect, Level
+from sferic.ir.symbols import BoundSymbol, Effect, Level, numbers_in
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
@@ -65,7 +64,7 @@ def decompose_with(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSym
     """The prims that a rule gives for an operator, or none if it does not cover the arguments."""
     numbers = numbers_in((bound.args, bound.kwargs, bound.output))
     try:
-        with numbers[0].solver.without_branching_on_data() if numbers else nullcontext():
+        with assuming_for(bound), numbers[0].solver.without_branching_on_data() if numbers else nullcontext():
             return _apply_rule(fn, bound)
     except (NoDecomposition, Undecided):
         return ()

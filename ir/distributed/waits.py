@@ -6,8 +6,8 @@ import dataclasses
 
 from sferic.ir.distributed import collectives
 from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
-from sferic.ir.symbols import BoundSymbol, Effect
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect
+from sferic.ir.trace import Trace
 
 
 @dataclasses.dataclass

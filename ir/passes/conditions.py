@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from sferic.ir import exits
+from sferic.ir.control import ASSERTION, BRANCH, DEFINITION, reads_a_size
 from sferic.ir.proxies import NumberProxy
-from sferic.ir.recording.numbers import SIZE, STRIDE
-from sferic.ir.sizes import Symbolic
 from sferic.ir.symbolic.conditions import Condition
-from sferic.ir.symbolic.layouts import numbers_in
-from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
+from sferic.ir.symbols import BoundSymbol, Effect, variables_of
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
-
-BRANCH = Symbol("branch", exits.branch, Level.PRIM, "prims.branch")
-ASSERTION = Symbol("runtime_assert", exits.runtime_assert, Level.PRIM, "prims.runtime_assert")
-DEFINITION = Symbol(
-    "abbreviate", lambda value, *variables: value, syntax=lambda printer, bound: printer.value(bound.args[0])
-)
 
 
 def checked_condition(bound: BoundSymbol) -> int | None:
@@ -58,21 +50,7 @@ def _defined_in(bound: BoundSymbol) -> list[NumberProxy]:
     return [variable for op in (bound, *bound.operators()) for variable in leaves(op.output, NumberProxy)]
 
 
-def mentioned_variables(bound_symbols: Iterable[BoundSymbol]) -> list[NumberProxy]:
-    """Those that the lines need in order to run, also where an executor goes by the layouts."""
-    numbers: dict[Symbolic, None] = {}
-    found: dict[NumberProxy, None] = {}
-    for bound in (bound for bound in bound_symbols if not _reads_a_size(bound)):
-        numbers.update(dict.fromkeys(numbers_in((bound.args, bound.kwargs, bound.output))))
-        found.update(dict.fromkeys(leaves((bound.args, bound.kwargs), NumberProxy)))
-    return list(found | {variable: None for number in numbers for variable in number.spelling().variables})
-
-
-def _reads_a_size(bound: BoundSymbol) -> bool:
-    return bound.sym.fn in (SIZE.fn, STRIDE.fn)
-
-
 def without_unused_sizes(trace: Trace) -> Trace:
-    used = set(mentioned_variables(trace.bound_symbols))
-    kept = (bound for bound in trace.bound_symbols if not _reads_a_size(bound) or bound.output in used)
+    used = set(variables_of(bound for bound in trace.bound_symbols if not reads_a_size(bound)))
+    kept = (bound for bound in trace.bound_symbols if not reads_a_size(bound) or bound.output in used)
     return trace.derive(kept, trace.origin)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from sferic.ir.proxies import Proxy
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol
+from sferic.ir.trace import Trace
 
 
 def live_bound_symbols(

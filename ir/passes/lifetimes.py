@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from sferic.ir.proxies import NumberProxy, TensorProxy
-from sferic.ir.trace import DELETE, Trace
+from sferic.ir.symbols import DELETE
+from sferic.ir.trace import Trace
 
 
 def delete_after_last_use(trace: Trace) -> Trace:

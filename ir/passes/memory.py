@@ -6,8 +6,8 @@ import itertools
 
 from sferic.ir.proxies import Storage, TensorProxy, with_inner
 from sferic.ir.sizes import current_value
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.trace import DELETE, Trace
+from sferic.ir.symbols import DELETE, BoundSymbol
+from sferic.ir.trace import Trace
 
 
 def peak_memory(trace: Trace) -> int:
@@ -16,7 +16,6 @@ def peak_memory(trace: Trace) -> int:
     Inputs and parameters are left out, because the caller holds them anyway. Activations that a backward
     trace is given count. So does nothing that a library allocates for the length of one call.
     Symbolic sizes count with the values that they had in the call that was traced.
-    Symbolic sizes count as they were in the call that was traced.
     """
     if not isinstance(trace, Trace):
         raise TypeError(

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sferic.ir import prims
+from sferic.ir.control import CALL, reads_a_size
 from sferic.ir.errors import InvalidTraceError
+from sferic.ir.printer import nested_traces
 from sferic.ir.proxies import Proxy, TensorProxy, with_inner
 from sferic.ir.sizes import current_value
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.trace import DELETE, RETURN, Trace
+from sferic.ir.symbols import DELETE, RETURN, BoundSymbol, variables_of
+from sferic.ir.trace import Trace
 
 
 def verify(trace: Trace) -> None:
@@ -42,6 +44,8 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_
         _require(set(bound.writes) <= set(bound.operands), bound, "writes to a tensor that it is not given")
         if isinstance(bound.sym.fn, prims.Prim):
             _verify_prim(bound, bound.sym.fn)
+        for nested in nested_traces(bound):
+            _verify_nested(bound, nested)
         if bound.subsymbols:
             inside = set(with_inner(bound.operands))
             _verify_block(bound.subsymbols, inside, is_nested=True)
@@ -49,6 +53,18 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_
         defined.update(with_inner(bound.results) if is_nested else bound.results)
         if bound.sym is DELETE:
             deleted.update(bound.operands)
+
+
+def _verify_nested(bound: BoundSymbol, nested: Trace) -> None:
+    verify(nested)
+    defined = {*nested.args, *(proxy for line in nested.bound_symbols for proxy in line.results)}
+    for variable in variables_of(line for line in nested.bound_symbols if not reads_a_size(line)):
+        _require(variable in defined, bound, f"has a trace that uses {variable!r}, and does not take it")
+    if bound.sym.fn is CALL.fn:
+        _require(len(bound.args) == 1 + len(nested.args), bound, "gives a wrong number of arguments")
+        for given, taken in zip(bound.args[1:], nested.args):
+            fits = not isinstance(taken, TensorProxy) or given.layout.is_same(taken.layout)
+            _require(fits, bound, f"gives {given!r} for {taken!r}")
 
 
 def _verify_prim(bound: BoundSymbol, prim: prims.Prim) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +17,8 @@ from sferic.ir.recording.host import Host
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import is_wrapper, lift
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN
+from sferic.ir.trace import Trace, proxy_caller
 from sferic.ir.tree import leaves, map_leaves
 
 
@@ -42,8 +42,18 @@ class _Detached(Host):
             else tensor
         )
 
-
-_active: contextvars.ContextVar[_Detached | None] = contextvars.ContextVar("detached", default=None)
+    def call(self, fn: Callable[..., Any], args: Any) -> Any:
+        made = {proxy for bound in self.recorder.bound_symbols for proxy in bound.results}
+        self.arguments.update((proxy, None) for proxy in leaves(args, Proxy) if proxy not in made)
+        stand_ins = map_leaves(self.stand_in, args, Proxy)
+        try:
+            with self.recorder.recording():
+                self.output = self.recorder.tensors.proxies(fn(*stand_ins))
+        except Abort as abort:
+            raise UnsupportedError(str(abort)) from None
+        except Crash as crash:
+            raise crash.error from None
+        return self.output
 
 
 @contextmanager
@@ -55,11 +65,11 @@ def detached_trace() -> Iterator[Trace]:
     host = _Detached()
     recorded = host.recorder.bound_symbols
     trace = Trace("detached", (), recorded, "Recorded on proxies", Mode.current())
-    token = _active.set(host)
+    token = proxy_caller.set(host.call)
     try:
         yield trace
     finally:
-        _active.reset(token)
+        proxy_caller.reset(token)
     trace.args = (*host.arguments, *host.recorder.tensors.inputs)
     trace.names.taken.update(proxy.name for proxy in trace.args)
     trace.bound_symbols = close_calls([*recorded, RETURN.bind(host.output)], trace.args, host.recorder.split)
@@ -67,17 +77,5 @@ def detached_trace() -> Iterator[Trace]:
 
 
 def call_on_proxies(fn: Callable[..., Any], args: Any) -> Any:
-    host = _active.get()
-    if host is None:
-        raise TypeError("a trace runs on proxies only inside `with sferic.detached_trace():`")
-    made = {proxy for bound in host.recorder.bound_symbols for proxy in bound.results}
-    host.arguments.update((proxy, None) for proxy in leaves(args, Proxy) if proxy not in made)
-    stand_ins = map_leaves(host.stand_in, args, Proxy)
-    try:
-        with host.recorder.recording():
-            host.output = host.recorder.tensors.proxies(fn(*stand_ins))
-    except Abort as abort:
-        raise UnsupportedError(str(abort)) from None
-    except Crash as crash:
-        raise crash.error from None
-    return host.output
+    """Inside `detached_trace()`."""
+    return proxy_caller.get()(fn, args)

@@ -15,12 +15,14 @@ import torch
 
 from sferic.ir import torch_private
 from sferic.ir.errors import UntraceableBackward
+from sferic.ir.location import Location
 from sferic.ir.passes.scopes import made_inside
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.history_private import next_sequence_number
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import StandIn, stand_in_for
-from sferic.ir.symbols import BoundSymbol, Effect, Location, Symbol, composite
+from sferic.ir.location import Location
+from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
 from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ import torch
 from sferic.ir.distributed.gradients import SeenGradients
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
+from sferic.ir.location import Location
 from sferic.ir.proxies import Proxy
-from sferic.ir.symbols import BoundSymbol, Location
+from sferic.ir.symbols import BoundSymbol
 
 # From the gradient of a call's result, and which of its tensors need one, to what computes theirs.
 GradientRule = Callable[[Any, Sequence[bool]], BoundSymbol]

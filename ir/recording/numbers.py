@@ -11,9 +11,11 @@ import torch
 
 from sferic.ir import operators
 from sferic.ir.errors import Abort
+from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import INT64_LIMITS, Limits, Symbolic, current_value, fits, fixed
+from sferic.ir.symbolic.conditions import working_on
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.scalars import limits_of
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced, traced
@@ -27,21 +29,6 @@ if TYPE_CHECKING:
 _MOST_LISTED = 1024  # numbers from one `tolist`
 _MOST_STACKED = 8
 _SIMPLE_INDICES = (int, TracedInt, slice, type(None), type(Ellipsis), torch.Tensor)
-
-
-def _reader(name: str, template: str) -> Symbol:
-    return Symbol(
-        name,
-        lambda tensor, dim: getattr(tensor, name)(dim),
-        syntax=lambda printer, bound: template.format(*map(printer.value, bound.args)),
-    )
-
-
-SIZE, STRIDE = _reader("size", "{}.shape[{}]"), _reader("stride", "{}.stride({})")
-
-
-def bind_reader(reader: Symbol, tensor: Any, dim: int, variable: NumberProxy) -> BoundSymbol:
-    return reader.bind(tensor, dim, output=variable).replace(effects=Effect.NUMBERS)
 
 
 def _dims_taken(index: Any) -> int:
@@ -75,9 +62,16 @@ class Numbers:
     def solver(self) -> Solver:
         from sferic.ir.symbolic.solver import Solver  # sympy is slow to import
 
-        solver = Solver(self._recorder.host.location)
+        solver = Solver(self._locate)
         solver.known_values = self.known_values
         return solver
+
+    def _locate(self) -> Location | None:
+        """The operation that makes an assumption: the one being recorded, or that a pass is working on."""
+        location, name = self._recorder.host.location(), self._recorder.call_name
+        if location is None and (bound := working_on.get()) is not None:
+            location, name = bound.location, bound.sym.name
+        return location.of_operator(name) if location and name else location
 
     def new(self, key: Hashable, variable: NumberProxy, value: Any, limits: Limits) -> Symbolic:
         self.keys[variable] = key

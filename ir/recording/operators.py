@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir import effects, exits, metadata, operators, torch_private
+from sferic.ir import effects, metadata, operators, torch_private
+from sferic.ir.control import GEOMETRY, SIZE, bind_reader
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort, DeferredError
 from sferic.ir.layout import Layout
@@ -16,11 +17,10 @@ from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.recording import reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
 from sferic.ir.recording.jagged import MISSING_META_KERNELS
-from sferic.ir.recording.numbers import SIZE, bind_reader
 from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
 from sferic.ir.sizes import SIZE_LIMITS, current_value
 from sferic.ir.symbolic import layouts, selections
-from sferic.ir.symbols import Effect, Level, Symbol
+from sferic.ir.symbols import Effect
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
 
 aten = torch.ops.aten
-
-GEOMETRY = Symbol("geometry", exits.geometry, Level.PRIM, "prims.geometry")
 
 
 class OperatorRecorder:

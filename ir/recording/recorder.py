@@ -19,7 +19,8 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sferic.ir import distributed_private, effects, exits, jagged_private, operators, torch_private
+from sferic.ir import distributed_private, effects, jagged_private, operators, torch_private
+from sferic.ir.control import GUARD
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.mode import Mode
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -33,8 +34,7 @@ from sferic.ir.recording.operators import OperatorRecorder
 from sferic.ir.recording.replay import Replay
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors, is_wrapper
-from sferic.ir.symbolic.layouts import numbers_in
-from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol, composite
+from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite, numbers_in
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
@@ -42,7 +42,6 @@ _MOST_OPERATIONS = 200_000
 _MOST_VALUE_GUARDS = 2_000
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError)  # which torch's C++ does not raise
 
-GUARD = Symbol("guard", exits.guard, Level.PRIM, "prims.guard")
 REQUIRES_GRAD = Symbol(
     "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
 )
@@ -64,6 +63,7 @@ class Recorder:
         self.failure: Abort | Crash | None = None
         self.has_values = has_values
         self.call_mode: Mode | None = None  # of the innermost call that is being recorded
+        self.call_name: str | None = None  # of that call
         # False once calling the trace under autograd would not give eager's gradients.
         self.keeps_autograd = True
         self.replay = Replay({} if log is None else log)
@@ -209,18 +209,18 @@ class Recorder:
 
     def _record_torch_call(self, fn: Any, args: Any, kwargs: Any) -> Any:
         symbol = operators.call_symbol(fn)
-        outer_mode = self.call_mode
+        outer = self.call_mode, self.call_name
         try:
             if symbol.name in rules.QUERIES and symbol.name != "type":
                 return fn(*args, **kwargs)
-            self.call_mode = self._mode()
+            self.call_mode, self.call_name = self._mode(), symbol.name
             with self.collecting() as parts, self._keeping_out_variants_whole(args, kwargs):
                 result = self.record(symbol, functools.partial(_call, fn, symbol, args, kwargs), args, kwargs)
         except Exception:
             self.numbers.blame(numbers_in(self.tensors.proxies((args, kwargs))), f"`{symbol.name}`")
             raise
         finally:
-            self.call_mode = outer_mode
+            self.call_mode, self.call_name = outer
         is_harmless = symbol.name == "type" or result is NotImplemented or self.tensors.has_wrappers_in(args)
         only_tensors = result is not None and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
         if not (parts or is_harmless or only_tensors):

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sferic.ir.sizes import Spelling
 
 if TYPE_CHECKING:
+    from sferic.ir.location import Location
     from sferic.ir.proxies import NumberProxy
-    from sferic.ir.symbols import Location
+    from sferic.ir.symbols import BoundSymbol
+
+working_on: contextvars.ContextVar[BoundSymbol | None] = contextvars.ContextVar("working_on", default=None)
+
+
+@contextmanager
+def assuming_for(bound: BoundSymbol) -> Iterator[None]:
+    """A condition that a pass adds inside the block is put down to this line, or to the one around it."""
+    token = working_on.set(working_on.get() or bound)
+    try:
+        yield
+    finally:
+        working_on.reset(token)
 
 
 @dataclasses.dataclass(eq=False)

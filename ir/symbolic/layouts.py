@@ -13,24 +13,18 @@ from typing import Any
 import torch
 
 from sferic.ir import metadata, operators, torch_private
+from sferic.ir.errors import Crash
 from sferic.ir.layout import Layout, dense_strides, stride_order
 from sferic.ir.metadata import Observation, Result
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.sizes import NoShape, Shape, Symbolic, current_value, fixed, hint, is_static, simplified
 from sferic.ir.symbolic import layer_shapes, nodes, scalars, shapes, views  # noqa: F401
+from sferic.ir.symbols import numbers_in
 from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 Valuation = Callable[[Any], Any]
 Observe = Callable[[Any, Any, dict[TensorProxy, TensorProxy]], Observation]
-
-
-def numbers_in(arguments: Any) -> list[Symbolic]:
-    """The symbolic arguments, and the symbolic parts of the tensors' layouts."""
-    found: list[Symbolic] = []
-    for leaf in leaves(arguments, (Symbolic, TensorProxy)):
-        found += [leaf] if type(leaf) is Symbolic else leaf.layout.symbolic_parts()
-    return found
 
 
 def infer(op: OpOverload, args: Any, kwargs: Any, on_values: Observe | None = None) -> Observation:
@@ -116,9 +110,9 @@ def _lifted(
         predicted = _predict(op, args, kwargs)
     except NoShape:
         return None
-    except Exception:
+    except Exception as error:
         observe(current_value)  # rules leave it to torch to refuse bad arguments, such as a missing dimension
-        raise
+        raise Crash(error) from error
     valuation = hint if prefers_example else current_value
     try:
         observation = observe(valuation)

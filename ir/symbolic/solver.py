@@ -11,13 +11,13 @@ from typing import Any
 
 import sympy
 
+from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.sizes import COMPARISONS, Spelling, Symbolic, fits, is_float
 from sferic.ir.symbolic import atoms
 from sferic.ir.symbolic.arithmetic import Arithmetic
 from sferic.ir.symbolic.atoms import Expr
 from sferic.ir.symbolic.conditions import Condition, Undecided
-from sferic.ir.symbols import Location
 
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 # Between integers, each of these says that `sign * (left - right) - margin` is not negative.

@@ -15,9 +15,9 @@ from sferic.ir import exits, prims
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.printer import Printer
 from sferic.ir.proxies import Proxy, SubclassTensorProxy
-from sferic.ir.symbols import BoundSymbol, Level
+from sferic.ir.symbols import DELETE, BoundSymbol, Level
 from sferic.ir.torch_private import OpOverload, OpOverloadPacket
-from sferic.ir.trace import DELETE, Trace
+from sferic.ir.trace import Trace
 from sferic.tracing.sources import Source
 
 HEADER = '''"""{}
@@ -53,6 +53,8 @@ class ProgramPrinter(Printer):
     def value(self, value: Any) -> str:
         if isinstance(value, SubclassTensorProxy):
             raise _Unprintable(f"a {value.cls.__name__} would be needed: return plain tensors")
+        if isinstance(value, Trace):
+            raise _Unprintable("the format has no nested traces")
         if isinstance(value, Proxy):
             name = super().value(value)
             return f"{name}_" if name in _GLOBALS else name

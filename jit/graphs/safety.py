@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
+from sferic.ir.control import reads_a_size
 from sferic.ir.operators import has_data_dependent_shape
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy
-from sferic.ir.recording.numbers import SIZE, STRIDE
-from sferic.ir.symbols import BoundSymbol, Effect, Level
+from sferic.ir.symbols import DELETE, BoundSymbol, Effect, Level
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 
@@ -18,13 +18,13 @@ DEVICE_TYPE = "cuda"
 
 def tensors_used(trace: Trace) -> list[TensorProxy]:
     """Results that nothing reads are left out, such as the seed that attention makes on the CPU."""
-    operations = [op for bound in trace.bound_symbols if bound.sym.name != "del" for op in bound.operators()]
+    operations = [op for bound in trace.bound_symbols if bound.sym is not DELETE for op in bound.operators()]
     return [proxy for op in operations for proxy in op.operands if isinstance(proxy, TensorProxy)]
 
 
 def launches_nothing(trace: Trace) -> bool:
     working = (bound for bound in trace.bound_symbols if bound.sym.executor is not None)
-    return all(bound.is_view or bound.sym.name in (SIZE.name, STRIDE.name) for bound in working)
+    return all(bound.is_view or reads_a_size(bound) for bound in working)
 
 
 def why_unsafe(trace: Trace) -> str | None:
@@ -66,7 +66,7 @@ def _reads_values(op: BoundSymbol) -> bool:
         return True
     gives_number = any(not isinstance(p, (TensorProxy, SubclassTensorProxy)) for p in op.results)
     takes_tensor = any(isinstance(p, TensorProxy) for p in op.operands)
-    return gives_number and takes_tensor and op.sym.name not in (SIZE.name, STRIDE.name)
+    return gives_number and takes_tensor and not reads_a_size(op)
 
 
 def _is_custom(op: BoundSymbol) -> bool:

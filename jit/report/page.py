@@ -21,11 +21,12 @@ from sferic.entry import Entry
 from sferic.executors.api import Executor
 from sferic.explanation import shortened
 from sferic.function import JittedFunction
+from sferic.ir.location import Location
 from sferic.ir.passes.memory import memory_curve
 from sferic.ir.printer import Printer
 from sferic.ir.proxies import Proxy
-from sferic.ir.symbols import BoundSymbol, Level, Location
-from sferic.ir.trace import DELETE, RETURN, Trace
+from sferic.ir.symbols import DELETE, RETURN, BoundSymbol, Level
+from sferic.ir.trace import Trace
 from sferic.report.recording import Calls, Recording
 
 _MOST_VERSIONS = 8  # of one function, with their traces. The others are only listed.

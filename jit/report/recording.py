@@ -15,8 +15,8 @@ import torch
 from sferic import observing
 from sferic.entry import Entry
 from sferic.function import Compilation, JittedFunction
-from sferic.ir.symbols import BoundSymbol, Effect, Symbol
-from sferic.ir.trace import DELETE, Trace
+from sferic.ir.symbols import DELETE, BoundSymbol, Effect, Symbol
+from sferic.ir.trace import Trace
 
 _MOST_SAMPLES = 101
 

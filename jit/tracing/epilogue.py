@@ -22,8 +22,8 @@ from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.traced import is_traced
-from sferic.ir.symbols import BoundSymbol, Effect, Symbol
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Symbol
+from sferic.ir.trace import Trace
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds, weak_references
 from sferic.tracing.arrays import Arrays

@@ -21,6 +21,7 @@ from sferic.interpreter.attributes import is_empty
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.native import class_dict, mro
 from sferic.ir.errors import Abort
+from sferic.ir.location import Location
 from sferic.ir.names import identifier
 from sferic.ir.printer import Constant, is_plain_name
 from sferic.ir.symbolic.traced import concrete
@@ -65,9 +66,9 @@ def contents(container: Any) -> list[Any]:
 
 
 class Provenance:
-    def __init__(self, vary: Callable[[Any, Source], Any]) -> None:
+    def __init__(self, vary: Callable[[Any, Source], Any], locate: Callable[[], Location | None]) -> None:
         """`vary` gives the symbolic number that stands for an int or a float, or None for a constant."""
-        self._vary = vary
+        self._vary, self._locate = vary, locate
         self.guards: list[Source] = []
         self._outside: dict[int, Outside] = {}
         self._fresh_classes: dict[int, Any] = {}
@@ -79,7 +80,7 @@ class Provenance:
         self._distinguished: set[type] = set()
 
     def check(self, template: str, *operands: Any, label: str | None = None) -> Source:
-        self.guards.append(Source(template, *operands, label=label))
+        self.guards.append(Source(template, *operands, label=label, location=self._locate()))
         return self.guards[-1]
 
     def find(self, value: Any) -> Outside | None:
@@ -385,7 +386,9 @@ def _all_absent(mapping: Outside, guards: list[Source]) -> Source | None:
     names = tuple(guard.operands[0] for guard in guards)
     if type(mapping.source) is Constant:  # a class's attributes, or a module's
         lacks = Constant(mapping.value.keys().isdisjoint, f"{mapping.source.hint} lack")
-        return Source("{}({})", lacks, names, label="{0} {1}")
+        merged = Source("{}({})", lacks, names, label="{0} {1}", location=guards[0].location)
+        merged.start = mapping.source
+        return merged
     if not mapping.is_namespace and not mapping.value and mapping.original is None:
         return Source("not {}", mapping.source, label="{0} is empty")
     return None

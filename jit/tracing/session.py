@@ -16,6 +16,7 @@ from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.autograd.segments import Backward, trace_backward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
 from sferic.ir.jagged_private import is_ragged_size
+from sferic.ir.location import Location
 from sferic.ir.names import Names
 from sferic.ir.passes.conditions import with_checks
 from sferic.ir.passes.flatten_subclasses import needs_flattening
@@ -23,15 +24,16 @@ from sferic.ir.passes.scopes import close_calls
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, with_inner
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.symbolic.conditions import Condition
-from sferic.ir.symbols import BoundSymbol, Effect, Location
-from sferic.ir.trace import RETURN, Trace
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing.arrays import Arrays
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.interrupts import Interrupted, pass_on_if_from_signal, signals_deferred
 from sferic.tracing.locks import Locks
+from sferic.tracing.prologue import PrologueBuilder
 from sferic.tracing.replaced_functions import Replaced
-from sferic.tracing.sources import PrologueBuilder, Source
+from sferic.tracing.sources import Source
 from sferic.tracing.tracer import Tracer
 from sferic.tracing.variation import History, Pins
 
@@ -295,7 +297,6 @@ class _Session:
                 inner.add(proxy)
                 proxy.hint = f"{wrapper.hint or 'inner'}_{name.strip('_')}"
                 roles[proxy] = f"inner tensor {name} of {wrapper.cls.__name__}, {roles[wrapper]}"
-            roles[wrapper] = f"{wrapper.cls.__name__}, {roles[wrapper]}"
         body, numbers = [*tracer.recorder.bound_symbols, RETURN.bind(output)], [*tracer.variation.inputs]
         args = (*(proxy for proxy in ordered if proxy not in inner), *numbers)
         if (solver := self._solver()) is not None:

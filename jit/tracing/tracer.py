@@ -6,10 +6,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
-import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +21,13 @@ from sferic.ir import distributed_private, effects, operators, torch_private
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.jagged_private import is_jagged
 from sferic.ir.layout import Layout
+from sferic.ir.location import Location
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.reshaping import take_layout
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import is_traced
-from sferic.ir.symbols import Location
 from sferic.ir.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.tree import leaves
 from sferic.tracing import (
@@ -38,6 +36,7 @@ from sferic.tracing import (
     kinds,
     library_lookasides,
     number_lookasides,
+    places,
     registered_gradients,
     replaced_functions,
     streams,
@@ -52,18 +51,6 @@ from sferic.tracing.natives import Natives, is_torch_operator
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
 from sferic.tracing.variation import History, Pins, Variation
-
-_LIBRARY_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
-    is_standard = filename.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in filename
-    return not is_standard and not filename.startswith(_LIBRARY_FOLDERS)
 
 
 class Transparent:
@@ -87,7 +74,7 @@ class Tracer(GuardedMachine, Host):
     ) -> None:
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
         self.variation = Variation(self, history, pins)
-        super().__init__(depth_limit, Provenance(self.variation.number))
+        super().__init__(depth_limit, Provenance(self.variation.number, self.location))
         self.reads_symbolically, self._pins = history.is_enabled, pins
         self.recorder = Recorder(self, outcomes, log=log)
         self.natives = Natives(self)
@@ -116,16 +103,8 @@ class Tracer(GuardedMachine, Host):
 
     # ----- For the recorder
 
-    def _frames(self) -> Iterable[Frame]:
-        frame = self.frame
-        while frame is not None:
-            yield frame
-            frame = frame.caller
-
     def location(self) -> Location | None:
-        """The innermost line of the user's, or else of a library."""
-        frame = next((f for f in self._frames() if _is_users(f.code.co_filename)), self.frame)
-        return None if frame is None else Location(frame.code.co_filename, frame.instruction.line)
+        return places.locate(self.frame, self.provenance)
 
     def stopped_in(self, frame: Frame) -> None:
         self.stopped_at = self.stopped_at or self.location()
@@ -181,7 +160,7 @@ class Tracer(GuardedMachine, Host):
 
     def operator_may_raise(self) -> None:
         self.catches_operator_errors = self.catches_operator_errors or any(
-            map(handlers.may_handle, self._frames())
+            map(handlers.may_handle, places.frames_from(self.frame))
         )
 
     def operator_returned(self, op: Any, result: Any, caller: types.FrameType) -> None:
@@ -235,7 +214,7 @@ class Tracer(GuardedMachine, Host):
                 self.variation.name_after(value, name)
 
     def assigned(self, name: str, value: Any) -> None:
-        if type(value) is StandIn and self.frame is not None and _is_users(self.frame.code.co_filename):
+        if type(value) is StandIn and self.frame is not None and places.is_users(self.frame.code.co_filename):
             value.sferic_proxy.hint = value.sferic_proxy.hint or (name if name != "_" else None)
 
     # ----- Calls

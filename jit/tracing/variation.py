@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.ir.control import SIZE, STRIDE, bind_reader
 from sferic.ir.distributed.gradients import SeenGradients
 from sferic.ir.distributed_private import is_dtensor
 from sferic.ir.jagged_private import RAGGED_DIM, VALUES, carries_a_length, is_jagged, members
 from sferic.ir.layout import Layout, stride_order
 from sferic.ir.proxies import NumberProxy, Proxy
-from sferic.ir.recording.numbers import SIZE, STRIDE, bind_reader
 from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Size, Symbolic, is_static
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbolic.traced import traced
@@ -147,7 +147,7 @@ class Variation:
             return layout._replace(
                 shape=(self._new_size(key, SIZE, tensor, source, 0, len(tensor), least=0), 0)
             )
-        is_argument = self._history.dynamic is True and source.root in _ARGUMENTS
+        is_argument = self._history.dynamic is True and source.parameter in _ARGUMENTS
         before = [self._history.values.get((*name, SIZE.name, dim)) for dim in range(len(layout.shape))]
         shape = list(layout.shape)
         for dim, size in enumerate(layout.shape):
@@ -222,4 +222,5 @@ class Variation:
         template, variables = condition.spelling
         place = str(condition.location or "").replace("{", "{{").replace("}", "}}")
         label = f"{template}, as {place} assumed" if place else None
-        return Source(template, *map(self._sources.__getitem__, variables), label=label)
+        operands = map(self._sources.__getitem__, variables)
+        return Source(template, *operands, label=label, location=condition.location)

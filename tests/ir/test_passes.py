@@ -7,7 +7,7 @@ import torch
 from helpers import check, ran_by
 
 import sferic
-from sferic.ir.trace import DELETE
+from sferic.ir.symbols import DELETE
 
 
 def compiled(fn, count=1, executor="torch"):

@@ -5,7 +5,7 @@ import torch
 
 import sferic
 from sferic.ir import InvalidTraceError, TensorProxy, prims, verify
-from sferic.ir.trace import DELETE
+from sferic.ir.symbols import DELETE
 
 
 def with_output(bound, **changes):

@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from helpers import assert_same, check
+from int8_weight import quantize
 from scenarios import vector
 from torch import nn
 
@@ -140,3 +141,61 @@ def test_explain_and_stats():
     text = str(sferic.explain(jitted))
     for expected in ("first call", "args[0].shape == (4,)", "time.sleep", "The c executor", "cumsum"):
         assert expected in text
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm = nn.Linear(4, 6), nn.LayerNorm(6)
+
+    def forward(self, x):
+        return self.norm(self.up(x)).flatten(0, 1)[:, :4].sin().unflatten(0, x.shape[:2])
+
+
+@pytest.mark.parametrize("stage", [0, -1])
+def test_a_comment_marks_each_change_of_module(stage):
+    jitted = sferic.jit(nn.Sequential(Block(), Block()), strict=True)
+    jitted(torch.randn(2, 3, 4))
+    comments = re.findall(r"# ([\w.]+), (\w+\.py:\d+)$", str(sferic.last_traces(jitted)[stage]), re.MULTILINE)
+    assert {place for _, place in comments} == {
+        f"test_printing.py:{Block.forward.__code__.co_firstlineno + 1}"
+    }
+    paths = [path for path, _ in comments]
+    assert (
+        paths == ["0.up", "0.norm", "0", "1.up", "1.norm", "1"] if stage == 0 else {"0.up", "1.up"} < {*paths}
+    )
+
+
+def test_a_subclass_shows_its_class():
+    jitted = sferic.jit(lambda weight: weight.t(), strict=True)
+    jitted(quantize(torch.randn(4, 8)))
+    assert 'weight: "Int8Weight cpu f32[4, 8]"' in str(sferic.last_traces(jitted)[0])
+
+
+def test_a_long_prologue_prints_as_a_summary():
+    jitted = sferic.jit(nn.Sequential(*(Block() for _ in range(12))), ["torch"], strict=True)
+    jitted(torch.randn(2, 3, 4))
+    prologue = sferic.last_prologue_traces(jitted)[0]
+    summary, whole = str(prologue), prologue.format()
+    assert summary.count("\n") < 30 < 500 < whole.count("\n") and "on fn.*.up: weight, bias" in summary
+    assert sum(map(int, re.findall(r"# +(\d+) on ", summary))) == whole.count("if not (")
+
+
+def test_explain_covers_each_trace_and_names_what_forced_it():
+    def f(x, sort):
+        return nn.Unflatten(0, (2, -1))(x.sort().values if sort else x + 1).sum(0).expand(3, 3)
+
+    jitted = sferic.jit(lambda x, sort: f(x, sort) if len(x) == 6 else x.cos(), strict=True, dynamic=False)
+    for size, sort in [(6, False), (6, True), (7, True)]:
+        jitted(torch.randn(size), sort)
+    _, first, second, third = sferic.explain(jitted).split("\nTrace ")
+    assert "x sort" in second and "x sort" not in first and "which ran last" in third and "c_cos" in third
+
+
+def test_explain_names_the_operator_and_the_line_inside_a_library():
+    net = nn.Sequential(nn.Tanh(), nn.Unflatten(1, (2, -1)))
+    jitted = sferic.jit(lambda x: net(x), strict=True, dynamic=True)
+    for length in (8, 2):
+        jitted(torch.randn(3, length))
+    place = r"`unflatten` at \S+test_printing.py:\d+, in net.1, inside torch/nn/modules/flatten.py:\d+"
+    assert re.search(f"Trace 2, which ran last, forced by {place}", sferic.explain(jitted))
