@@ -21,8 +21,7 @@ from sferic.ir.passes.scopes import close_calls, made_inside
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.subclasses import bind_ctor
-from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
-from sferic.ir.symbols import RETURN
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Level, Symbol
 from sferic.ir.trace import Trace
 
 # In the joint trace, this ends the forward pass and each segment, and takes what they give.

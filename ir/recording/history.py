@@ -21,7 +21,6 @@ from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.history_private import next_sequence_number
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import StandIn, stand_in_for
-from sferic.ir.location import Location
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
 from sferic.ir.tree import leaves, map_leaves
 

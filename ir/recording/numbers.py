@@ -19,7 +19,7 @@ from sferic.ir.symbolic.conditions import working_on
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.scalars import limits_of
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced, traced
-from sferic.ir.symbols import BoundSymbol, Effect, Symbol
+from sferic.ir.symbols import Effect
 from sferic.ir.tree import map_leaves
 
 if TYPE_CHECKING:

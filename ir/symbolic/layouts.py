@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from sferic.ir import metadata, operators, torch_private
-from sferic.ir.errors import Crash
 from sferic.ir.layout import Layout, dense_strides, stride_order
 from sferic.ir.metadata import Observation, Result
 from sferic.ir.proxies import Storage, TensorProxy
@@ -112,7 +111,7 @@ def _lifted(
         return None
     except Exception as error:
         observe(current_value)  # rules leave it to torch to refuse bad arguments, such as a missing dimension
-        raise Crash(error) from error
+        raise AssertionError(f"the shape rule of {op} raised {error!r}") from error
     valuation = hint if prefers_example else current_value
     try:
         observation = observe(valuation)

@@ -25,7 +25,7 @@ def errors_of_inference(monkeypatch, fn):
         try:
             return infer(*args)
         except Exception as error:
-            seen.append(type(error))
+            seen.append(type(error.__cause__))
             return None
 
     monkeypatch.setattr(layouts, "_lifted", watching)
@@ -66,3 +66,11 @@ def test_a_valid_call_that_no_rule_covers_fixes_its_sizes(name, monkeypatch):
 def test_a_missing_dimension_raises_eagers_error():
     with pytest.raises(IndexError, match="Dimension out of range"):
         sferic.jit(lambda x: x.select(3, 0), dynamic=True)(torch.randn(5, 5))
+
+
+def test_an_error_in_a_rule_reaches_the_user_as_a_bug(monkeypatch, internal_errors):
+    monkeypatch.setitem(shapes.RULES, "topk", raising(IndexError))
+    jitted, x = sferic.jit(lambda x: x.topk(2)[0], dynamic=True, strict=True), torch.randn(5, 5)
+    with pytest.warns(sferic.InternalErrorWarning, match="the shape rule of aten.topk"):
+        assert_same(jitted(x), x.topk(2)[0])
+    internal_errors.clear()
