@@ -113,7 +113,8 @@ class Numbers:
         """Something has raised that was given these. If one can vary, that may be the reason."""
         keys = {self.keys.get(v) for number in numbers for v in number.solver.variables_behind(number)}
         if keys := {key for key in keys if key is not None and not self._recorder.host.is_pinned(key)}:
-            reason = f"{culprit} at {self._recorder.host.location()} cannot take symbolic numbers"
+            place = self._recorder.host.location()
+            reason = f"{culprit} at {place and place.in_full()} cannot take symbolic numbers"
             self._recorder.failure = self._recorder.failure or NeedsConcrete(keys, reason)
             raise self._recorder.failure
 

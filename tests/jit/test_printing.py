@@ -193,9 +193,9 @@ def test_explain_covers_each_trace_and_names_what_forced_it():
 
 
 def test_explain_names_the_operator_and_the_line_inside_a_library():
-    net = nn.Sequential(nn.Tanh(), nn.Unflatten(1, (2, -1)))
+    net = nn.Sequential(nn.Tanh(), nn.Softmax(-1))  # a long row gets another kernel
     jitted = sferic.jit(lambda x: net(x), strict=True, dynamic=True)
-    for length in (8, 2):
+    for length in (8, 70_000):
         jitted(torch.randn(3, length))
-    place = r"`unflatten` at \S+test_printing.py:\d+, in net.1, inside torch/nn/modules/flatten.py:\d+"
+    place = r"`_softmax` at \S+test_printing.py:\d+, in net.1, inside torch/nn/modules/activation.py:\d+"
     assert re.search(f"Trace 2, which ran last, forced by {place}", sferic.explain(jitted))
