@@ -27,6 +27,7 @@ _UNPACKING = {
     "in float64": lambda t: t.double() if t.is_floating_point() else t,
 }
 _ABUSES = ("in float64", "emptied")  # backward may refuse these
+_BACKWARD_ERRORS = (RuntimeError, IndexError)
 
 # What the manual says that Sferic does in place of running a trace, by a part of its message.
 _HANDLED_ERROR = "and the function handled that"
@@ -137,16 +138,21 @@ def _threads(count):
 
 
 def _compare_call(program, compiled, settings, number):
+    # Torch's own attention gets wrong gradients from transposed saved tensors, so eager keeps its own.
+    for_eager = (
+        dataclasses.replace(settings, saved=Settings.saved) if settings.saved == "transposed" else settings
+    )
+
     def disturbed(trial, with_gradients):
         mode = Disturbed(trial)
-        run = _Run(program, settings, number, mode)
+        run = _Run(program, for_eager, number, mode)
         with mode:
             run.forward(program)
             return run.backward() if with_gradients else run.tensors
 
     ours = _Run(program, settings, number)
     try:
-        eagers = _Run(program, settings, number).forward(program)
+        eagers = _Run(program, for_eager, number).forward(program)
     except Exception as error:  # at these sizes, or with these values
         with _threads(settings.threads):
             expect_error(ours.forward, [compiled], error)
@@ -159,14 +165,14 @@ def _compare_call(program, compiled, settings, number):
         return covered
     try:
         expected = eagers.backward()
-    except RuntimeError:  # something that it saved was overwritten or spoiled, which need not hold for ours
-        with contextlib.suppress(RuntimeError), _threads(settings.threads):
+    except _BACKWARD_ERRORS:  # something that it saved was spoiled, which need not hold for ours
+        with contextlib.suppress(*_BACKWARD_ERRORS), _threads(settings.threads):
             ours.backward()
         return covered | {"a backward pass that eager refuses"}
     try:
         with _threads(settings.threads):
             got = ours.backward()
-    except RuntimeError:
+    except _BACKWARD_ERRORS:
         if settings.saved not in _ABUSES:
             raise
         return covered | {"a backward pass that refuses spoiled tensors, where eager's does not"}
