@@ -9,9 +9,9 @@ from typing import Any
 
 from sferic.executors.gradients import bind_gradient
 from sferic.executors.results import blame, describe_work, with_checked_results
+from sferic.ir.aten.operators import canonical_function, function_name
 from sferic.ir.errors import Abort, Refusal
 from sferic.ir.names import Names
-from sferic.ir.operators import canonical_function, function_name
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import stand_in_for

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from sferic.ir import memory_private, torch_private
 from sferic.ir.errors import has_plain_message
 from sferic.ir.layout import Layout
+from sferic.ir.private import memory_private, torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape
 from sferic.ir.symbols import BoundSymbol

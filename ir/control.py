@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from sferic.ir import exits
 from sferic.ir.proxies import NumberProxy, Proxy
+from sferic.ir.runtime import exits
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 
 GUARD = Symbol("guard", exits.guard, Level.PRIM, "prims.guard")

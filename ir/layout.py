@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.ir import torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.sizes import (
     Shape,
     Size,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from sferic.ir import torch_private
+from sferic.ir.private import torch_private
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 

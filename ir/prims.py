@@ -19,10 +19,10 @@ from typing import Any
 
 import torch
 
-from sferic.ir.exits import branch, geometry, guard, runtime_assert
 from sferic.ir.layout import Layout
 from sferic.ir.printer import MODULES
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime.exits import branch, geometry, guard, runtime_assert
 from sferic.ir.sizes import Shape, Size, is_one
 from sferic.ir.subclasses import tensor_subclass_ctor
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol

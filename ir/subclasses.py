@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from sferic.ir import distributed_private, jagged_private, torch_private
 from sferic.ir.errors import BrokenSubclassError
 from sferic.ir.layout import Layout
 from sferic.ir.printer import Printer, is_plain_name
+from sferic.ir.private import distributed_private, jagged_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
 from sferic.ir.tree import slots

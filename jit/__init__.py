@@ -1,11 +1,7 @@
 """Sferic: a tracing JIT for PyTorch. Eager's behaviour, as one trace you can read."""
 
 from sferic.api import interpret, jit
-from sferic.executors import FusionExecutor, OperatorExecutor, default_executors, register_executor
-from sferic.exporting.api import export
-from sferic.exporting.folder import ExportError
-from sferic.exporting.loading import load
-from sferic.inspection import (
+from sferic.diagnostics.inspection import (
     explain,
     last_backward_traces,
     last_epilogue_traces,
@@ -13,15 +9,19 @@ from sferic.inspection import (
     last_traces,
     stats,
 )
+from sferic.diagnostics.verification import VerificationError
+from sferic.executors import FusionExecutor, OperatorExecutor, default_executors, register_executor
+from sferic.exporting.api import export
+from sferic.exporting.folder import ExportError
+from sferic.exporting.loading import load
 from sferic.ir import BoundSymbol, Symbol, Trace
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.errors import BrokenSubclassError, InternalErrorWarning, UnsupportedError
 from sferic.ir.passes.memory import peak_memory
 from sferic.ir.recording.detached import detached_trace
-from sferic.tracing.user_lookasides import register_lookaside
+from sferic.tracing.lookasides.user import register_lookaside
 from sferic.tracing.variation import mark_dynamic
 from sferic.unwrapping import unwrap_subclasses
-from sferic.verification import VerificationError
 
 __all__ = [
     "ActivationQuantization",

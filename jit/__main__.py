@@ -10,10 +10,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from sferic.doctor import diagnose
-from sferic.report.page import format_page
-from sferic.report.recording import Recording
-from sferic.report.text import format_report
+from sferic.diagnostics.doctor import diagnose
+from sferic.diagnostics.report.page import format_page
+from sferic.diagnostics.report.recording import Recording
+from sferic.diagnostics.report.text import format_report
 
 
 def main() -> Any:

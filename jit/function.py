@@ -16,22 +16,23 @@ from typing import Any
 
 import torch
 
-from sferic import internal_errors, observing, progress
-from sferic.branches import Path
-from sferic.entry import Entry, Guarded, Miss, RunEagerly
+from sferic.diagnostics import internal_errors, progress
 from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
-from sferic.interpreter.lookasides import tracing_lookaside
-from sferic.ir import effects
-from sferic.ir.distributed.agreement import Agreement
+from sferic.interpreter.lookasides.table import tracing_lookaside
+from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import InternalErrorWarning, UnsupportedError
-from sferic.ir.exits import ConditionExit, GuardExit
 from sferic.ir.location import Location
+from sferic.ir.runtime import operator_log
+from sferic.ir.runtime.exits import ConditionExit, GuardExit
 from sferic.options import Options
 from sferic.pipeline import compile_traces
+from sferic.runtime import observing
+from sferic.runtime.branches import Path
+from sferic.runtime.entry import Entry, Guarded, Miss, RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.interrupts import pass_on_if_from_signal
-from sferic.tracing.locks import holding
+from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
 from sferic.tracing.variation import History, Pins
@@ -123,7 +124,7 @@ class JittedFunction(Transparent):
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Guards check `fn` like any argument, so a module and its `forward` can share a cache."""
         path: Path | None = None
-        log: effects.Log = {}
+        log: operator_log.Log = {}
         is_hit = True
         while True:
             entry, loaded = self._find(fn, args, kwargs, path)
@@ -161,7 +162,7 @@ class JittedFunction(Transparent):
                 break
             self.stats.hits += is_hit
             return result
-        eagerly = functools.partial(effects.run_eagerly, log, fn, *args, **kwargs)
+        eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
         return self._run_after_operator_error(reason, eagerly)
 
     def _find(self, fn: Any, args: Any, kwargs: Any, path: Path | None) -> tuple[Entry | None, Any]:
@@ -177,11 +178,11 @@ class JittedFunction(Transparent):
         return None, None
 
     def _compile(
-        self, fn: Any, args: Any, kwargs: Any, path: Path, log: effects.Log
+        self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
     ) -> tuple[Entry | None, Any]:
         """A new entry and what its prologue loads, or no entry and a function that makes the call eagerly."""
-        eagerly = functools.partial(effects.run_eagerly, log, fn, *args, **kwargs)
-        if effects.is_in_eager_attempt():
+        eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
+        if operator_log.is_in_eager_attempt():
             return None, eagerly
         if any(entry.failed_guard(fn, args, kwargs) is None for entry in self._eager_entries):
             return None, eagerly
@@ -219,7 +220,7 @@ class JittedFunction(Transparent):
             return (None, eagerly) if loaded is None else (entry, loaded)  # another thread may change it
 
     def _trace_and_compile(
-        self, fn: Any, args: Any, kwargs: Any, path: Path, log: effects.Log
+        self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
     ) -> tuple[Entry | Untraceable | Raised | _Crashed, Pins]:
         pins, replaced = Pins(), self.options.replaced_functions()
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
@@ -358,6 +359,6 @@ def _collecting_rarely() -> Iterator[None]:
 def _callers_level() -> int:
     """The `stacklevel` at which a warning points at the line that called the jitted function."""
     level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("sferic."):
         level, frame = level + 1, frame.f_back
     return level

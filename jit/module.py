@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sferic.function import JittedFunction, loaded_options, saved_options
-from sferic.ir import distributed_private
+from sferic.ir.private import distributed_private
 from sferic.options import Options
 from sferic.tracing.tracer import Transparent
 

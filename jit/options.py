@@ -8,8 +8,8 @@ from typing import Any
 
 from sferic.executors.api import Executor, FusionExecutor, OperatorExecutor
 from sferic.executors.registry import resolve_executors
-from sferic.ir import distributed_private
 from sferic.ir.autograd.quantization import ActivationQuantization
+from sferic.ir.private import distributed_private
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
 

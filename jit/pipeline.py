@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from sferic.diagnostics.verification import compare_with_torch
 from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor
 from sferic.executors.claiming import claim
-from sferic.ir import jagged_private, prims
+from sferic.ir import prims
+from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.partition import Partition, Policy, partition
 from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
 from sferic.ir.autograd.segments import Backward, Link
-from sferic.ir.distributed.agreement import Agreement
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
@@ -28,16 +29,16 @@ from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
+from sferic.ir.private import jagged_private
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
+from sferic.ir.runtime.evaluation import variables_in
 from sferic.ir.stopwatch import stage
-from sferic.ir.symbolic.runtime import variables_in
 from sferic.ir.symbols import RETURN, BoundSymbol, variables_of
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.options import Options, Transform
+from sferic.runtime.training import TrainingPlan
 from sferic.tracing.session import Traced, can_run_under_autograd
-from sferic.training import TrainingPlan
-from sferic.verification import compare_with_torch
 
 
 @dataclasses.dataclass

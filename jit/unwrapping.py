@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from sferic.ir import subclasses, torch_private
+from sferic.ir import subclasses
 from sferic.ir.errors import BrokenSubclassError
+from sferic.ir.private import torch_private
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 

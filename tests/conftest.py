@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-import sferic.internal_errors
+import sferic.diagnostics.internal_errors
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -25,9 +25,9 @@ def seeded():
 @pytest.fixture(autouse=True)
 def internal_errors(monkeypatch):
     """A bug that Sferic works around fails the test, whatever its filters, unless the test clears this."""
-    met, note = [], sferic.internal_errors.note
+    met, note = [], sferic.diagnostics.internal_errors.note
     monkeypatch.setattr(
-        sferic.internal_errors, "note", lambda known, bug: met.append(bug) or note(known, bug)
+        sferic.diagnostics.internal_errors, "note", lambda known, bug: met.append(bug) or note(known, bug)
     )
     yield met
     assert not met

@@ -13,8 +13,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sferic.graphs import capture, safety
-from sferic.ir import cuda_private
+from sferic.ir.private import cuda_private
+from sferic.runtime.graphs import capture, safety
 
 aten = torch.ops.aten
 WAITS_FOR_THE_DEVICE = {aten._local_scalar_dense.default, aten.nonzero.default, aten.histc.default}

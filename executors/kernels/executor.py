@@ -16,9 +16,9 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.refusals import refusal
 from sferic.executors.kernels.scheduler import Limits, schedule
 from sferic.executors.results import KernelIndexError
+from sferic.executors.toolkit import open_dequantized_products
 from sferic.ir import prims
 from sferic.ir.decompositions import decompose
-from sferic.ir.decompositions.products import open_dequantized_products
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import Symbolic, can_rely_on, is_static, is_zero
 from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite

@@ -16,12 +16,12 @@ from sferic.executors.kernels.executor import KernelExecutor, make_launcher, pri
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.kernels.text import Source
+from sferic.executors.toolkit import open_dequantized_products
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import FROM_BYTES, TYPES
 from sferic.executors.triton.function import MOST_NARROW_EXTENT, Function
 from sferic.ir import prims
-from sferic.ir.decompositions.products import open_dequantized_products
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import can_rely_on, hint, is_static
 from sferic.ir.symbols import BoundSymbol

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from sferic.ir import torch_private
 from sferic.ir.errors import Abort
-from sferic.ir.recording.history import Formula, History
+from sferic.ir.private import torch_private
+from sferic.ir.recording.node_sources import Formula, History
 
 Node = Any
 

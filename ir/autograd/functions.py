@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from sferic.ir import distributed_private, torch_private
 from sferic.ir.autograd.engine import CustomBackward
 from sferic.ir.errors import Abort, UntraceableBackward
+from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.symbolic.nodes import SYMBOLIC_TYPES
 from sferic.ir.symbols import Symbol

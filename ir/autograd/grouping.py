@@ -17,10 +17,10 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
-from sferic.ir import torch_private
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge, Node
 from sferic.ir.autograd.reentrant import ends_checkpoint
+from sferic.ir.private import torch_private
 
 # Torch's formulas for these put zeros in place of absent gradients themselves.
 _FILLING = ("Split", "UnsafeSplit", "Unbind", "MkldnnRnn", "CudnnRnn", "MiopenRnn", "ThnnFusedLstm")

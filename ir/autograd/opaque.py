@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from sferic.ir import torch_private
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge, Node
 from sferic.ir.autograd.functions import OWN_ATTRIBUTES, is_constant
 from sferic.ir.layout import Layout
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import stand_in_for

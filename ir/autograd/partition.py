@@ -8,10 +8,10 @@ from typing import Any
 
 from sferic.ir import prims
 from sferic.ir.autograd import min_cut, random_ops, repetition
+from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
 from sferic.ir.autograd.segments import Backward, Link, Segment
-from sferic.ir.distributed.agreement import Agreement
 from sferic.ir.mode import Mode
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.functionalize import functionalize

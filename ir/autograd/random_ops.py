@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from sferic.ir import operators, randomness
+from sferic.ir.aten import operators
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime import randomness
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol, composite
 from sferic.ir.tree import leaves
 

@@ -16,16 +16,17 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from sferic.ir import distributed_private, jagged_private, subclasses, torch_private
+from sferic.ir import subclasses
 from sferic.ir.autograd import engine, grouping, opaque
 from sferic.ir.autograd.engine import Edge, Node
 from sferic.ir.autograd.grouping import Group
 from sferic.ir.autograd.reentrant import ends_checkpoint
 from sferic.ir.errors import Abort
-from sferic.ir.jagged_private import VALUES, is_jagged
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 from sferic.ir.passes.flatten_subclasses import flattened
+from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private.jagged_private import VALUES, is_jagged
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.tensors import is_wrapper, lift

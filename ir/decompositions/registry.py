@@ -12,12 +12,12 @@ from sferic.ir import prims
 from sferic.ir.decompositions.value import NoDecomposition, Value, apply, require
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import Substitution
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, are_same, is_zero, simplified, surely
 from sferic.ir.symbolic.conditions import Undecided, assuming_for
 from sferic.ir.symbolic.scalars import are_in_range
 from sferic.ir.symbols import BoundSymbol, Effect, Level, numbers_in
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from sferic.ir.operators import operator_name
+from sferic.ir.aten.operators import operator_name
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
-from sferic.ir.torch_private import OpOverload
 
 _FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from sferic.ir import distributed_private
-from sferic.ir.distributed_private import LOCAL, SPEC
 from sferic.ir.layout import Layout
+from sferic.ir.private import distributed_private
+from sferic.ir.private.distributed_private import LOCAL, SPEC
 from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
-from sferic.ir import exits
 from sferic.ir.control import ASSERTION, BRANCH, DEFINITION, reads_a_size
 from sferic.ir.proxies import NumberProxy
+from sferic.ir.runtime import exits
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import BoundSymbol, Effect, variables_of
 from sferic.ir.trace import Trace

@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
-from sferic.ir import metadata, operators, prims, torch_private
+from sferic.ir import prims
+from sferic.ir.aten import layouts, operators, probing
+from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.passes.rewriting import moved_to, swap_proxies
+from sferic.ir.private import torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.sizes import is_zero, surely
-from sferic.ir.symbolic import layouts
 from sferic.ir.symbols import BoundSymbol, Effect, Level, composite
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.trace import Trace
-from sferic.ir.traits import Trait, traits
 from sferic.ir.tree import map_leaves
 
 aten = torch.ops.aten
@@ -152,7 +153,7 @@ def _apply(op: OpOverload, args: Any, kwargs: Any, like: BoundSymbol, rewritten:
         output = TensorProxy(args[0].layout)
     else:
         with torch_private.below_autograd(torch_private.dispatch_keys()):
-            output = layouts.infer(op, args, kwargs).proxies(metadata.tensor_operands(args, kwargs))
+            output = layouts.infer(op, args, kwargs).proxies(probing.tensor_operands(args, kwargs))
     rewritten.append(
         operators.bind_operator(op, args, kwargs, output, mode=like.mode, location=like.location)
     )

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-from sferic.ir import distributed_private, operators, torch_private
+from sferic.ir.aten import operators
 from sferic.ir.distributed import collectives
 from sferic.ir.layout import Layout
+from sferic.ir.private import distributed_private, torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir import distributed_private
-from sferic.ir.distributed_private import SPEC
+from sferic.ir.private import distributed_private
+from sferic.ir.private.distributed_private import SPEC
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import fixed
 from sferic.ir.symbolic.traced import concrete
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:

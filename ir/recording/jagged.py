@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 
-from sferic.ir import jagged_private, torch_private
-from sferic.ir.jagged_private import OFFSETS, RAGGED_DIM, VALUES, is_dummy, is_jagged
 from sferic.ir.layout import Layout
+from sferic.ir.private import jagged_private, torch_private
+from sferic.ir.private.jagged_private import OFFSETS, RAGGED_DIM, VALUES, is_dummy, is_jagged
 from sferic.ir.symbolic.nodes import layout_of
 from sferic.ir.tree import leaves, map_leaves
 

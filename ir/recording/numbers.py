@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir import operators
+from sferic.ir.aten import operators
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy

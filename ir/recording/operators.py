@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir import effects, metadata, operators, torch_private
+from sferic.ir.aten import layouts, operators, probing, selections
 from sferic.ir.control import GEOMETRY, SIZE, bind_reader
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort, DeferredError
 from sferic.ir.layout import Layout
+from sferic.ir.private import torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.recording import reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
 from sferic.ir.recording.jagged import MISSING_META_KERNELS
 from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
+from sferic.ir.runtime import operator_log
 from sferic.ir.sizes import SIZE_LIMITS, current_value
-from sferic.ir.symbolic import layouts, selections
 from sferic.ir.symbols import Effect
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class OperatorRecorder:
 
     def _observe_selection(
         self, op: OpOverload, args: Any, kwargs: Any, counts: dict[NumberProxy, int]
-    ) -> tuple[metadata.Observation, bool]:
+    ) -> tuple[probing.Observation, bool]:
         """Also whether the shapes are only those of this call, and so need a guard."""
         if not self._recorder.has_values:
             self._recorder.abort(f"the shape that {op} returns depends on values, which are not known here")
@@ -112,21 +113,21 @@ class OperatorRecorder:
         symbolic = selections.with_selection(op, args, kwargs, seen, count) if is_allowed else None
         return symbolic or seen, symbolic is None
 
-    def _observe(self, op: OpOverload, args: Any, kwargs: Any) -> metadata.Observation:
+    def _observe(self, op: OpOverload, args: Any, kwargs: Any) -> probing.Observation:
         with self._recorder.unrecorded() if layouts.numbers_in((args, kwargs)) else contextlib.nullcontext():
             return layouts.infer(op, args, kwargs, functools.partial(self._observe_concrete, op))
 
     def _observe_concrete(
         self, op: OpOverload, args: Any, kwargs: Any, originals: dict[TensorProxy, TensorProxy]
-    ) -> metadata.Observation:
-        operands = metadata.tensor_operands(args, kwargs)
-        if metadata.zeros_are_safe(op, operands) or not self._recorder.has_values:
+    ) -> probing.Observation:
+        operands = probing.tensor_operands(args, kwargs)
+        if probing.zeros_are_safe(op, operands) or not self._recorder.has_values:
             with self._recorder.unrecorded():
                 try:
-                    return metadata.infer(op, args, kwargs)
+                    return probing.infer(op, args, kwargs)
                 except Exception:
                     if not self._recorder.has_values:
-                        return metadata.infer_on_meta(MISSING_META_KERNELS.get(op, op), args, kwargs)
+                        return probing.infer_on_meta(MISSING_META_KERNELS.get(op, op), args, kwargs)
                     if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
                         self._recorder.abort(
                             f"{op} has no fake implementation; see torch.library.register_fake"
@@ -135,15 +136,15 @@ class OperatorRecorder:
 
     def _observe_values(
         self, op: OpOverload, args: Any, kwargs: Any, originals: dict[TensorProxy, TensorProxy]
-    ) -> metadata.Observation:
+    ) -> probing.Observation:
         """Only the real values can tell, and an error that they cause is the program's own."""
-        operands = metadata.tensor_operands(args, kwargs)
+        operands = probing.tensor_operands(args, kwargs)
         values = {proxy: self._recorder.real_value(originals.get(proxy, proxy)) for proxy in operands}
-        is_logged = effects.is_logged(op)
+        is_logged = operator_log.is_logged(op)
         perform = functools.partial(self._recorder.replay.run_ahead, op) if is_logged else op
         try:
             with self._recorder.unrecorded():
-                observation = metadata.infer_from_values(op, args, kwargs, values, perform)
+                observation = probing.infer_from_values(op, args, kwargs, values, perform)
         except Exception as error:
             # A trace that went on into the program's handler would take it on all values.
             if is_logged or operators.may_raise(op, args):
@@ -164,7 +165,7 @@ class OperatorRecorder:
         return tensor
 
     def _emit(self, op: OpOverload, args: Any, kwargs: Any) -> TensorProxy:
-        output = self._observe(op, args, kwargs).proxies(metadata.tensor_operands(args, kwargs))
+        output = self._observe(op, args, kwargs).proxies(probing.tensor_operands(args, kwargs))
         self._recorder.emit(operators.bind_operator(op, args, kwargs, output))
         return output
 

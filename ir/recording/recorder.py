@@ -19,23 +19,25 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sferic.ir import distributed_private, effects, jagged_private, operators, torch_private
+from sferic.ir.aten import operators
 from sferic.ir.control import GUARD
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.mode import Mode
+from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.recording import older_torch, rules, skipped_checks
+from sferic.ir.recording import function_kinds, older_torch, skipped_checks
 from sferic.ir.recording.dtensors import DTensors
-from sferic.ir.recording.history import History
+from sferic.ir.recording.evaluation_so_far import Replay
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.jagged import JaggedTensors
+from sferic.ir.recording.node_sources import History
 from sferic.ir.recording.numbers import Numbers
 from sferic.ir.recording.operators import OperatorRecorder
-from sferic.ir.recording.replay import Replay
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors, is_wrapper
+from sferic.ir.runtime import operator_log
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite, numbers_in
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves, map_leaves
 
 _MOST_OPERATIONS = 200_000
@@ -55,7 +57,7 @@ class Recorder:
         host: Host,
         outcomes: Sequence[Any] = (),
         has_values: bool = True,
-        log: effects.Log | None = None,
+        log: operator_log.Log | None = None,
     ) -> None:
         self.host = host
         self.bound_symbols: list[BoundSymbol] = []
@@ -174,12 +176,12 @@ class Recorder:
         is_tensor_method = bool(args) and isinstance(args[0], torch.Tensor)
         if name == "_backward_hooks" and args[1:] == (None,):
             return None  # autograd clears them on a tensor that a custom function has changed in place
-        if name in rules.REFUSED:
-            self.abort(f"`{name}` {rules.REFUSED[name]}")
-        if name in rules.PROPERTY_GUARDS and is_tensor_method:
-            self._depend_on(args[0], rules.PROPERTY_GUARDS[name])
+        if name in function_kinds.REFUSED:
+            self.abort(f"`{name}` {function_kinds.REFUSED[name]}")
+        if name in function_kinds.PROPERTY_GUARDS and is_tensor_method:
+            self._depend_on(args[0], function_kinds.PROPERTY_GUARDS[name])
         args, kwargs = self.tensors.stand_ins((args, kwargs))
-        if name in rules.VALUE_READS and type(args[0]) is StandIn:
+        if name in function_kinds.VALUE_READS and type(args[0]) is StandIn:
             return self._read_value(name, fn, args[0])
         if name == "__format__":
             if args[0].dim() or type(args[0]) is not StandIn:
@@ -187,7 +189,7 @@ class Recorder:
             return format(self._read_value("item", torch.Tensor.item, args[0]), args[1])
         if name == "requires_grad_" or getattr(fn, "__name__", None) == "__set__":
             return self._set_attribute(name, args, kwargs)
-        if name in rules.CONSTRUCTORS and any(
+        if name in function_kinds.CONSTRUCTORS and any(
             leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))
         ):
             self.abort(f"`{name}` reads a list of tensors number by number; `torch.stack` can be traced")
@@ -211,7 +213,7 @@ class Recorder:
         symbol = operators.call_symbol(fn)
         outer = self.call_mode, self.call_name
         try:
-            if symbol.name in rules.QUERIES and symbol.name != "type":
+            if symbol.name in function_kinds.QUERIES and symbol.name != "type":
                 return fn(*args, **kwargs)
             self.call_mode, self.call_name = self._mode(), symbol.name
             with self.collecting() as parts, self._keeping_out_variants_whole(args, kwargs):

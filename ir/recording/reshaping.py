@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from sferic.ir import operators, torch_private
+from sferic.ir.aten import operators
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
+from sferic.ir.private import torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import fixed
-from sferic.ir.torch_private import OpOverload
 
 aten = torch.ops.aten
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from sferic.ir import torch_private
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.rewriting import Substitution
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.detached import call_on_proxies, detached_trace
 from sferic.ir.recording.stand_in import StandIn

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir import torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbolic.nodes import to_torch
 

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir import distributed_private, jagged_private, subclasses, torch_private
+from sferic.ir import subclasses
 from sferic.ir.errors import BrokenSubclassError, Refusal
-from sferic.ir.jagged_private import is_jagged
 from sferic.ir.layout import Layout
+from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private.jagged_private import is_jagged
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.recording import jagged
 from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from sferic.ir import torch_private
+from sferic.ir.private import torch_private
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.sizes import FLOAT_LIMITS, INT64_LIMITS, NO_LIMITS, Limits, Symbolic, fits, fixed, is_float
-from sferic.ir.torch_private import OpOverload
 from sferic.ir.tree import leaves
 
 _NUMBER_TYPES = ("number", "Optional[number]", "float", "Optional[float]")

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from sferic.entry import Guarded
 from sferic.exporting.folder import ExportError
 from sferic.function import tracing_lock
 from sferic.interpreter.attributes import is_empty, set_field
@@ -22,6 +21,7 @@ from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.tree import leaves, map_leaves, rebuild_tuple
 from sferic.options import Options
 from sferic.pipeline import compile_traces
+from sferic.runtime.entry import Guarded
 from sferic.tracing import kinds
 from sferic.tracing.journal import refill, restore_contents
 from sferic.tracing.provenance import contents

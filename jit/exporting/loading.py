@@ -21,9 +21,10 @@ from sferic.exporting import arguments, folder, runtime
 from sferic.exporting.folder import ExportError
 from sferic.exporting.runtime import Mismatch
 from sferic.exporting.weights import dtype_named, load_weights
-from sferic.ir import randomness, torch_private
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
+from sferic.ir.private import torch_private
+from sferic.ir.runtime import randomness
 
 _MOST_REASONS = 3
 

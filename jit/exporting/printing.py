@@ -11,12 +11,13 @@ import torch
 
 from sferic.exporting.folder import ExportError
 from sferic.exporting.weights import Weights
-from sferic.ir import exits, prims
+from sferic.ir import prims
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.printer import Printer
+from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, SubclassTensorProxy
+from sferic.ir.runtime import exits
 from sferic.ir.symbols import DELETE, BoundSymbol, Level
-from sferic.ir.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.trace import Trace
 from sferic.tracing.sources import Source
 

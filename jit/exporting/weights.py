@@ -10,8 +10,8 @@ import torch
 
 from sferic.exporting.arguments import memory_order
 from sferic.exporting.folder import ExportError
-from sferic.ir import torch_private
 from sferic.ir.layout import Layout
+from sferic.ir.private import torch_private
 
 # Memory of any other dtype is stored as bytes.
 _STORABLE = {

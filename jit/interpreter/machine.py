@@ -18,7 +18,7 @@ from typing import Any
 
 from sferic.interpreter import attributes, generators, mirrors, opcodes
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.lookasides import lookaside
+from sferic.interpreter.lookasides.table import lookaside
 from sferic.interpreter.native import (
     BOUND_NATIVE_KINDS,
     class_dict,

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from sferic.api import jit
+from sferic.diagnostics.inspection import last_backward_traces, last_traces
+from sferic.diagnostics.verification.comparison import first_difference
 from sferic.executors.api import Executor, OperatorExecutor
 from sferic.executors.registry import resolve_executors
-from sferic.inspection import last_backward_traces, last_traces
+from sferic.ir.aten.operators import function_name
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
-from sferic.ir.operators import function_name
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
 from sferic.testing import samples
 from sferic.testing.samples import Sample
-from sferic.verification.comparison import first_difference
 
 
 def check_executor(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from sferic.api import jit
-from sferic.inspection import stats
+from sferic.diagnostics.inspection import stats
 from sferic.ir import subclasses
 
 

@@ -1,20 +1,26 @@
 """Interpret a call once, and make a prologue of guards, a computation and an epilogue of effects."""
 
 # Importing a module of lookasides registers them.
-from sferic.tracing import (  # noqa: F401
-    arrays,
+from sferic.tracing.lookasides.pytorch import (  # noqa: F401
+    autograd,
+    checkpoints,
+    distributed,
+    misc,
+    module_hooks,
+    optimizers,
+    resizing,
+    subclasses,
+    switches,
+)
+from sferic.tracing.lookasides.stdlib import (  # noqa: F401
     clocks,
     context_variables,
-    copy_lookasides,
-    distributed_lookasides,
-    library_lookasides,
+    copying,
+    generators,
+    library,
     locks,
-    module_hooks,
-    output_lookasides,
-    resizing_lookasides,
-    streams,
-    switches,
-    torch_lookasides,
-    warning_lookasides,
+    numpy_arrays,
+    output,
+    warnings,
     weak_references,
 )

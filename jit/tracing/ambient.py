@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
-from sferic.ir import modes_private, torch_private
 from sferic.ir.errors import Abort
 from sferic.ir.mode import AUTOCAST_DEVICES, Mode, current_autocast
+from sferic.ir.private import modes_private, torch_private
 from sferic.tracing.function_modes import callers_modes, is_default_device
 
 if TYPE_CHECKING:

@@ -25,9 +25,10 @@ from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Symbol
 from sferic.ir.trace import Trace
 from sferic.ir.tree import rebuild_tuple
-from sferic.tracing import kinds, weak_references
-from sferic.tracing.arrays import Arrays
+from sferic.tracing import kinds
 from sferic.tracing.journal import Call, refill
+from sferic.tracing.lookasides.stdlib import weak_references
+from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.provenance import Provenance, contents
 from sferic.tracing.sources import Source, template_symbol
 

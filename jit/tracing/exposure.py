@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.interpreter.iteration_lookasides import Callback
+from sferic.interpreter.lookasides.iteration import Callback
 from sferic.interpreter.native import class_dict, is_builtin_class, mro
 from sferic.ir.errors import Abort
 from sferic.ir.symbolic.traced import concrete, is_traced
 from sferic.tracing import kinds
-from sferic.tracing.arrays import Arrays
+from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.provenance import contents
 from sferic.tracing.tripwire import Tripwire
 

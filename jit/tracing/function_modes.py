@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 from sferic.interpreter import attributes, operations
 from sferic.interpreter.frame import MISSING
-from sferic.interpreter.lookasides import Lookaside
-from sferic.interpreter.lookasides import tracing_lookaside as lookaside
-from sferic.ir import modes_private, torch_private
+from sferic.interpreter.lookasides.table import Lookaside
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.private import modes_private, torch_private
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer

@@ -14,8 +14,8 @@ from sferic.interpreter.attributes import filled_slots, is_empty, set_field
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.machine import Machine
 from sferic.interpreter.native import class_dict, is_builtin_class
-from sferic.ir import torch_private
 from sferic.ir.errors import Abort
+from sferic.ir.private import torch_private
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import TracedFloat, TracedInt, concrete

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from sferic.interpreter.native import class_dict, mro
-from sferic.ir.distributed_private import PROCESS_GROUPS, is_description
-from sferic.ir.jagged_private import is_ragged_size
-from sferic.ir.torch_private import OpOverload, OpOverloadPacket
+from sferic.ir.private.distributed_private import PROCESS_GROUPS, is_description
+from sferic.ir.private.jagged_private import is_ragged_size
+from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 
 # Immutable, and guarded by equality.
 VALUES = frozenset(

@@ -20,12 +20,13 @@ import torch
 
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.operations import each
-from sferic.ir import distributed_private, torch_private
 from sferic.ir.errors import Abort
+from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.tree import leaves
-from sferic.tracing import arrays, kinds, streams
+from sferic.tracing import kinds
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.journal import refill
+from sferic.tracing.lookasides.stdlib import generators, numpy_arrays
 from sferic.tracing.provenance import Outside, contents
 
 if TYPE_CHECKING:
@@ -137,7 +138,7 @@ class Natives:
             return self._call_method(fn, fn.__name__, args, kwargs)  # most calls; these reach no Python
         if is_torch_operator(fn):
             if (fn is torch.Tensor.__getitem__ or fn is torch.Tensor.__setitem__) and len(args) > 1:
-                args = (args[0], arrays.as_indices(self._tracer, args[1]), *args[2:])
+                args = (args[0], numpy_arrays.as_indices(self._tracer, args[1]), *args[2:])
                 if any(map(kinds.is_array, leaves(args))):
                     raise Abort("a NumPy array is assigned to a tensor, or is in a list that indexes one")
             return self._tracer.call_torch(fn, args, kwargs)
@@ -147,10 +148,10 @@ class Natives:
 
     def _call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         owner, name = getattr(fn, "__objclass__", None), getattr(fn, "__name__", "")
-        if fn is next and len(args) == 1 and streams.is_outside_iterator(self._tracer, args[0]):
-            return streams.advance(self._tracer, args[0])
-        if args and streams.is_numpy_generator(args[0]) and getattr(type(args[0]), name, None) is fn:
-            return streams.sample_from_numpy(self._tracer, fn, args, kwargs)
+        if fn is next and len(args) == 1 and generators.is_outside_iterator(self._tracer, args[0]):
+            return generators.advance(self._tracer, args[0])
+        if args and generators.is_numpy_generator(args[0]) and getattr(type(args[0]), name, None) is fn:
+            return generators.sample_from_numpy(self._tracer, fn, args, kwargs)
         if (
             name == "__len__"
             and args
@@ -158,9 +159,9 @@ class Natives:
             and (shape := self._tracer.read_field(args[0], "shape"))
         ):
             return shape[0]  # needs no guard on the contents
-        if arrays.is_numpy_function(fn):
+        if numpy_arrays.is_numpy_function(fn):
             self.expose((args, kwargs))
-            return self._tracer.ambient.tracker(arrays.Arrays).call(fn, args, kwargs)
+            return self._tracer.ambient.tracker(numpy_arrays.Arrays).call(fn, args, kwargs)
         if issubclass(type(fn), weakref.ref):
             return fn(*args, **kwargs)  # one from outside has had its target guarded
         if owner is not None and args and type(fn) is not types.ClassMethodDescriptorType:

@@ -10,29 +10,30 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.interpreter.machine import room_to_recurse
-from sferic.ir import effects, torch_private
 from sferic.ir.autograd.engine import edge_of
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.autograd.segments import Backward, trace_backward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
-from sferic.ir.jagged_private import is_ragged_size
 from sferic.ir.location import Location
 from sferic.ir.names import Names
 from sferic.ir.passes.conditions import with_checks
 from sferic.ir.passes.flatten_subclasses import needs_flattening
 from sferic.ir.passes.scopes import close_calls
+from sferic.ir.private import torch_private
+from sferic.ir.private.jagged_private import is_ragged_size
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, with_inner
 from sferic.ir.recording.numbers import NeedsConcrete
+from sferic.ir.runtime import operator_log
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
-from sferic.tracing.arrays import Arrays
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.interrupts import Interrupted, pass_on_if_from_signal, signals_deferred
-from sferic.tracing.locks import Locks
+from sferic.tracing.lookasides.replaced_functions import Replaced
+from sferic.tracing.lookasides.stdlib.locks import Locks
+from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.prologue import PrologueBuilder
-from sferic.tracing.replaced_functions import Replaced
 from sferic.tracing.sources import Source
 from sferic.tracing.tracer import Tracer
 from sferic.tracing.variation import History, Pins
@@ -102,7 +103,7 @@ def trace_call(
     kwargs: dict[str, Any],
     outcomes: Sequence[Any],
     replaced: Replaced,
-    log: effects.Log | None = None,
+    log: operator_log.Log | None = None,
     history: History | None = None,
     pins: Pins | None = None,
     known_numbers: dict[str, Any] | None = None,

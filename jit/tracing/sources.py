@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from sferic.ir.distributed_private import is_description
 from sferic.ir.location import Location
 from sferic.ir.printer import Constant, Printer
+from sferic.ir.private.distributed_private import is_description
 from sferic.ir.symbols import BoundSymbol, Symbol
 
 _LONGEST_CONSTANT = 60

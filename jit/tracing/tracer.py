@@ -14,39 +14,32 @@ import torch
 
 from sferic.interpreter import attributes, handlers
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.lookasides import tracing_lookaside
+from sferic.interpreter.lookasides.table import tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
-from sferic.ir import distributed_private, effects, operators, torch_private
+from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
-from sferic.ir.jagged_private import is_jagged
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
+from sferic.ir.private import distributed_private, torch_private
+from sferic.ir.private.jagged_private import is_jagged
+from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.reshaping import take_layout
 from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.runtime import operator_log
 from sferic.ir.symbolic.traced import is_traced
-from sferic.ir.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.tree import leaves
-from sferic.tracing import (
-    distributed_lookasides,
-    jagged_lookasides,
-    kinds,
-    library_lookasides,
-    number_lookasides,
-    places,
-    registered_gradients,
-    replaced_functions,
-    streams,
-    triton_kernels,
-    user_lookasides,
-)
+from sferic.tracing import kinds, places
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.function_modes import SEEN_BY_MODES, FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
 from sferic.tracing.interrupts import Interrupted
+from sferic.tracing.lookasides import replaced_functions, user
+from sferic.tracing.lookasides.pytorch import distributed, jagged, registered_gradients, triton_kernels
+from sferic.tracing.lookasides.stdlib import generators, library, numbers
 from sferic.tracing.natives import Natives, is_torch_operator
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
@@ -68,7 +61,7 @@ class Tracer(GuardedMachine, Host):
         outcomes: Sequence[Any],
         replaced: replaced_functions.Replaced,
         opaque_backwards: set[type],
-        log: effects.Log | None,
+        log: operator_log.Log | None,
         history: History,
         pins: Pins,
     ) -> None:
@@ -98,7 +91,7 @@ class Tracer(GuardedMachine, Host):
         self.lookasides |= triton_kernels.lookasides() | replaced_functions.lookasides(replaced)
         for fn in SEEN_BY_MODES:
             self.lookasides[id(fn)] = self.function_modes.shown_to_modes(fn, self.lookasides[id(fn)])
-        for fn, replacement in user_lookasides.REPLACEMENTS.values():
+        for fn, replacement in user.REPLACEMENTS.values():
             self.lookasides[id(fn)] = functools.partial(_call_replacement, fn, replacement)
 
     # ----- For the recorder
@@ -221,7 +214,7 @@ class Tracer(GuardedMachine, Host):
 
     def is_hidden_from_c(self, iterable: Any) -> bool:
         is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None
-        return is_outside_array or streams.is_outside_iterator(self, iterable)
+        return is_outside_array or generators.is_outside_iterator(self, iterable)
 
     def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         # A trace cannot keep an object of options as an argument, so then the function's body is traced.
@@ -229,11 +222,11 @@ class Tracer(GuardedMachine, Host):
             return self.call_torch(fn, args, kwargs)
         if torch_private.is_dynamos_bookkeeping(fn):
             return None
-        if (result := jagged_lookasides.call(self, fn, args)) is not MISSING:
+        if (result := jagged.call(self, fn, args)) is not MISSING:
             return result
         if torch_private.hidden_from_dynamo(fn):
             return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
-        result = distributed_lookasides.call(self, fn, args, kwargs)
+        result = distributed.call(self, fn, args, kwargs)
         return super().call_function(fn, args, kwargs) if result is MISSING else result
 
     def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
@@ -245,14 +238,14 @@ class Tracer(GuardedMachine, Host):
             return self.call_torch(
                 self.provenance.poll(torch_private.custom_op_overload, (fn,), {}), args, kwargs
             )
-        if (lookaside := library_lookasides.BY_CLASS.get(type(fn))) is not None:
+        if (lookaside := library.BY_CLASS.get(type(fn))) is not None:
             return lookaside(fn, self, *args, **kwargs)
         return super().call_object(fn, args, kwargs)
 
     def instantiate(self, cls: type, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if cls in (torch.finfo, torch.iinfo, torch.device, torch.Size):
             return self.call_native(cls, args, kwargs)
-        if (result := distributed_lookasides.call(self, cls, args, kwargs)) is not MISSING:
+        if (result := distributed.call(self, cls, args, kwargs)) is not MISSING:
             return result
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
             raise Abort(f"{cls.__name__} has a finalizer, which would run while tracing")
@@ -269,7 +262,7 @@ class Tracer(GuardedMachine, Host):
         try:
             if fn is object.__init__ and args and kinds.is_tensor(args[0]):
                 return None
-            return number_lookasides.call_native(self, fn, args, kwargs)
+            return numbers.call_native(self, fn, args, kwargs)
         finally:
             self._raise_swallowed_abort()
 

@@ -11,9 +11,9 @@ import torch
 
 from sferic.ir.control import SIZE, STRIDE, bind_reader
 from sferic.ir.distributed.gradients import SeenGradients
-from sferic.ir.distributed_private import is_dtensor
-from sferic.ir.jagged_private import RAGGED_DIM, VALUES, carries_a_length, is_jagged, members
 from sferic.ir.layout import Layout, stride_order
+from sferic.ir.private.distributed_private import is_dtensor
+from sferic.ir.private.jagged_private import RAGGED_DIM, VALUES, carries_a_length, is_jagged, members
 from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Size, Symbolic, is_static
 from sferic.ir.symbolic.conditions import Condition

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from helpers import assert_same, ran_by, verify_traces
 
 import sferic
+from sferic.diagnostics.report.page import format_page
+from sferic.diagnostics.report.recording import Recording
 from sferic.ir import rewrite
-from sferic.report.page import format_page
-from sferic.report.recording import Recording
 
 
 def check_sizes(fn, eager=None, compiles=1, rows=(5, 9, 12), **options):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from sferic.tracing import user_lookasides
+from sferic.tracing.lookasides import user
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,7 +14,7 @@ IMPORTS = "import math, torch, sferic\nimport torch.nn.functional as F\n"
 
 @pytest.mark.parametrize("page", ["README.md", "docs/traces.md", "docs/extending.md"])
 def test_examples_run(page, monkeypatch):
-    monkeypatch.setattr(user_lookasides, "REPLACEMENTS", {})
+    monkeypatch.setattr(user, "REPLACEMENTS", {})
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec(compile("\n".join([IMPORTS, *blocks]), page, "exec"), {"__name__": "manual"})

@@ -140,7 +140,7 @@ def test_compiled_kernel_traces_without_a_driver():
 
 
 def test_pointers_are_followed_to_every_write():
-    from sferic.tracing.triton_kernels import _read_only_parameters
+    from sferic.tracing.lookasides.pytorch.triton_kernels import _read_only_parameters
 
     def body(read, picks, stored, added, passed, blocked, chosen, looped):
         offsets = tl.load(picks)

@@ -14,7 +14,7 @@ from fake_graphs import FakeCuda
 from helpers import assert_same, ran_by
 
 import sferic
-from sferic.graphs import runner
+from sferic.runtime.graphs import runner
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"

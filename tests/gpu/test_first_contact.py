@@ -5,9 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sferic
-from sferic.ir import metadata, randomness
+from sferic.ir.aten import probing
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime import randomness
 
 aten = torch.ops.aten
 
@@ -22,9 +23,9 @@ def test_an_operator_that_asserts_on_the_device_is_not_tried_on_zeros(op, rest, 
             return func(*args, **kwargs or {})
 
     seen, operand = [], TensorProxy(Layout.contiguous([1], torch.float32, torch.device("cpu")))
-    monkeypatch.setattr(metadata, "_memo", {})
+    monkeypatch.setattr(probing, "_memo", {})
     with Watch():
-        metadata.infer(op, (operand, *rest), {})
+        probing.infer(op, (operand, *rest), {})
     assert seen == [1.0]
 
 

@@ -14,8 +14,8 @@ from helpers import assert_same
 
 import sferic
 from sferic import pipeline
+from sferic.ir.aten import layouts
 from sferic.ir.recording.operators import OperatorRecorder
-from sferic.ir.symbolic import layouts
 
 # ----- Bugs
 

@@ -8,7 +8,7 @@ from helpers import assert_same, ran_by, verify_traces
 from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
-from sferic.ir.recording.replay import Replay
+from sferic.ir.recording.evaluation_so_far import Replay
 
 
 def calls_to_compile(fn, *args):

@@ -5,8 +5,8 @@ import torch
 from helpers import assert_same
 
 import sferic
+from sferic.ir.aten import layouts, shapes
 from sferic.ir.sizes import NoShape
-from sferic.ir.symbolic import layouts, shapes
 from sferic.ir.symbolic.arithmetic import Arithmetic
 
 

@@ -5,7 +5,7 @@ from sferic.executors.c.routines import Routine
 from sferic.executors.kernels.executor import prims_of
 from sferic.ir import prims
 from sferic.ir.sizes import is_static
-from sferic.linking import linked
+from sferic.runtime.linking import linked
 
 
 def _kernels(trace):

@@ -1,0 +1,302 @@
+"""Every private torch name that Sferic uses, so that a torch upgrade touches one file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["OpOverload", "OpOverloadPacket"]
+
+_C: Any = torch._C
+
+TensorBase = _C.TensorBase
+VariableFunctions = _C._VariableFunctions
+set_grad_enabled = _C._set_grad_enabled
+InferenceMode = _C._InferenceMode
+log_api_usage = _C._log_api_usage_once
+HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
+no_torch_function = _C.DisableTorchFunction
+no_torch_dispatch = _C._DisableTorchDispatch
+preserved_dispatch_keys = _C._PreserveDispatchKeyGuard
+disabled_torch_function = _C._disabled_torch_function_impl
+torch_function_mode_count = _C._len_torch_function_stack
+torch_function_mode_at = _C._get_function_stack_at
+is_torch_function_mode_enabled = _C._is_torch_function_mode_enabled
+dispatch_mode_count = _C._len_torch_dispatch_stack
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+make_wrapper_subclass = _C.TensorBase._make_wrapper_subclass
+CHECKS = (torch._check, torch._check_index, torch._check_value)
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch wraps the handler in a decorator that imports Dynamo, which takes seconds.
+        return False
+
+
+def is_transformed() -> bool:
+    """Whether vmap, forward-mode differentiation or torch.jit.trace is watching."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def out_arguments(op: OpOverload) -> list[str]:
+    return [parameter.name for parameter in op._schema.arguments if parameter.is_out]
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def custom_op_overload(definition: Any) -> OpOverload:
+    return definition._opoverload
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the operator is only a C++ function that calls other operators."""
+    name = op.name()
+    if not _C._dispatch_has_kernel(name):
+        return False
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU") and not has_kernel(name, "CUDA"))
+
+
+def call_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
+    _C._set_conj(tensor, conj)
+    _C._set_neg(tensor, neg)
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """This thread's included and excluded dispatch keys."""
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def plain_torch(keys: tuple[Any, Any]) -> Iterator[None]:
+    """Run torch on real tensors with the given `dispatch_keys()`, even from inside a handler."""
+    with no_torch_function(), _C._ForceDispatchKeyGuard(*keys), no_torch_dispatch():
+        yield
+
+
+@contextmanager
+def below_autograd(keys: tuple[Any, Any]) -> Iterator[None]:
+    """`plain_torch` for single ATen operators, which autograd and autocast have already seen."""
+    with plain_torch(keys), _C._DisableAutocast(), _C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+        yield
+
+
+def set_metadata(wrapper: torch.Tensor, memory: Any, offset: int, shape: Any, strides: Any) -> None:
+    """Change the shape of a tensor that has no data. The meta kernel does so on any device."""
+    with preserved_dispatch_keys():
+        _C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, memory, offset, shape, strides)
+
+
+def has_meta_kernel(op: OpOverload) -> bool:
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta"))
+
+
+# ----- Tensor subclasses
+
+no_subclass_function = _C.DisableTorchFunctionSubclass
+with_subclass_function = _C._EnableTorchFunction
+is_subclass_function_enabled = _C._is_torch_function_enabled
+
+
+def has_dispatch_handler(cls: type) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def correct_aliasing() -> Any:
+    from torch.utils._python_dispatch import return_and_correct_aliasing
+
+    return return_and_correct_aliasing
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+# ----- Autograd
+
+FunctionMeta: Any = type(torch.autograd.Function)
+has_storage = _C._has_storage
+_apply = vars(torch.autograd.Function)["apply"]
+unbound_apply = getattr(_apply, "__func__", _apply)  # written in C since torch 2.14
+group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
+no_autocast = _C._DisableAutocast
+no_autograd = _C._AutoDispatchBelowAutograd
+
+
+def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, Any]:
+    """The shape, dtype and device of the gradient that a node expects for one of its forward results."""
+    expected = node._input_metadata[slot]
+    return tuple(expected.shape), expected.dtype, getattr(expected, "device", None)  # new in later releases
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def give_turn(accumulator: Any, turn: int) -> None:
+    """Accumulators share the highest sequence number, so the engine takes ready ones in no useful order."""
+    accumulator._set_sequence_nr(2**64 - 2 - turn)
+
+
+backward_pass_id = _C._current_graph_task_id
+accumulates_everywhere = torch.autograd._is_checkpoint_valid  # neither `autograd.grad` nor `inputs=`
+
+
+def after_backward_pass(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_autocast_rule(op: OpOverload, device: str) -> bool:
+    name = op.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device.upper()}")
+    )
+
+
+CONTEXT_BOOKKEEPING = ("_pt_metadata",)  # what torch keeps on the `ctx` of an operator that takes lists
+SETUP_CONTEXT = "_setup_context_fn"  # an attribute of what `register_autograd` has filled in
+
+
+def registered_gradient(op: OpOverload, frame: Any) -> tuple[Any, Any] | None:
+    """The `ctx` and the registration, if the frame leads from a user's `register_autograd` to `op`."""
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("torch."):
+        if (module, frame.f_code.co_name) == ("torch._library.autograd", "forward"):
+            variables = frame.f_locals
+            owner = getattr(variables["info"]._backward_fn, "__module__", None) or ""
+            is_users = variables["op"] is op and not owner.startswith("torch.")
+            return (variables["ctx"], variables["info"]) if is_users else None
+        frame = frame.f_back
+    return None
+
+
+def divert_setup_context(registration: Any, ctx: Any, replacement: Any) -> None:
+    """For the call that is under way. Other threads may use the operator meanwhile."""
+    original = registration._setup_context_fn
+
+    def once(**arguments: Any) -> Any:
+        if arguments["ctx"] is not ctx:
+            return original(**arguments)
+        registration._setup_context_fn = original
+        return replacement(**arguments)
+
+    registration._setup_context_fn = once
+
+
+def function_of(node: Any) -> Any:
+    """The autograd.Function that made a node."""
+    return node._forward_cls
+
+
+def keeps_graph() -> bool:
+    """Inside a backward pass: whether it was started with `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def slot_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def saved_by(node: Any, name: str) -> torch.Tensor:
+    return getattr(node, f"_saved_{name}")
+
+
+def increment_version(tensors: torch.Tensor | list[torch.Tensor]) -> None:
+    torch.autograd.graph.increment_version(tensors)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def optimizer_step_value() -> Any:
+    """The function through which optimizers read their count of steps."""
+    from torch.optim.optimizer import _get_value
+
+    return _get_value
+
+
+def context_class(function: Any) -> type:
+    """The class of the `ctx` of an autograd.Function."""
+    return function._backward_cls
+
+
+@contextmanager
+def no_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, such as those of an enclosing checkpoint, must not see stand-ins."""
+    was_tracing = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+# ----- Living beside torch.compile and torch.export
+
+IS_ANOTHER_COMPILERS_TENSOR = (
+    torch._is_functional_tensor,
+    _C._functorch.is_functorch_wrapped_tensor,
+    _C._functorch.is_legacy_batchedtensor,
+    _C._functorch.is_batchedtensor,
+    *([_C._is_fake_tensor] if hasattr(_C, "_is_fake_tensor") else []),  # new in torch 2.14
+)
+
+
+def hidden_from_dynamo(fn: Any) -> bool:
+    """Whether a Python function only wraps another, to hide it from torch.compile."""
+    module, name = fn.__globals__.get("__name__"), fn.__code__.co_name
+    return (module, name) in {("torch._compile", "inner"), ("torch._dynamo.eval_frame", "_fn")}
+
+
+def is_dynamos_bookkeeping(fn: Any) -> bool:
+    """Once torch.compile has run, each new nn.Module is announced to it. A traced one need not be."""
+    return fn.__globals__.get("__name__") == "torch._dynamo.mutation_guard" and fn.__name__ == "tag"
+
+
+def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) -> None:
+    """Put a call that has already run in the graph that torch.export is recording, if it is recording one."""
+    from torch._export import wrappers
+
+    mode: Any = wrappers._maybe_find_pre_dispatch_tf_mode_for_export()
+    if mode is not None:
+        wrappers._emit_flat_apply_call(
+            tracer=mode.tracer,
+            spec_name=name,
+            const_target_for_apply=fn,
+            graphable_args=(args, {}),
+            track_value=result,
+            call_spec_cache_key=name,
+        )
+
+
+# The number that this thread's next node of autograd will get.
+next_sequence_number = torch._C._autograd._get_sequence_nr

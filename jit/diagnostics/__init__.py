@@ -1,0 +1,1 @@
+"""What lets a user look on: explanations, reports, progress and verification."""

@@ -1,0 +1,75 @@
+"""Look at what a jitted function did."""
+
+from __future__ import annotations
+
+import copy
+import types
+from typing import Any
+
+from sferic.diagnostics.explanation import explanation
+from sferic.function import JittedFunction, Stats
+from sferic.ir.trace import Trace
+from sferic.module import JittedModule
+from sferic.runtime.entry import Entry
+
+
+def _function(jitted: Any) -> JittedFunction:
+    target = jitted.__func__ if isinstance(jitted, types.MethodType) else jitted
+    if isinstance(target, JittedModule):
+        return target.sferic_function
+    if not isinstance(target, JittedFunction):
+        raise TypeError(f"expected something made by sferic.jit, got {type(jitted).__name__}")
+    return target
+
+
+def _last(jitted: Any) -> Entry:
+    function = _function(jitted)
+    if function.last is None:
+        fallbacks = function.stats.fallbacks
+        why = f"it ran eagerly: {fallbacks[-1]}" if fallbacks else "no call to it has finished tracing"
+        raise ValueError(f"the jitted function has no trace, because {why}")
+    return function.last
+
+
+def last_traces(jitted: Any) -> list[Trace]:
+    """The computation of the last compiled call after each pass: first as interpreted, last as executed."""
+    return list(_last(jitted).traces)
+
+
+def last_prologue_traces(jitted: Any) -> list[Trace]:
+    """The guards of the last compiled call. Many print as a summary, and `format()` gives them all."""
+    return [_last(jitted).guards.prologue]
+
+
+def last_backward_traces(jitted: Any) -> list[Trace]:
+    """The backward pass of the last compiled call after each pass. Empty if that call needed no gradients.
+
+    A call with several results, or under autocast, may have several backward traces. They follow each other
+    in the list, and the one that has the most work comes last.
+    """
+    training = _last(jitted).training
+    groups = sorted(
+        training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols)
+    )
+    return [trace for traces in groups for trace in traces]
+
+
+def last_epilogue_traces(jitted: Any) -> list[Trace]:
+    """The Python effects of the last compiled call. Empty if the computation's result is all there is."""
+    epilogue = _last(jitted).epilogue_trace
+    return [] if epilogue is None else [epilogue]
+
+
+def stats(jitted: Any) -> Stats:
+    """The counts so far. Later calls do not change the object that this returns."""
+    return copy.deepcopy(_function(jitted).stats)
+
+
+class Explanation(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(jitted: Any) -> Explanation:
+    """Why each compilation and fallback happened, and who runs what in each trace, and why."""
+    return Explanation("\n".join(explanation(_function(jitted))))

@@ -1,0 +1,1 @@
+"""What runs a compiled call: guards, exits, gradients, linked launches and CUDA graphs."""

@@ -1,0 +1,127 @@
+"""One backward trace, and how saved tensors and incoming gradients become its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from sferic.executors.results import conform
+from sferic.ir import subclasses
+from sferic.ir.autograd.opaque import as_the_caller
+from sferic.ir.autograd.segments import Segment
+from sferic.ir.layout import Layout
+from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.proxies import SubclassTensorProxy
+from sferic.ir.recording.tensors import is_wrapper
+from sferic.ir.trace import Trace
+from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.observing import compile_observed
+
+LayoutOf = Callable[[Any], Layout]  # in the call at hand
+
+_SAVED = "a hook or a write to `.data` has changed a tensor saved for the backward pass: autograd"
+
+
+class CompiledBackward:
+    def __init__(self, segment: Segment, trace: Trace, saved: list[int]) -> None:
+        """`saved` are the numbers of the values that the trace takes first."""
+        self.segment, self.saved, self._trace = segment, saved, trace
+        self._consume: Any = compile_observed(trace, consumes_arguments=True).consume
+        storages = trace.written_storages()
+        self.written = {i for i, arg in zip(saved, trace.args) if getattr(arg, "storage", None) in storages}
+        self.can_be_graphed = not (segment.error or segment.untraced or segment.is_opaque)
+
+    def use_cuda_graph(self) -> GraphedTrace:
+        graphed = GraphedTrace(self._trace, self._consume)
+        self._consume = graphed.consume
+        return graphed
+
+    def serves(self, autocast: Any) -> bool:
+        """Whether the trace gives what eager does in a backward pass that has this state of autocast."""
+        segment = self.segment
+        if autocast in segment.autocasts or segment.is_opaque:
+            return True
+        return segment.autocasts[0] == () and not (segment.has_custom or self._has_autocast_rule(autocast))
+
+    def _has_autocast_rule(self, autocast: Any) -> bool:
+        return any(
+            torch_private.has_autocast_rule(op, device) for op in self._operators for device, _ in autocast
+        )
+
+    @functools.cached_property
+    def _operators(self) -> set[Any]:
+        functions = (op.sym.fn for bound in self.segment.bound_symbols for op in bound.operators())
+        return {fn for fn in functions if isinstance(fn, torch_private.OpOverload)}
+
+    def arguments(
+        self, saved: dict[int, Any], gradients: Sequence[Any], layout_of: LayoutOf
+    ) -> list[Any] | None:
+        """None if a gradient has another class than the trace expects."""
+        segment, do_all_fit = self.segment, True
+        tangents: list[Any] = []
+        for gradient, expected in zip(gradients, segment.tangents):
+            if gradient is None and segment.takes_none:
+                tangents.append(None)
+            elif not _flatten(gradient, expected, tangents, layout_of):
+                do_all_fit = False
+                if expected in segment.note_unexpected:
+                    segment.note_unexpected[expected](gradient)
+        if not do_all_fit:
+            return None
+        return [*(_restored(saved[i], layout_of(p)) for i, p in zip(self.saved, self._trace.args)), *tangents]
+
+    def run(self, arguments: list[Any], autocast: Any) -> Sequence[Any]:
+        """Autocast is off by now, and `autocast` is the state that it had."""
+        if not self.segment.is_opaque:
+            return self._consume(arguments)
+        token = as_the_caller.set(functools.partial(_as_the_caller_had_it, autocast))
+        try:
+            return self._consume(arguments)
+        finally:
+            as_the_caller.reset(token)
+
+
+@contextlib.contextmanager
+def _as_the_caller_had_it(autocast: Any) -> Iterator[None]:
+    with torch_private.with_subclass_function(), contextlib.ExitStack() as stack:
+        for device, dtype in autocast:
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def _restored(saved: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A hook may give back fewer bits than it took, which eager's formulas promote again."""
+    return conform(saved if saved.dtype is layout.dtype else saved.to(layout.dtype), layout, _SAVED)
+
+
+def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor], layout_of: LayoutOf) -> bool:
+    """Add the plain tensors in a gradient to `flat`, and tell whether it has the expected class."""
+    if type(gradient) is not torch.Tensor:
+        gradient = distributed_private.awaited(gradient)
+        gradient = (
+            getattr(gradient, jagged_private.VALUES) if jagged_private.is_jagged(gradient) else gradient
+        )
+    if not isinstance(expected, SubclassTensorProxy):
+        layout = layout_of(expected)
+        if gradient is None:  # only where zeros come to the same; see `grouping.py`
+            gradient = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
+        if is_wrapper(gradient) or (gradient.shape, gradient.dtype) != (layout.shape, layout.dtype):
+            return False
+        if gradient.layout is torch.strided and not torch_private.has_storage(gradient):
+            return False  # a batch of gradients, as in a vectorized Jacobian
+        dense = gradient if gradient.layout is torch.strided else gradient.to_dense()
+        flat.append(conform(dense, layout, "autograd"))
+        return True
+    if gradient is None:
+        return all(_flatten(None, inner, flat, layout_of) for inner in expected.inner.values())
+    own = subclasses.members(gradient)
+    return (
+        type(gradient) is expected.cls
+        and own.keys() == expected.inner.keys() | expected.attributes.keys()
+        and all((own[name] == value) is True for name, value in expected.attributes.items())
+        and all(_flatten(own[name], inner, flat, layout_of) for name, inner in expected.inner.items())
+    )

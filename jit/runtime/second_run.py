@@ -1,0 +1,196 @@
+"""Where no backward trace serves, run the interpreted trace again under torch's autograd.
+
+That is for a second derivative, and for a class of gradient or a state of autocast that was not traced.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import Function
+
+from sferic.ir.autograd.segments import Link, Segment
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.private import torch_private
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.runtime import operator_log, randomness
+
+if TYPE_CHECKING:
+    from sferic.runtime.training import Training
+
+
+@functools.cache
+def anchor() -> torch.Tensor:
+    """Gives a function a node of autograd's even if none of its own arguments needs a gradient."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device="cpu", requires_grad=True)
+
+
+@dataclasses.dataclass
+class _Pass:
+    """What the segments share during one backward pass."""
+
+    values: dict[Proxy, Any]  # the inputs and results of the second run
+    owed: dict[Proxy, Any] = dataclasses.field(default_factory=dict)  # gradients that are yet to be given
+    covered: set[int] = dataclasses.field(default_factory=set)  # the ids of segments that it stands in for
+    postponed: dict[Proxy, Any] = dataclasses.field(default_factory=dict)  # gradients of results
+
+
+class SecondRun:
+    """For one call."""
+
+    def __init__(self, training: Training, inputs: Sequence[Any], may_be_needed: bool) -> None:
+        self._training, self.inputs = training, list(inputs)
+        written = training.plan.written if may_be_needed and training.plan.replay is not None else ()
+        self._before_writes = {i: inputs[i].detach().clone() for i in written}
+        self._random_state = randomness.save(training.generators)
+        self._versions: list[int] = []
+        self._log: operator_log.Log = {}
+        self._logged: Any = None
+        self._passes: dict[int, _Pass] = {}
+
+    def after_forward(self, log: operator_log.Log) -> None:
+        self._versions = list(map(_version, self.inputs))
+        if log and self._training.plan.replay is not None:
+            self._log, tensors = operator_log.take_tensors(log)
+            self._logged = _Saving.apply(anchor(), tensors)
+
+    def release(self) -> None:
+        self.inputs, self._before_writes, self._logged = [], {}, None
+
+    @property
+    def is_possible(self) -> bool:
+        plan = self._training.plan
+        return plan.replay is not None and all(
+            plan.number[p] < len(self.inputs) for p in self._training.sources
+        )
+
+    def has_covered(self, segment: Segment) -> bool:
+        current = self._passes.get(torch_private.backward_pass_id())
+        return current is not None and id(segment) in current.covered
+
+    def with_owed(self, inputs: list[Proxy], gradients: Sequence[Any]) -> Sequence[Any]:
+        """A segment has edges only to its inputs, so the first that can gives what the second run found."""
+        current = self._passes.get(torch_private.backward_pass_id()) if self._passes else None
+        if current is None:
+            return gradients
+        return [_sum(gradient, current.owed.pop(proxy, None)) for proxy, gradient in zip(inputs, gradients)]
+
+    def differentiate(self, seeds: dict[Proxy, Any], segments: list[Segment]) -> None:
+        """From results of the first segment through the others, as far as inputs and other results."""
+        current = self._current_pass()
+        current.covered.update(map(id, segments[1:]))
+        ends = dict.fromkeys(p for s in segments for p in s.inputs if not isinstance(p, Link))
+        self._owe(current, seeds, list(ends))
+
+    def postpone(self, seeds: dict[Proxy, Any]) -> None:
+        """Leave the gradients of these results to `finish`."""
+        current = self._current_pass()
+        current.covered.update(map(id, self._training.plan.segments))
+        current.postponed |= seeds
+
+    def finish(self) -> Sequence[Any]:
+        """The gradients of the call's inputs, from all postponed results at once."""
+        sources = self._training.sources
+        if (current := self._passes.get(torch_private.backward_pass_id())) is not None:
+            self._owe(current, current.postponed, sources)
+        return self.with_owed(sources, [None] * len(sources))
+
+    def _owe(self, current: _Pass, seeds: dict[Proxy, Any], ends: list[Proxy]) -> None:
+        if not ends:
+            return
+        roots = [_root(current.values[proxy], gradient) for proxy, gradient in seeds.items()]
+        with ExitStack() as stack:
+            for result in (current.values[p] for p in ends if p in self._training.results):
+                hook = functools.partial(_withhold, result.output_nr)  # its own segment goes on from there
+                stack.enter_context(result.grad_fn.register_prehook(hook))
+            outputs, gradients = zip(*roots)
+            found = torch.autograd.grad(
+                outputs,
+                [current.values[proxy] for proxy in ends],
+                gradients,
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        for proxy, gradient in zip(ends, found):
+            current.owed[proxy] = _sum(current.owed.get(proxy), gradient)
+
+    def _current_pass(self) -> _Pass:
+        key = torch_private.backward_pass_id()
+        if key not in self._passes:
+            self._passes[key] = _Pass(self._run())
+            torch_private.after_backward_pass(functools.partial(self._passes.pop, key))
+        return self._passes[key]
+
+    def _run(self) -> dict[Proxy, Any]:
+        training, plan, inputs = self._training, self._training.plan, list(self.inputs)
+        if plan.replay is None or not self.is_possible:
+            raise UnsupportedError(
+                "this jitted function supports neither create_graph=True, nor gradients of another class, "
+                "nor a backward pass under an autocast that its call was not under, because it cannot be run "
+                "again without repeating an effect; call it without sferic.jit"
+            )
+        if any(
+            _version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in self._before_writes
+        ):
+            raise RuntimeError(
+                "an input of a jitted function that is needed for gradient computation "
+                "has been modified by an inplace operation"
+            )
+        log = operator_log.with_tensors(self._log, self._logged.grad_fn.saved_tensors) if self._log else {}
+        random_state = randomness.save(training.generators)
+        randomness.restore(self._random_state)
+        try:
+            with torch.enable_grad(), torch_private.no_autocast():
+                # Views keep apart inputs that were computed from each other, and do not run their hooks.
+                for i in (plan.number[proxy] for proxy in plan.replay.args if isinstance(proxy, TensorProxy)):
+                    is_written = i in self._before_writes
+                    inputs[i] = self._before_writes[i].clone() if is_written else inputs[i].view_as(inputs[i])
+                arguments = [inputs[plan.number[proxy]] for proxy in plan.replay.args]
+                results = operator_log.run_eagerly(log, training.replay, *arguments)
+        finally:
+            randomness.restore(random_state)
+        return {p: inputs[plan.number[p]] for p in training.sources} | dict(zip(training.results, results))
+
+
+class _Saving(Function):
+    """Holds tensors as autograd does, so that the caller's hooks and checkpoints can drop them."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        return torch.empty(0, device="cpu")
+
+
+class _GivingNone(Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> None:
+        return None
+
+
+def _root(result: torch.Tensor, gradient: Any) -> tuple[torch.Tensor, Any]:
+    """To `autograd.grad`, None would mean one."""
+    with torch.enable_grad():
+        return (_GivingNone.apply(result) if gradient is None else result), gradient
+
+
+def _withhold(slot: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*gradients[:slot], None, *gradients[slot + 1 :])
+
+
+def _sum(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first + second
+
+
+def _version(value: Any) -> int:
+    return torch_private.version(value) if isinstance(value, torch.Tensor) else 0

@@ -1,0 +1,272 @@
+"""Run a forward trace, and hang its results on torch's autograd graph so that backward traces run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import Function
+
+from sferic.ir.autograd import engine, reentrant
+from sferic.ir.autograd.segments import Link, Segment
+from sferic.ir.errors import UnsupportedError
+from sferic.ir.layout import Layout
+from sferic.ir.mode import current_autocast
+from sferic.ir.private import jagged_private, torch_private
+from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy
+from sferic.ir.runtime import operator_log
+from sferic.ir.runtime.evaluation import evaluator
+from sferic.ir.trace import Trace
+from sferic.runtime.compiled_backward import CompiledBackward
+from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.second_run import SecondRun, anchor
+
+
+@dataclasses.dataclass
+class TrainingPlan:
+    """Values are numbered: the prologue's tensors, then the forward trace's results, then links."""
+
+    number: dict[Proxy, int]
+    segments: list[Segment]
+    backward_traces: list[list[Trace]]  # for each segment, after each pass
+    saved: list[list[int]]
+    leaves: list[Proxy]
+    finish: Trace  # from tracked tensors to what the interpreted trace returns
+    replay: Trace | None  # the interpreted trace, returning the segments' outputs
+    written: list[int]  # inputs that the forward trace writes
+    variables: list[NumberProxy]  # among the forward trace's results; each backward trace takes them last
+
+
+class Training:
+    def __init__(self, plan: TrainingPlan, generators: list[torch.Generator]) -> None:
+        self.plan, self.generators = plan, generators
+        self._variables = [plan.number[variable] for variable in plan.variables]
+        self._evaluators: dict[Any, Any] = {}
+        self._finish = plan.finish.compile().function
+        self._finish_args = [plan.number[proxy] for proxy in plan.finish.args]
+        self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Link)]
+        produced = {p for segment in plan.segments for p in segment.outputs}
+        self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
+        self.tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
+        compiled = map(CompiledBackward, plan.segments, (t[-1] for t in plan.backward_traces), plan.saved)
+        groups = itertools.groupby(compiled, lambda backward: backward.segment.outputs)
+        self._nodes = [_Node(plan.number, list(alternatives)) for _, alternatives in groups][::-1]
+        self._node_of = {p: node for node in self._nodes for p in node.segment.outputs}
+        self._value_count = max(plan.number.values()) + 1
+        self._can_run = any(segment.error is None for segment in plan.segments)
+        fed = {p for segment in plan.segments for p in segment.inputs}
+        self.is_joined = len({self._node_of[p] for p in self.results}) > 1 and any(
+            segment.has_custom and not fed.isdisjoint(segment.outputs) for segment in plan.segments
+        )
+        self._serves = {(): True}  # by the state of autocast
+
+    def use_cuda_graphs(self) -> list[GraphedTrace]:
+        backwards = (backward for node in self._nodes for backward in node.alternatives)
+        return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]
+
+    @functools.cached_property
+    def replay(self) -> Any:
+        return None if self.plan.replay is None else self.plan.replay.compile().function
+
+    def layout(self, proxy: Any, numbers: list[Any]) -> Layout:
+        """The layout that a tensor of the traces has in a call."""
+        if proxy not in self._evaluators:
+            self._evaluators[proxy] = evaluator(proxy.layout, self.plan.variables)
+        return self._evaluators[proxy](numbers)
+
+    def serves(self, autocast: Any) -> bool:
+        """It is all segments or none, because a second run cannot start from a link."""
+        if autocast not in self._serves:
+            self._serves[autocast] = all(node.choose(autocast) for node in self._nodes)
+        return self._serves[autocast]
+
+    def linked_to(self, node: _Node) -> list[_Node]:
+        """The node, and those that its gradients reach without passing a result."""
+        found = {node: None}
+        for other in self._nodes[::-1]:
+            if other in found:
+                found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Link)}
+        return list(found)
+
+    def begin(self, inputs: Sequence[Any]) -> _Call:
+        """Note what a second run would need, before the forward trace changes it."""
+        return _Call(self, SecondRun(self, inputs, self._can_run), len(self._nodes) + self.is_joined)
+
+    def attach(self, call: _Call, results: Sequence[Any], log: operator_log.Log) -> Any:
+        values = [*call.second_run.inputs, *results]
+        values += [None] * (self._value_count - len(values))
+        call.numbers = [values[i] for i in self._variables]
+        with torch.enable_grad(), torch_private.no_subclass_function():
+            call.second_run.after_forward(log)
+            for leaf in self.plan.leaves:
+                values[self.plan.number[leaf]].requires_grad_()
+            last = anchor()
+            if self.is_joined:
+                last = _Join.apply(call, last, *[values[self.plan.number[p]] for p in self.sources])
+            for node in self._nodes:
+                edges = [values[i] for i in node.inputs]
+                own_last = last if self.is_joined or not edges else None
+                outputs = SfericFunction.apply(node, call, values, *edges, own_last)
+                for i, output in zip(node.outputs, outputs):
+                    values[i] = output
+            return self._finish(*[values[i] for i in self._finish_args])
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    training: Training
+    second_run: SecondRun
+    unfinished: int  # nodes that may still run
+    numbers: list[Any] = dataclasses.field(default_factory=list)
+
+    def node_has_run(self) -> None:
+        if not torch_private.keeps_graph():
+            self.unfinished -= 1
+            if self.unfinished <= 0:
+                self.second_run.release()
+
+    def layout(self, proxy: Any) -> Layout:
+        return self.training.layout(proxy, self.numbers)
+
+    def link(self, proxy: Link, values: list[Any]) -> torch.Tensor:
+        """A tensor without data, for which autograd accepts the gradients that `proxy` carries."""
+        jagged: SubclassTensorProxy | None = proxy.jagged
+        if jagged is None:
+            return _without_data(self.layout(proxy))
+        number = self.training.plan.number
+        rows = {name: values[number[p]] for name, p in jagged_private.rows(jagged.inner).items()}
+        empty = _without_data(self.layout(jagged.inner[jagged_private.VALUES]))
+        return jagged_private.build(jagged.attributes | rows | {jagged_private.VALUES: empty})
+
+
+def _without_data(layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(
+        layout.shape, (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device
+    )
+
+
+class _Node:
+    """A segment's place in the real graph. Its alternatives are for different states of autocast."""
+
+    def __init__(self, number: dict[Proxy, int], alternatives: list[CompiledBackward]) -> None:
+        self.alternatives, self.segment = alternatives, alternatives[0].segment
+        self.outputs = [number[proxy] for proxy in self.segment.outputs]
+        self.inputs = [number[proxy] for proxy in self.segment.inputs]
+        self.saved = list(dict.fromkeys(i for backward in alternatives for i in backward.saved))
+        self.written = {i for backward in alternatives for i in backward.written}
+
+    def choose(self, autocast: Any) -> CompiledBackward | None:
+        return next((backward for backward in self.alternatives if backward.serves(autocast)), None)
+
+
+class SfericFunction(Function):
+    """One segment. Its forward has nothing to compute: it hands out results that exist already."""
+
+    @staticmethod
+    def forward(ctx: Any, node: _Node, call: _Call, values: list[Any], *edges: Any) -> Any:
+        ctx.node, ctx.call, tracked = node, call, call.training.tracked
+        ctx.set_materialize_grads(False)
+        # A result that is saved as it is would hold the graph that holds it.
+        saved = {i: values[i].detach() if i in tracked else values[i] for i in node.saved}
+        # What backward writes to is kept aside, because autograd would take the write for an accident.
+        ctx.written = {i: saved.pop(i) for i in node.written}
+        ctx.saved_numbers = tuple(saved)
+        ctx.save_for_backward(*saved.values())
+        outputs = []
+        for proxy, i in zip(node.segment.outputs, node.outputs):
+            tensor = call.link(proxy, values) if isinstance(proxy, Link) else values[i]
+            # Autograd forbids writing to a view that a Function returns, and eager would allow it.
+            outputs.append(tensor if torch_private.view_base(tensor) is None else tensor.detach())
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        call: _Call = ctx.call
+        segment: Segment = ctx.node.segment
+        found = call.second_run.with_owed(segment.inputs, _differentiate(ctx, gradients))
+        call.node_has_run()
+        if len(segment.inputs) > 1:
+            for (target, _), turn in zip(ctx.next_functions, segment.turns):
+                if engine.is_accumulator(target):
+                    torch_private.give_turn(target, turn)
+        return (None, None, None, *found, None)
+
+
+class _Join(Function):
+    """Runs after all segments of a call in which several results may reach one custom backward.
+
+    That need not be linear, as when it clips, so a second run must take those results together.
+    Other calls go without, because this makes autograd visit the inputs of unused results too.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *edges: Any) -> torch.Tensor:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> Any:
+        found = ctx.call.second_run.finish()
+        ctx.call.node_has_run()
+        return (None, None, *found)
+
+
+def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any]:
+    """By the segment's trace, or else by a second run, which then owes the gradients."""
+    node: _Node = ctx.node
+    call: _Call = ctx.call
+    segment, nothing = node.segment, [None] * len(node.inputs)
+    # Through a join autograd visits every segment, also those that eager would leave out.
+    if segment.is_reentrant and not (call.training.is_joined or torch_private.accumulates_everywhere()):
+        raise RuntimeError(reentrant.REFUSAL)
+    is_empty = all(gradient is None for gradient in gradients)
+    if is_empty and not _runs_without_gradients(node, call):
+        return nothing
+    if segment.error is not None:
+        raise RuntimeError(segment.error)
+    saved, autocast = dict(zip(ctx.saved_numbers, ctx.saved_tensors)) | ctx.written, current_autocast()
+    if not torch_private.keeps_graph():
+        ctx.maybe_clear_saved_tensors()
+    is_traced = not (segment.untraced or torch.is_grad_enabled() or torch_private.is_transformed())
+    if is_traced and call.training.serves(autocast) and (segment.starts_with_custom or not is_empty):
+        backward = node.choose(autocast)
+        assert backward is not None
+        with torch_private.no_subclass_function(), torch_private.no_autocast() if autocast else nullcontext():
+            arguments = backward.arguments(saved, gradients, call.layout)
+            if arguments is not None:
+                del saved  # so that the trace can free each tensor at its last use
+                arguments += call.numbers
+                return backward.run(arguments, autocast)
+    if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
+        raise UnsupportedError(
+            "a gradient inside a jitted function has another class than when it was traced"
+        )
+    seeds = {
+        proxy: gradient
+        for proxy, gradient in zip(segment.outputs, gradients)
+        if not isinstance(proxy, Link) and (is_empty or gradient is not None)
+    }
+    if call.training.is_joined:
+        call.second_run.postpone(seeds)
+    else:
+        call.second_run.differentiate(seeds, [other.segment for other in call.training.linked_to(node)])
+    return nothing
+
+
+def _runs_without_gradients(node: _Node, call: _Call) -> bool:
+    """Torch's formulas pass None on, but eager runs a user's backward whenever it reaches one."""
+    if call.second_run.has_covered(node.segment):
+        return False
+    if node.segment.starts_with_custom and not torch.is_grad_enabled():
+        return True
+    if call.training.is_joined:  # a second run would repeat what the traces of other results do
+        return False
+    has_custom = any(other.segment.has_custom for other in call.training.linked_to(node))
+    starts_at_result = not any(isinstance(proxy, Link) for proxy in node.segment.outputs)
+    return has_custom and starts_at_result and call.second_run.is_possible

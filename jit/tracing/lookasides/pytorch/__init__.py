@@ -1,0 +1,1 @@
+"""Lookasides for torch and Triton."""

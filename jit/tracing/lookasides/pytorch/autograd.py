@@ -1,0 +1,176 @@
+"""Lookasides for custom functions, hooks, and a backward pass inside the call."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.autograd import engine, reentrant
+from sferic.ir.autograd.functions import apply_function
+from sferic.ir.errors import Abort
+from sferic.ir.private import torch_private
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.tree import leaves
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+_GRAD = torch_private.TensorBase.__dict__["grad"]
+
+
+@lookaside(torch_private.FunctionMeta.__init__)
+def _define_function(m: Tracer, cls: type, *parts: Any) -> None:
+    """This numbers the class from a global counter. Any number will do, as long as it is unique."""
+    if m.provenance.find(cls) is not None:
+        raise Abort(f"the class {cls.__name__} is initialized again")
+    torch_private.FunctionMeta.__init__(cls, *parts)
+    m.class_created(torch_private.context_class(cls))
+
+
+lookaside(torch_private.unbound_apply)(
+    lambda m, cls, /, *args, **kwargs: apply_function(m.recorder, cls, args, kwargs)
+)
+
+
+class _Handle:
+    """What `register_hook` gives while tracing. The real handle exists only once the trace has run."""
+
+    def remove(self) -> None:
+        raise Abort("a hook on a tensor is removed by the call that registered it")
+
+
+def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) -> Any:
+    """The tensor becomes a result, and the epilogue does this to it. So a hook runs as it does in eager."""
+    if not tensor.requires_grad:
+        raise RuntimeError(f"cannot call {method.__name__} on a tensor that doesn't require gradient")
+    stand_in = m.recorder.tensors.stand_in(tensor)
+    m.hooked.append((stand_in, engine.edge_of(stand_in)))
+    m.journal.record(method, tensor, *args)
+    return m.results_of_effects.setdefault(m.effect_count() - 1, _Handle()) if args else None
+
+
+for _method in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+    lookaside(_method)(functools.partial(_on_real_tensor, _method))
+
+
+def _as_list(m: Tracer, values: Any) -> list[Any]:
+    return [values] if isinstance(values, torch.Tensor) or values is None else m.invoke(list, values)
+
+
+def _backpropagate(
+    m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool
+) -> Any:
+    """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
+    if m.hooked:
+        raise Abort("a backward pass inside the call would run a hook that the call has registered")
+    tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
+    outputs = tensors.stand_ins(_as_list(m, outputs))
+    for output, seed in zip(
+        outputs, _as_list(m, seeds) if seeds is not None else [None] * len(outputs), strict=True
+    ):
+        if (
+            not output.requires_grad
+            or (seed is None and output.numel() != 1)
+            or (seed is not None and seed.shape != output.shape)
+        ):
+            raise RuntimeError("the result cannot be differentiated")  # the eager run that follows says why
+        engine.accumulate(
+            gradients,
+            engine.edge_of(output),
+            tensors.stand_in(torch.ones_like(output) if seed is None else seed),
+        )
+    ends = {engine.edge_of(tensor).node for tensor in tensors.tracked_inputs()}
+    nodes = engine.nodes_behind(gradients, lambda node: node in ends or engine.is_accumulator(node))
+    reaching = {edge.node for edge in wanted or ()}
+    for node in reversed(nodes) if wanted is not None else ():
+        if any(edge.node in reaching for edge in engine.next_edges(node)):
+            reaching.add(node)
+    needed = [
+        n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))
+    ]
+    if not m.spent_nodes.isdisjoint(needed):
+        raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
+    if wanted is not None and any(map(reentrant.ends_checkpoint, needed)):
+        raise RuntimeError(reentrant.REFUSAL)
+    m.recorder.keeps_autograd = False
+    captured: dict[engine.Edge, Any] = {}
+    with engine.backward_mode(create_graph, keep_autocast=True), tensors.unsealed():
+        for node in needed:
+            captured.update(
+                (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
+            )
+            engine.propagate([node], gradients, m.recorder.history)
+    m.spent_nodes.update(() if (create_graph if retain_graph is None else retain_graph) else needed)
+    return gradients | captured
+
+
+@lookaside(torch.autograd.grad)
+def _grad(
+    m: Tracer,
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: Any = None,
+    **others: Any,
+) -> Any:
+    if any(others.values()):
+        raise Abort(f"torch.autograd.grad is given {', '.join(others)}")
+    inputs = m.recorder.tensors.stand_ins(_as_list(m, inputs))
+    if not all(tensor.requires_grad for tensor in inputs):
+        raise RuntimeError("One of the differentiated Tensors does not require grad")
+    if any(not real.is_leaf for real in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs())):
+        raise Abort("torch.autograd.grad may have to go on through operations from before the call")
+    edges = [engine.edge_of(tensor) for tensor in inputs]
+    gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph)
+    _require_no_hooks(m)
+    if not allow_unused and any(edge not in gradients for edge in edges):
+        raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
+    return m.recorder.tensors.visible(tuple(gradients.get(edge) for edge in edges))
+
+
+def _require_no_hooks(m: Tracer) -> None:
+    for tensor in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs()):
+        with m.recorder.paused():
+            m.depend_on(tensor, "is_leaf")
+            if m.provenance.poll(torch_private.has_gradient_hooks, (tensor,), {}):
+                raise Abort("a backward pass inside the call would run a hook on an input")
+
+
+@lookaside(torch.autograd.backward)
+def _backward(
+    m: Tracer,
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    **others: Any,
+) -> None:
+    if create_graph or any(value is not None for value in others.values()):
+        raise Abort("`backward` is given create_graph or inputs; torch.autograd.grad can be traced")
+    gradients = _backpropagate(m, tensors, grad_tensors, None, retain_graph, False)
+    if not all(engine.is_accumulator(edge.node) for edge in gradients):
+        raise Abort("`backward` goes on through operations from before the call")
+    _require_no_hooks(m)
+    taken = {m.recorder.proxy(seed).storage for seed in leaves(grad_tensors, StandIn)}
+    with engine.backward_mode(create_graph=False):
+        for edge, gradient in gradients.items():
+            leaf = m.recorder.tensors.visible(edge.node.variable)
+            if (earlier := m.read_field(leaf, "grad", _GRAD)) is not None:
+                earlier.add_(gradient)
+                continue
+            storage = getattr(m.recorder.proxy(gradient), "storage", None)
+            if storage is None or storage in taken or storage.is_input or gradient.stride() != leaf.stride():
+                gradient = gradient.clone() if storage is None else torch.empty_like(leaf).copy_(gradient)
+            taken.add(storage)
+            m.write_field(leaf, _GRAD, gradient)
+
+
+@lookaside(torch.Tensor.backward)
+def _tensor_backward(m: Tracer, tensor: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> None:
+    _backward(m, tensor, gradient, *args, **kwargs)

@@ -1,0 +1,85 @@
+"""`torch.utils.checkpoint`: its function is traced once, and the minimum cut saves nothing from inside it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.autograd import engine
+from sferic.ir.autograd.functions import apply_function
+from sferic.ir.autograd.reentrant import ReentrantResults
+from sferic.ir.errors import Abort
+from sferic.ir.private.torch_private import next_sequence_number
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.symbols import Effect
+from sferic.tracing import kinds
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+@lookaside(checkpoint)
+def _checkpoint(
+    m: Tracer,
+    function: Any,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    context_fn: Any = noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    if context_fn is not noop_context_fn:
+        raise Abort("`checkpoint` is given a context_fn")
+    if use_reentrant is not None and not use_reentrant:
+        return _recomputed(m, function, args, kwargs, preserve_rng_state)
+    if kwargs or debug:
+        raise ValueError("a reentrant checkpoint takes no keywords")  # the eager run that follows says which
+    tracked = [arg for arg in args if kinds.is_tensor(arg) and arg.requires_grad]
+    if not tracked or not torch.is_grad_enabled():
+        with engine.backward_mode(create_graph=False, keep_autocast=True):
+            return m.call(function, args, {})
+    first = next_sequence_number()
+    result = _recomputed(m, function, args, {}, preserve_rng_state)
+    inside = range(first, next_sequence_number())
+    result = _as_one_function(m, result, tracked[0])
+    m.recorder.tensors.seal(inside)
+    return result
+
+
+def _recomputed(m: Tracer, function: Any, args: Any, kwargs: Any, keeps_random_state: bool) -> Any:
+    effects = m.effect_count()
+    with m.recorder.checkpointing(), m.recorder.collecting() as parts:
+        result = m.call(function, args, kwargs)
+    writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
+    draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
+    if torch.is_grad_enabled() and (writes or draws or m.effect_count() != effects):
+        raise Abort("a checkpointed function has effects, which eager repeats in the backward pass")
+    return result
+
+
+def _as_one_function(m: Tracer, result: Any, argument: torch.Tensor) -> Any:
+    """Autograd sees a function's result, or the items of a tuple. It does not look deeper."""
+    items = m.invoke(list, result) if isinstance(result, tuple) else [result]
+    positions = [position for position, item in enumerate(items) if _can_have_gradient(item)]
+    if positions:
+        results = [_apart_from_saved(items[position]) for position in positions]
+        anchor = None if any(tensor.requires_grad for tensor in results) else argument
+        tracked = apply_function(m.recorder, ReentrantResults, (anchor, *results), {})
+        for position, tensor in zip(positions, tracked):
+            items[position] = tensor
+    return tuple(items) if isinstance(result, tuple) else items[0]
+
+
+def _can_have_gradient(value: Any) -> bool:
+    return kinds.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+
+
+def _apart_from_saved(result: torch.Tensor) -> torch.Tensor:
+    """The program may overwrite a result, since eager computes the checkpoint's values again."""
+    return result.clone() if type(result) is StandIn and result.sferic_proxy.layout.is_dense else result

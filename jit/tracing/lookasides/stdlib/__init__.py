@@ -1,0 +1,1 @@
+"""Lookasides for Python's standard library and for NumPy."""

@@ -1,0 +1,75 @@
+"""Context variables. Most are set and reset around a block, and the epilogue need not repeat that."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from sferic.interpreter.frame import MISSING
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.errors import Abort
+from sferic.tracing.ambient import Tracker
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+class ContextVariables(Tracker):
+    def __init__(self, m: Tracer) -> None:
+        super().__init__(m)
+        self.tokens: dict[Any, list[Any]] = collections.defaultdict(list)
+        m.journal.on_undo(self._reset)
+
+    def _values(self) -> tuple[tuple[Any, Any], ...]:
+        return tuple((variable, variable.get()) for variable, tokens in self.tokens.items() if tokens)
+
+    def record(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Add an effect that runs code of the user's, which may read the variables."""
+        values = self._values()
+        if values:
+            fn, args = with_variables, (values, self.m.provenance.pin(fn).value, *args)
+        self.m.journal.record(fn, *args, **kwargs)
+
+    def finish(self) -> None:
+        for variable, value in self._values():
+            self.m.journal.record(contextvars.ContextVar.set, variable, value)
+
+    def _reset(self) -> None:
+        for variable, tokens in self.tokens.items():
+            if tokens:
+                variable.reset(tokens[0])
+
+
+def with_variables(values: Sequence[tuple[Any, Any]], fn: Any, /, *args: Any, **kwargs: Any) -> None:
+    with contextlib.ExitStack() as stack:
+        for variable, value in values:
+            stack.callback(variable.reset, variable.set(value))
+        fn(*args, **kwargs)
+
+
+@lookaside(contextvars.ContextVar.get, with_original=True)
+def _get(fn: Any, m: Tracer, variable: Any, *default: Any) -> Any:
+    m.provenance.distinguish(variable)
+    if not m.ambient.tracker(ContextVariables).tokens[variable]:
+        m.provenance.poll(fn, (variable, MISSING), {})
+        if fn(variable, MISSING) is MISSING and not default:
+            return m.provenance.poll(fn, (variable,), {})
+    return fn(variable, *default)
+
+
+@lookaside(contextvars.ContextVar.set, with_original=True)
+def _set(fn: Any, m: Tracer, variable: Any, value: Any) -> Any:
+    m.provenance.distinguish(variable)
+    m.ambient.tracker(ContextVariables).tokens[variable].append(token := fn(variable, value))
+    return token
+
+
+@lookaside(contextvars.ContextVar.reset, with_original=True)
+def _reset(fn: Any, m: Tracer, variable: Any, token: Any) -> None:
+    tokens = m.ambient.tracker(ContextVariables).tokens[variable]
+    if tokens[-1:] != [token]:
+        raise Abort("a context variable is reset out of order")
+    fn(variable, tokens.pop())
