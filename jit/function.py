@@ -24,14 +24,14 @@ from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import InternalErrorWarning, UnsupportedError
 from sferic.ir.location import Location
 from sferic.ir.runtime import operator_log
-from sferic.ir.runtime.exits import ConditionExit, GuardExit
+from sferic.ir.runtime.exits import Exit
+from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
 from sferic.runtime.entry import Entry, Guarded, Miss, RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
-from sferic.tracing.interrupts import pass_on_if_from_signal
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
@@ -151,7 +151,7 @@ class JittedFunction(Transparent):
                         if (loaded := entry.load(fn, args, kwargs)) is None:  # only now is it safe to read
                             continue
                         result = entry.run(loaded, log)
-            except (GuardExit, ConditionExit) as exit_:
+            except Exit as exit_:
                 path = path or Path()
                 if path.leave(entry.branches, exit_):
                     continue

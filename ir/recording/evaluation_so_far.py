@@ -10,6 +10,7 @@ import torch
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.runtime import operator_log, randomness
+from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import Symbolic, current_value
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
@@ -40,7 +41,7 @@ class _Backup:
         return found if reach[0] in self._covered and reach[-1] in self._covered else [*found, written]
 
 
-class Replay:
+class EvaluationSoFar:
     """Runs each operator at most once, and can take back what that did to inputs and generators."""
 
     def __init__(self, log: operator_log.Log) -> None:
@@ -49,8 +50,8 @@ class Replay:
         self._holders: dict[Proxy, weakref.ref[torch.Tensor]] = {}
         self._pending: list[BoundSymbol] = []
         self._backups: dict[Storage, _Backup] = {}
-        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._random_state: dict[torch.Generator, torch.Tensor] = {}
+        self._snapshots: list[Snapshot] = []
+        self._saved_generators: set[torch.Generator] = set()
 
     def add_input(self, proxy: TensorProxy, real: torch.Tensor) -> None:
         self._values[proxy] = real
@@ -71,7 +72,7 @@ class Replay:
         """Run an operator with effects that is about to be recorded, after all that has been."""
         self._catch_up(keep=None)
         devices = [tensor.device for tensor in leaves((args, kwargs), torch.Tensor)]
-        self._save_states(randomness.generators((args, kwargs), devices))
+        self._save(randomness.generators((args, kwargs), devices), [])
         return self._attempt.run_ahead(op, args, kwargs)
 
     def _catch_up(self, keep: Proxy | None) -> None:
@@ -91,15 +92,16 @@ class Replay:
         holder = self._holders.get(proxy)
         return holder is not None and holder() is None
 
-    def _save_states(self, generators: list[torch.Generator]) -> None:
-        self._random_state.update(randomness.save(g for g in generators if g not in self._random_state))
+    def _save(self, generators: list[torch.Generator], tensors: list[torch.Tensor]) -> None:
+        unsaved = set(generators) - self._saved_generators
+        self._saved_generators |= unsaved
+        if unsaved or tensors:
+            self._snapshots.append(Snapshot(unsaved, tensors))
 
     def _run(self, bound: BoundSymbol) -> None:
-        self._save_states(randomness.generators_used([bound]))
-        for proxy in bound.writes:
-            if proxy.storage.is_input:
-                to_save = self._backups[proxy.storage].to_save(self._values[proxy])
-                self._overwritten += [(tensor, tensor.clone()) for tensor in to_save]
+        written = [proxy for proxy in bound.writes if proxy.storage.is_input]
+        parts = [part for p in written for part in self._backups[p.storage].to_save(self._values[p])]
+        self._save(randomness.generators_used([bound]), parts)
         args, kwargs = map_leaves(self._values.__getitem__, (bound.args, bound.kwargs), Proxy)
         args, kwargs = map_leaves(current_value, (args, kwargs), Symbolic)
         if operator_log.is_logged(bound.sym.fn):
@@ -114,10 +116,8 @@ class Replay:
 
     def undo(self) -> None:
         self._attempt.close(is_complete=False)
-        for tensor, before in reversed(self._overwritten):
-            tensor.copy_(before)
-        randomness.restore(list(self._random_state.items()))
+        while self._snapshots:
+            self._snapshots.pop().restore()
         self._values.clear()
         self._backups.clear()
-        self._overwritten.clear()
-        self._random_state.clear()
+        self._saved_generators.clear()

@@ -141,7 +141,7 @@ class OperatorRecorder:
         operands = probing.tensor_operands(args, kwargs)
         values = {proxy: self._recorder.real_value(originals.get(proxy, proxy)) for proxy in operands}
         is_logged = operator_log.is_logged(op)
-        perform = functools.partial(self._recorder.replay.run_ahead, op) if is_logged else op
+        perform = functools.partial(self._recorder.evaluation.run_ahead, op) if is_logged else op
         try:
             with self._recorder.unrecorded():
                 observation = probing.infer_from_values(op, args, kwargs, values, perform)
@@ -189,7 +189,7 @@ class OperatorRecorder:
                 self._recorder.host.reshape_input(self._tensors.visible(tensor), like, is_filled)
         with self._recorder.unrecorded():
             retarget(tensor, proxy)
-        self._recorder.replay.held_by(proxy, tensor)
+        self._recorder.evaluation.held_by(proxy, tensor)
 
     def _hold(self, proxy: TensorProxy, operands: list[StandIn] | None) -> StandIn:
         """The stand-in for a new result. A view is an inference tensor if its base is one."""
@@ -199,7 +199,7 @@ class OperatorRecorder:
                 tensor = stand_in_for(proxy)
         else:
             tensor = stand_in_for(proxy)
-        self._recorder.replay.held_by(proxy, tensor)
+        self._recorder.evaluation.held_by(proxy, tensor)
         return tensor
 
 

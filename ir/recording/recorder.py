@@ -28,7 +28,7 @@ from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording import function_kinds, older_torch, skipped_checks
 from sferic.ir.recording.dtensors import DTensors
-from sferic.ir.recording.evaluation_so_far import Replay
+from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.jagged import JaggedTensors
 from sferic.ir.recording.node_sources import History
@@ -68,7 +68,7 @@ class Recorder:
         self.call_name: str | None = None  # of that call
         # False once calling the trace under autograd would not give eager's gradients.
         self.keeps_autograd = True
-        self.replay = Replay({} if log is None else log)
+        self.evaluation = EvaluationSoFar({} if log is None else log)
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
         self.history = History(self)
@@ -90,7 +90,7 @@ class Recorder:
         finally:
             self.dtensors.clean_up()
             with self.unrecorded():
-                self.replay.undo()
+                self.evaluation.undo()
 
     def unrecorded(self) -> AbstractContextManager[None]:
         """Inside this block, ATen operators run on real tensors."""
@@ -146,7 +146,7 @@ class Recorder:
         if bound.effects & (Effect.RAISES | Effect.OPAQUE):
             self.host.operator_may_raise()
         self.add(bound)
-        self.replay.defer(bound)
+        self.evaluation.defer(bound)
 
     def _mode(self) -> Mode:
         grad, inference, autocast, _ = Mode.current()
@@ -394,7 +394,7 @@ class Recorder:
             self.abort("a tensor's value is needed where none is known: in a backward pass, or on proxies")
         with self.unrecorded():
             try:
-                return self.replay.value(proxy)
+                return self.evaluation.value(proxy)
             except Exception as error:
                 raise DeferredError from error
 

@@ -169,7 +169,7 @@ class Tensors:
             layout = self._input_layout(tensor)
             proxy = TensorProxy(layout, Storage(tensor.untyped_storage().nbytes(), is_input=True))
             self._declare(tensor, proxy, like_input(stand_in_for, proxy, tensor))
-        self._recorder.replay.add_input(proxy, tensor)
+        self._recorder.evaluation.add_input(proxy, tensor)
 
     def _input_layout(self, tensor: torch.Tensor) -> Layout:
         if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 
 
-class GuardExit(BaseException):
+class Exit(BaseException):
+    """The data takes the program along another path than the trace was made for."""
+
+
+class GuardExit(Exit):
     """The guard at `position` among a trace's guards saw `value`, which the trace was not made for."""
 
     def __init__(self, position: int, value: Any) -> None:
@@ -15,7 +19,7 @@ class GuardExit(BaseException):
         self.position, self.value = position, value
 
 
-class ConditionExit(BaseException):
+class ConditionExit(Exit):
     """The condition with this number does not hold, for these values of its variables."""
 
     def __init__(self, number: int, values: tuple[Any, ...]) -> None:

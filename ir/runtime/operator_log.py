@@ -25,6 +25,7 @@ from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.runtime import randomness
+from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.tree import leaves, map_leaves
 
@@ -41,17 +42,17 @@ class _Slot:
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class LoggedCall:
     """What one operator did. `tensors` are the contents of the operands that it wrote, then its results."""
 
     output: Any  # with a _Slot for each tensor, and None for a work object
     tensors: Sequence[Any]
     unawaited: list[Any]  # the work of an in-place collective. A second wait for a `send` would hang.
-    random_state: randomness.RandomState
+    random_state: Snapshot  # after the operator
     error: Exception | None = None
 
 
-Log = dict[OpOverload, list[Record]]
+Log = dict[OpOverload, list[LoggedCall]]
 
 
 def is_logged(op: Any) -> bool:
@@ -66,8 +67,8 @@ def is_logged(op: Any) -> bool:
 class _Delivery:
     """A collective's results are copied at the wait, since waiting any sooner could deadlock."""
 
-    def __init__(self, record: Record, targets: list[torch.Tensor]) -> None:
-        self.record: Record | None = record
+    def __init__(self, record: LoggedCall, targets: list[torch.Tensor]) -> None:
+        self.record: LoggedCall | None = record
         self.targets = targets
         self.work = collectives.work_that_calls(self._deliver)
 
@@ -132,22 +133,23 @@ class Attempt:
         finally:
             self._counts[op] -= 1
 
-    def _repeat(self, record: Record, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _repeat(self, record: LoggedCall, op: OpOverload, args: Any, kwargs: Any) -> Any:
         targets = _written(op, args, kwargs)
         with _unobserved():
             results = record.tensors[len(targets) :]
             if record.error is None and collectives.is_collective(op):
                 targets += map(torch.empty_like, results)
                 self._deliveries.append(delivery := _Delivery(record, targets))
-                for tensor in targets if collectives.is_functional(op) else ():
-                    distributed_private.register_work(tensor, delivery.work)
+                if collectives.is_functional(op):
+                    for tensor in targets:
+                        distributed_private.register_work(tensor, delivery.work)
                 return map_leaves(
                     lambda leaf: targets[leaf.position] if type(leaf) is _Slot else delivery.work.boxed(),
                     record.output,
                 )
             _fill(targets, record.tensors)
             targets += map(_exact_copy, results)
-        randomness.restore(record.random_state)
+        record.random_state.restore()
         if record.error is not None:
             raise record.error
         return map_leaves(lambda slot: targets[slot.position], record.output, _Slot)
@@ -163,7 +165,7 @@ def _written(op: OpOverload, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return list(operators.written_operands(op, args, kwargs, torch.Tensor))
 
 
-def _record(op: OpOverload, args: Any, kwargs: Any, output: Any, copies: bool) -> Record:
+def _record(op: OpOverload, args: Any, kwargs: Any, output: Any, copies: bool) -> LoggedCall:
     tensors, results = _written(op, args, kwargs), leaves(output, torch.Tensor)
     tensors += [result for result in results if not any(result is tensor for tensor in tensors)]
     slots = {id(tensor): _Slot(position) for position, tensor in enumerate(tensors)}
@@ -172,13 +174,12 @@ def _record(op: OpOverload, args: Any, kwargs: Any, output: Any, copies: bool) -
         with _unobserved():
             tensors = [*map(torch.clone, tensors[:count]), *map(_exact_copy, tensors[count:])]
     devices = [tensor.device for tensor in (*tensors, *leaves((args, kwargs), torch.Tensor))]
-    return Record(
-        map_leaves(lambda leaf: slots.get(id(leaf)), output),
-        tensors,
-        leaves(output, torch.ScriptObject),
-        []
-        if collectives.is_collective(op)
-        else randomness.save(randomness.generators((args, kwargs), devices)),
+    generators = [] if collectives.is_collective(op) else randomness.generators((args, kwargs), devices)
+    return LoggedCall(
+        output=map_leaves(lambda leaf: slots.get(id(leaf)), output),
+        tensors=tensors,
+        unawaited=leaves(output, torch.ScriptObject),
+        random_state=Snapshot(generators),
     )
 
 

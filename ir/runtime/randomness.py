@@ -1,4 +1,4 @@
-"""Save and restore random number generators, so that an abandoned run draws nothing."""
+"""Find the random number generators that an operator may draw from."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ import torch
 
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.tree import leaves
-
-RandomState = list[tuple[torch.Generator, torch.Tensor]]
 
 
 def generators(arguments: Any, devices: Iterable[torch.device]) -> list[torch.Generator]:
@@ -35,25 +34,11 @@ def generators_used(bound_symbols: Iterable[BoundSymbol]) -> list[torch.Generato
     return list(found)
 
 
-def save(used: Iterable[torch.Generator]) -> RandomState:
-    """While a CUDA graph is being captured, a GPU's generator refuses to be read, and nothing is drawn."""
-    return [
-        (generator, generator.get_state())
-        for generator in used
-        if generator.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
-    ]
-
-
-def restore(state: RandomState) -> None:
-    for generator, saved in reversed(state):
-        generator.set_state(saved)
-
-
 @contextmanager
 def preserved_random_state(op: OpOverload, args: Any, kwargs: Any, devices: Any) -> Iterator[None]:
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    state = save(generators((args, kwargs), devices)) if is_random else []
+    snapshot = Snapshot(generators((args, kwargs), devices) if is_random else ())
     try:
         yield
     finally:
-        restore(state)
+        snapshot.restore()

@@ -25,6 +25,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
 from sferic.ir.runtime import randomness
+from sferic.ir.runtime.snapshots import Snapshot
 
 _MOST_REASONS = 3
 
@@ -193,18 +194,16 @@ class _Example:
         with _plain_torch():
             at_risk = [tensors[place] for place in self._spec["restored_arguments"]]
             at_risk += [self._weights[name] for name in self._spec["restored_weights"]]
-            saved, random_state = [(x, x.clone()) for x in at_risk], randomness.save(self._generators)
+            snapshot = Snapshot(self._generators, at_risk)
             try:
                 return self._function(self._weights, *tensors.values())
             except Mismatch:
-                for tensor, before in saved:
-                    tensor.copy_(before)
-                randomness.restore(random_state)
+                snapshot.restore()
                 raise
 
     def _check_tensors(self, tensors: dict[str, torch.Tensor]) -> None:
-        for place, tensor in tensors.items() if torch.is_grad_enabled() else ():
-            if tensor.requires_grad:
+        for place, tensor in tensors.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
                 raise Mismatch(
                     f"{place} needs gradients, which an export lacks: use torch.no_grad() or detach()"
                 )

@@ -11,7 +11,7 @@ from sferic.ir.errors import has_plain_message
 from sferic.ir.location import Location
 from sferic.ir.passes.conditions import checked_condition
 from sferic.ir.runtime import exits
-from sferic.ir.runtime.exits import ConditionExit, GuardExit, outcome_key
+from sferic.ir.runtime.exits import ConditionExit, Exit, GuardExit, outcome_key
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.trace import Trace
 
@@ -59,13 +59,14 @@ class Path:
         keys = [outcome_key(outcome) for outcome in self.outcomes]
         return branches.outcome_keys[: len(keys)] != keys or not self._failed.isdisjoint(branches.keys)
 
-    def leave(self, branches: Branches, exit_: GuardExit | ConditionExit) -> bool:
+    def leave(self, branches: Branches, exit_: Exit) -> bool:
         """False if this has taught nothing, so that another trace would end in the same way."""
         if isinstance(exit_, GuardExit):
             self.outcomes = [*branches.outcomes[: exit_.position], exit_.value]
             self.location = branches.guard_locations[exit_.position]
             self.reason = f"a tensor's value read at {self.location} was {exit_.value!r:.60}"
             return True
+        assert isinstance(exit_, ConditionExit)
         condition, guards_before, key = branches.checks[exit_.number]
         pairs = list(zip(condition.variables, exit_.values))
         values = ", ".join(f"{variable.name} = {value!r}" for variable, value in pairs)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
-import torch
-
 from sferic.executors.results import KernelIndexError
 from sferic.executors.torch_executor import torch_executor
 from sferic.ir.location import Location
 from sferic.ir.private import torch_private
-from sferic.ir.proxies import with_inner
+from sferic.ir.proxies import Storage, with_inner
 from sferic.ir.runtime import operator_log, randomness
-from sferic.ir.runtime.exits import ConditionExit, GuardExit
+from sferic.ir.runtime.exits import Exit
+from sferic.ir.runtime.signals import pass_on_if_from_signal
+from sferic.ir.runtime.snapshots import Snapshot, may_restart_at
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.pipeline import Compiled
@@ -22,7 +22,6 @@ from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
 from sferic.runtime.training import Training
 from sferic.tracing.function_modes import without_callers_modes
-from sferic.tracing.interrupts import pass_on_if_from_signal
 from sferic.tracing.session import Guards, Traced
 
 
@@ -101,8 +100,9 @@ class Entry(Guarded):
 
     def run(self, loaded: tuple[Any, ...], log: operator_log.Log) -> Any:
         """`loaded` comes from the prologue. An exit and RunEagerly leave nothing but records in `log`."""
-        random_state = randomness.save(self._generators) if self._generators else ()
-        saved = [(loaded[i], _copy(loaded[i])) for i in self._saved_inputs] if self._saved_inputs else ()
+        snapshot = None
+        if self._generators or self._saved_inputs:
+            snapshot = Snapshot(self._generators, map(loaded.__getitem__, self._saved_inputs))
         call = None if self.training is None else self.training.begin(loaded[: self._tensor_count])
         try:
             if self._has_effects:
@@ -110,25 +110,25 @@ class Entry(Guarded):
                     output = self._compute(*loaded[: self._input_count])
             else:
                 output = self._compute(*loaded[: self._input_count])
-        except (GuardExit, ConditionExit):
-            _take_back(saved, random_state)
+        except Exit:
+            _take_back(snapshot)
             raise
         except Exception as error:
             pass_on_if_from_signal(error)
-            self._explain_or_take_back(error, saved, random_state)
+            self._explain_or_take_back(error, snapshot)
             raise
         if call is not None:
             output = call.training.attach(call, output, log)
         return output if self._epilogue is None else self._epilogue(*output, *loaded[self._tensor_count :])
 
-    def _explain_or_take_back(self, error: Exception, saved: Any, random_state: Any) -> None:
+    def _explain_or_take_back(self, error: Exception, snapshot: Snapshot | None) -> None:
         culprit = self._computation.culprit(error.__traceback__)
         if culprit is None or culprit.sym.executor is None:
             return
         name, executor, location = culprit.sym.name, culprit.sym.executor, culprit.location
         is_programs_own = executor is torch_executor or type(error.__cause__) is KernelIndexError
         if is_programs_own and not self._is_too_late(culprit):
-            _take_back(saved, random_state)
+            _take_back(snapshot)
             raise RunEagerly(f"{location}: `{name}` raised {type(error).__name__}") from None
         error.add_note(f"Sferic was running `{name}` of the {executor.name} executor, for {location}")
 
@@ -175,11 +175,11 @@ def _logging(trace: Trace, traced: Traced, compiled: Compiled) -> Trace:
 
 def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], set[BoundSymbol]]:
     """The inputs that are written before a possible exit, and the lines from which there is no way back."""
-    exits = Effect.EXITS | (Effect.RAISES | Effect.OPAQUE if catches_errors else Effect.NONE)
-    written, to_save = set(), set()  # type: ignore[var-annotated]
+    written: set[Storage] = set()
+    to_save: set[Storage] = set()
     for bound in trace.bound_symbols:
         written.update(tensor.storage for tensor in bound.writes if tensor.storage.is_input)
-        if bound.effects & exits:
+        if may_restart_at(bound, catches_errors):
             to_save |= written
 
     def can_take_back(bound: BoundSymbol) -> bool:
@@ -190,11 +190,6 @@ def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], set[
     return positions, set(itertools.dropwhile(can_take_back, trace.bound_symbols))
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone()
-
-
-def _take_back(saved: Any, random_state: Any) -> None:
-    for tensor, before in saved:
-        tensor.data.copy_(before)
-    randomness.restore(random_state)
+def _take_back(snapshot: Snapshot | None) -> None:
+    if snapshot is not None:
+        snapshot.restore()

@@ -18,7 +18,8 @@ from sferic.ir.autograd.segments import Link, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.runtime import operator_log, randomness
+from sferic.ir.runtime import operator_log
+from sferic.ir.runtime.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from sferic.runtime.training import Training
@@ -48,7 +49,7 @@ class SecondRun:
         self._training, self.inputs = training, list(inputs)
         written = training.plan.written if may_be_needed and training.plan.replay is not None else ()
         self._before_writes = {i: inputs[i].detach().clone() for i in written}
-        self._random_state = randomness.save(training.generators)
+        self._random_state = Snapshot(training.generators)
         self._versions: list[int] = []
         self._log: operator_log.Log = {}
         self._logged: Any = None
@@ -144,8 +145,8 @@ class SecondRun:
                 "has been modified by an inplace operation"
             )
         log = operator_log.with_tensors(self._log, self._logged.grad_fn.saved_tensors) if self._log else {}
-        random_state = randomness.save(training.generators)
-        randomness.restore(self._random_state)
+        present = Snapshot(training.generators)
+        self._random_state.restore()
         try:
             with torch.enable_grad(), torch_private.no_autocast():
                 # Views keep apart inputs that were computed from each other, and do not run their hooks.
@@ -155,7 +156,7 @@ class SecondRun:
                 arguments = [inputs[plan.number[proxy]] for proxy in plan.replay.args]
                 results = operator_log.run_eagerly(log, training.replay, *arguments)
         finally:
-            randomness.restore(random_state)
+            present.restore()
         return {p: inputs[plan.number[p]] for p in training.sources} | dict(zip(training.results, results))
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -50,15 +48,3 @@ def signals_deferred(stop: Callable[[BaseException], None], served: set[int]) ->
             stack.callback(signal.signal, number, handler)
             signal.signal(number, defer)
         yield
-
-
-def pass_on_if_from_signal(error: BaseException) -> None:
-    """For code that is about to swallow an error. A signal's handler may raise anything, at any line.
-
-    Python gives a handler the frame that it interrupts, which is then also its caller.
-    """
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    for caller, frame in itertools.pairwise(frames):
-        for value in frame.f_locals.values():
-            if any(item is caller for item in (value if type(value) is tuple else [value])):
-                raise error

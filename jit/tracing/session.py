@@ -24,12 +24,13 @@ from sferic.ir.private.jagged_private import is_ragged_size
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, with_inner
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.runtime import operator_log
+from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
-from sferic.tracing.interrupts import Interrupted, pass_on_if_from_signal, signals_deferred
+from sferic.tracing.interrupts import Interrupted, signals_deferred
 from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays

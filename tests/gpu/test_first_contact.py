@@ -8,7 +8,7 @@ import sferic
 from sferic.ir.aten import probing
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.runtime import randomness
+from sferic.ir.runtime.snapshots import Snapshot
 
 aten = torch.ops.aten
 
@@ -48,4 +48,4 @@ def test_a_gpus_generator_is_not_read_during_a_capture(monkeypatch):
 
     for is_capturing, count in (False, 2), (True, 1):
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda answer=is_capturing: answer)
-        assert len(randomness.save([torch.default_generator, OnGpu()])) == count
+        assert len(Snapshot([torch.default_generator, OnGpu()]).states) == count

@@ -8,7 +8,7 @@ from helpers import assert_same, ran_by, verify_traces
 from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
-from sferic.ir.recording.evaluation_so_far import Replay
+from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 
 
 def calls_to_compile(fn, *args):
@@ -180,13 +180,13 @@ def test_tracing_keeps_at_most_two_copies_of_a_written_input(name, monkeypatch):
             WRITES[name](x, i)
         return x.sum().item()
 
-    kept, undo = [], Replay.undo
+    kept, undo = [], EvaluationSoFar.undo
 
-    def measuring(replay):
-        kept.append(sum(copy.nbytes for _, copy in replay._overwritten))
-        undo(replay)
+    def measuring(evaluation):
+        kept.append(sum(copy.nbytes for taken in evaluation._snapshots for _, copy in taken.contents))
+        undo(evaluation)
 
-    monkeypatch.setattr(Replay, "undo", measuring)
+    monkeypatch.setattr(EvaluationSoFar, "undo", measuring)
     x = torch.rand(32, 32, dtype=torch.float64)
     expected, state = x.clone(), torch.get_rng_state()
     got = sferic.jit(fn, strict=True)(x)

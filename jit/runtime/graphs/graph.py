@@ -70,7 +70,9 @@ class Graph:
         """Why this call, whose arguments fit, cannot be a replay."""
         if self._results.are_on_loan():
             return "an earlier call's backward pass still needed what the graph had saved for it"
-        for position, extent in self._copied.items() if self._written else ():
+        if not self._written:
+            return None
+        for position, extent in self._copied.items():
             start = args[position].data_ptr()
             if any(start < end and first < start + extent for first, end in self._written_bytes):
                 return "an argument overlapped one that the call writes"
