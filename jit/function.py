@@ -35,7 +35,7 @@ from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
-from sferic.tracing.variation import History, Pins
+from sferic.tracing.variation import FixedVariables, PastCalls
 
 MOST_VERSIONS = 64
 
@@ -93,7 +93,7 @@ class JittedFunction(Transparent):
         self.fallback_places: dict[str, Location | None] = {}
         self.compilations: list[Compilation] = []
         self.last: Entry | None = None
-        self._history = History(options.dynamic, options.allows_symbolic())
+        self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
@@ -195,7 +195,7 @@ class JittedFunction(Transparent):
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
             with progress.compiling(self.name) as stopwatch, _collecting_rarely():
-                result, pins = self._trace_and_compile(fn, args, kwargs, path, log)
+                result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
                 return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
             if isinstance(result, _Crashed):
@@ -212,7 +212,7 @@ class JittedFunction(Transparent):
                 self._fall_back(f"something that the call reads changes by itself: {failure}", None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
-            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(pins.reasons)))
+            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons)))
             observing.observer.compiled(self, entry)
             self.stats.compiles += 1
             self._entries = (entry, *self._entries)
@@ -221,15 +221,15 @@ class JittedFunction(Transparent):
 
     def _trace_and_compile(
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
-    ) -> tuple[Entry | Untraceable | Raised | _Crashed, Pins]:
-        pins, replaced = Pins(), self.options.replaced_functions()
+    ) -> tuple[Entry | Untraceable | Raised | _Crashed, FixedVariables]:
+        fixed, replaced = FixedVariables(), self.options.replaced_functions()
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
             result = trace_call(
-                fn, args, kwargs, path.outcomes, replaced, log, self._history, pins, path.numbers
+                fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers
             )
             if not isinstance(result, Traced):
-                return result, pins
+                return result, fixed
             if result.symbolic_failure is not None:
                 bugs["tracing with symbolic numbers"] = result.symbolic_failure
             try:
@@ -239,16 +239,16 @@ class JittedFunction(Transparent):
             except Exception as error:
                 pass_on_if_from_signal(error)
                 is_bug = internal_errors.is_bug(error, self.options)
-                if result.solver is None or pins.covers_all:
+                if result.solver is None or fixed.covers_all:
                     if is_bug:
-                        return _Crashed(result.guards, error), pins
+                        return _Crashed(result.guards, error), fixed
                     raise
-                pins.covers_all = True
-                pins.reasons.append(f"compiling with symbolic numbers failed: {error!r}")
+                fixed.covers_all = True
+                fixed.reasons.append(f"compiling with symbolic numbers failed: {error!r}")
                 bugs |= {"compiling with symbolic numbers": error} if is_bug else {}
         for stage, bug in bugs.items():
             self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
-        return entry, pins
+        return entry, fixed
 
     def _refusal(self, path: Path) -> str | None:
         if not bytecode.IS_SUPPORTED:

@@ -34,7 +34,7 @@ class Host:
     def location(self) -> Location | None:
         return None
 
-    def is_pinned(self, key: Hashable) -> bool:
+    def must_be_fixed(self, key: Hashable) -> bool:
         """Whether the variable with this key has to stand for one value."""
         return True
 

@@ -82,7 +82,7 @@ class Numbers:
 
     def from_data(self, variable: NumberProxy, value: Any, limits: Limits) -> Any:
         number = self.new(variable.hint, variable, value, limits)
-        return fixed(number) if self._recorder.host.is_pinned(variable.hint) else number
+        return fixed(number) if self._recorder.host.must_be_fixed(variable.hint) else number
 
     def can_read(self, tensor: Any) -> bool:
         """A boolean is always a branch."""
@@ -112,7 +112,7 @@ class Numbers:
     def blame(self, numbers: Iterable[Symbolic], culprit: str) -> None:
         """Something has raised that was given these. If one can vary, that may be the reason."""
         keys = {self.keys.get(v) for number in numbers for v in number.solver.variables_behind(number)}
-        if keys := {key for key in keys if key is not None and not self._recorder.host.is_pinned(key)}:
+        if keys := {key for key in keys if key is not None and not self._recorder.host.must_be_fixed(key)}:
             place = self._recorder.host.location()
             reason = f"{culprit} at {place and place.in_full()} cannot take symbolic numbers"
             self._recorder.failure = self._recorder.failure or NeedsConcrete(keys, reason)

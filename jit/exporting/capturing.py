@@ -27,7 +27,7 @@ from sferic.tracing.journal import refill, restore_contents
 from sferic.tracing.provenance import contents
 from sferic.tracing.session import Raised, Untraceable, trace_call
 from sferic.tracing.sources import Source
-from sferic.tracing.variation import History
+from sferic.tracing.variation import PastCalls
 
 
 class Capture:
@@ -35,9 +35,9 @@ class Capture:
 
     def __init__(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any], options: Options) -> None:
         self._name, self._call = name, (fn, args, kwargs)
-        history = History(dynamic=False, is_enabled=options.allows_symbolic())  # the arguments bear marks
+        past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic())  # the arguments bear marks
         with tracing_lock:
-            traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), history=history)
+            traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), past=past)
         if isinstance(traced, Raised):
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
             raise ExportError(f"{name} fails on the example: {cause}") from traced.error

@@ -37,7 +37,7 @@ from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.prologue import PrologueBuilder
 from sferic.tracing.sources import Source
 from sferic.tracing.tracer import Tracer
-from sferic.tracing.variation import History, Pins
+from sferic.tracing.variation import FixedVariables, PastCalls
 
 if TYPE_CHECKING:
     from sferic.ir.symbolic.solver import Solver
@@ -105,18 +105,18 @@ def trace_call(
     outcomes: Sequence[Any],
     replaced: Replaced,
     log: operator_log.Log | None = None,
-    history: History | None = None,
-    pins: Pins | None = None,
+    past: PastCalls | None = None,
+    fixed: FixedVariables | None = None,
     known_numbers: dict[str, Any] | None = None,
 ) -> Traced | Untraceable | Raised:
-    """Nothing is symbolic without a `history`. Whatever fails on symbolic numbers adds to `pins`."""
+    """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`."""
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
     symbolic_failure = None
-    history, pins = history or History(), Pins() if pins is None else pins
+    past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
     with room_to_recurse() as depth_limit:
         while True:
-            tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, history, pins)
+            tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed)
             tracer.recorder.numbers.known_values = known_numbers or {}
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
@@ -128,20 +128,20 @@ def trace_call(
                 opaque_backwards.add(untraceable.function)
                 continue
             except NeedsConcrete as failure:
-                pins.keys.update(failure.keys)
-                pins.reasons.append(str(failure))
+                fixed.keys.update(failure.keys)
+                fixed.reasons.append(str(failure))
                 continue
             if isinstance(result, Traced):
                 tracer.variation.remember()
                 result.symbolic_failure = symbolic_failure
                 return result
-            if all(key in pins for key in tracer.recorder.numbers.keys.values()):
+            if all(key in fixed for key in tracer.recorder.numbers.keys.values()):
                 return result
-            pins.covers_all = True
+            fixed.covers_all = True
             if isinstance(result, Raised):
                 symbolic_failure = result.error or result.cause
             cause = result.cause if isinstance(result, Untraceable) else repr(symbolic_failure)
-            pins.reasons.append(f"tracing with symbolic numbers failed: {cause}")
+            fixed.reasons.append(f"tracing with symbolic numbers failed: {cause}")
 
 
 class _Session:

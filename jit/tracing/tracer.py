@@ -43,7 +43,7 @@ from sferic.tracing.lookasides.stdlib import generators, library, numbers
 from sferic.tracing.natives import Natives, is_torch_operator
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
-from sferic.tracing.variation import History, Pins, Variation
+from sferic.tracing.variation import FixedVariables, PastCalls, Variation
 
 
 class Transparent:
@@ -62,13 +62,13 @@ class Tracer(GuardedMachine, Host):
         replaced: replaced_functions.Replaced,
         opaque_backwards: set[type],
         log: operator_log.Log | None,
-        history: History,
-        pins: Pins,
+        past: PastCalls,
+        fixed: FixedVariables,
     ) -> None:
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
-        self.variation = Variation(self, history, pins)
+        self.variation = Variation(self, past, fixed)
         super().__init__(depth_limit, Provenance(self.variation.number, self.location))
-        self.reads_symbolically, self._pins = history.is_enabled, pins
+        self.reads_symbolically, self._fixed = past.is_enabled, fixed
         self.recorder = Recorder(self, outcomes, log=log)
         self.natives = Natives(self)
         self.ambient = Ambient(self)
@@ -108,8 +108,8 @@ class Tracer(GuardedMachine, Host):
             self.recorder.abort("a tensor comes from code that the tracer cannot see into")
         return outside.source
 
-    def is_pinned(self, key: Any) -> bool:
-        return key in self._pins
+    def must_be_fixed(self, key: Any) -> bool:
+        return key in self._fixed
 
     def input_layout(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor] = ()) -> Layout:
         return self.variation.layout(tensor, self.source_of(tensor), holders)

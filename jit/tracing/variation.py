@@ -48,7 +48,7 @@ def marked_dims(tensor: torch.Tensor) -> frozenset[int]:
 
 
 @dataclasses.dataclass
-class History:
+class PastCalls:
     """What one function's earlier traces saw. Without `is_enabled`, nothing at all is symbolic."""
 
     dynamic: bool | None = False
@@ -59,7 +59,7 @@ class History:
 
 
 @dataclasses.dataclass
-class Pins:
+class FixedVariables:
     """The variables that have to stand for one value in this compilation, and why."""
 
     keys: set[Hashable] = dataclasses.field(default_factory=set)
@@ -71,9 +71,9 @@ class Pins:
 
 
 class Variation:
-    def __init__(self, tracer: Tracer, history: History, pins: Pins) -> None:
+    def __init__(self, tracer: Tracer, past: PastCalls, fixed: FixedVariables) -> None:
         self.inputs: dict[Any, Source] = {}  # the numbers that the trace takes as arguments
-        self._tracer, self._history, self._pins = tracer, history, pins
+        self._tracer, self._past, self._fixed = tracer, past, fixed
         self._seen: dict[Hashable, Any] = {}
         self._varying: set[Hashable] = set()
         self._sources: dict[NumberProxy, Source] = {}
@@ -82,32 +82,32 @@ class Variation:
         self._serial_numbers = itertools.count()
 
     def seen_gradients(self) -> SeenGradients:
-        seen, label = self._history.gradients, "gradients have the placements that were expected"
+        seen, label = self._past.gradients, "gradients have the placements that were expected"
         self._tracer.provenance.check("{}() == {}", seen.count, seen.count(), label=label)
         return seen
 
     def remember(self) -> None:
-        self._history.values |= self._seen
-        self._history.varying |= self._varying
+        self._past.values |= self._seen
+        self._past.varying |= self._varying
 
     def _varies(self, key: Hashable, value: Any, is_asked_for: bool = False) -> bool:
-        history, self._seen[key] = self._history, value
-        has_changed = repr(history.values.get(key, value)) != repr(value) and history.dynamic is not False
+        past, self._seen[key] = self._past, value
+        has_changed = repr(past.values.get(key, value)) != repr(value) and past.dynamic is not False
         if has_changed or is_asked_for:
             self._varying.add(key)
-        return (key in self._varying or key in history.varying) and key not in self._pins
+        return (key in self._varying or key in past.varying) and key not in self._fixed
 
     def _is_dynamic_argument(self, source: Source) -> bool:
         """A number that is an argument, or in a tuple that is. One deeper down is usually a setting."""
         while source.template == "{}[{}]" and type(source.operands[0]) is Source and source.label is None:
             source = source.operands[0]
-        return self._history.dynamic is True and source.template in _ARGUMENTS
+        return self._past.dynamic is True and source.template in _ARGUMENTS
 
     # ----- Numbers
 
     def number(self, value: float, source: Source) -> Any:
         """What the program gets for an int or a float from outside, or None if it is to be a constant."""
-        if not self._history.is_enabled:
+        if not self._past.is_enabled:
             return None
         key = (str(source), type(value).__name__)
         if not self._varies(key, value, self._is_dynamic_argument(source)):
@@ -138,17 +138,17 @@ class Variation:
         layout, marks = Layout.of(tensor), marked_dims(tensor) | self._inherited_marks(tensor, holders)
         if any(is_dtensor(type(t)) for t in (tensor, *holders)):
             return layout
-        if not self._history.is_enabled or (isinstance(tensor, torch.nn.Parameter) and not marks):
+        if not self._past.is_enabled or (isinstance(tensor, torch.nn.Parameter) and not marks):
             return layout
         name = str(source), len(layout.shape)
         if 0 in marks and holders and carries_a_length(tensor, holders[-1]):  # which may well be 0 or 1
-            if (key := (*name, SIZE.name, 0)) in self._pins:
+            if (key := (*name, SIZE.name, 0)) in self._fixed:
                 return layout
             return layout._replace(
                 shape=(self._new_size(key, SIZE, tensor, source, 0, len(tensor), least=0), 0)
             )
-        is_argument = self._history.dynamic is True and source.parameter in _ARGUMENTS
-        before = [self._history.values.get((*name, SIZE.name, dim)) for dim in range(len(layout.shape))]
+        is_argument = self._past.dynamic is True and source.parameter in _ARGUMENTS
+        before = [self._past.values.get((*name, SIZE.name, dim)) for dim in range(len(layout.shape))]
         shape = list(layout.shape)
         for dim, size in enumerate(layout.shape):
             if self._varies(key := (*name, SIZE.name, dim), size, is_argument or dim in marks) and size > 1:
@@ -167,7 +167,7 @@ class Variation:
         for dim in stride_order(layout.shape, layout.strides):
             stride, key = layout.strides[dim], (*name, STRIDE.name, dim)
             # A slice of a buffer keeps its stride while it grows, also when it comes to fill the buffer.
-            is_kept = has_resized and self._history.values.get(key) == stride
+            is_kept = has_resized and self._past.values.get(key) == stride
             varies = self._varies(
                 key, stride, stride not in reaches and not is_static(reach) and not has_resized
             )
@@ -185,7 +185,7 @@ class Variation:
         if not holders or not is_jagged(holders[-1]):
             return {dim for holder in holders if holder.ndim == tensor.ndim for dim in marked_dims(holder)}
         parts, outer = members(holders[-1]), marked_dims(holders[-1])
-        if self._history.dynamic is not False:  # a jagged tensor is there because lengths vary
+        if self._past.dynamic is not False:  # a jagged tensor is there because lengths vary
             outer |= {parts[RAGGED_DIM]}
         if tensor is parts[VALUES]:
             return {dim - 1 for dim in outer if dim}

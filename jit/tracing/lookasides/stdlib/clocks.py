@@ -32,7 +32,7 @@ class _Readings(Tracker):
         if not recorder.has_values or len(self._variables) >= _MOST_READINGS:
             raise Abort("a clock is read in the backward pass, or in a loop that waits")
         variable = recorder.numbers.new_variable()
-        if not self.m.reads_symbolically or self.m.is_pinned(variable.hint):
+        if not self.m.reads_symbolically or self.m.must_be_fixed(variable.hint):
             self._variables.append(None)
             return value
         self._variables.append(variable)

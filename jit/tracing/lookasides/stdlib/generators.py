@@ -110,7 +110,7 @@ class _Streams(Tracker):
 
     def _adopt(self, value: Any, source: Source) -> Any:
         m, key = self.m, ("draw", next(self._numbers))
-        if type(value) in (int, float) and m.reads_symbolically and not m.is_pinned(key):
+        if type(value) in (int, float) and m.reads_symbolically and not m.must_be_fixed(key):
             number = m.variation.new_input(key, value, source)
             self._floats += [*m.variation.inputs][-1:] if type(value) is float else []
             return number
