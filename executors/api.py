@@ -13,6 +13,7 @@ from sferic.ir.aten.operators import canonical_function, function_name
 from sferic.ir.errors import Abort, Refusal
 from sferic.ir.names import Names
 from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.sizes import Symbolic
@@ -171,7 +172,9 @@ class OperatorExecutor(Executor):
             is_static = not leaves((args, kwargs), Symbolic) and all(
                 tensor.layout.is_static for tensor in leaves((args, kwargs), TensorProxy)
             )
-            raise Refusal(error) if is_static else Abort(str(error)) from None  # which tries again on ints
+            raise (
+                Refusal(error) if is_static else Abort(Reason.CHECKER_RAISED, error)
+            ) from None  # which tries again on ints
 
     def meta_for(self, fn: Any, args: Any, kwargs: Any) -> Callable[..., Any] | None:
         operator = self._while_tracing("meta", fn, args, kwargs)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from sferic.ir.reasons import Reason
+
 
 class UnsupportedError(RuntimeError):
     """The program cannot be traced. Raised under `strict=True`, where the default is to run eagerly."""
@@ -12,12 +14,19 @@ class UnsupportedError(RuntimeError):
 class Abort(BaseException):
     """Ends a tracing attempt. It is no Exception, so that the traced program cannot catch it."""
 
+    def __init__(self, reason: Reason, *details: object) -> None:
+        super().__init__(reason.sentence.format(*details))
+        self.reason = reason
+
+    def with_hint(self) -> str:
+        return f"{self}. {self.reason.hint}"
+
 
 class UntraceableBackward(Abort):
     """Tracing starts again: to leave a custom function's backward whole, or to do without an executor's."""
 
     def __init__(self, function: Any) -> None:
-        super().__init__(f"the backward of {getattr(function, '__name__', function)} cannot be traced")
+        super().__init__(Reason.UNTRACEABLE_BACKWARD, getattr(function, "__name__", function))
         self.function = function
 
 
@@ -33,7 +42,7 @@ class Refusal(Abort):
     """Ends a tracing attempt with an error for the user, where running eagerly would hide a mistake."""
 
     def __init__(self, error: Exception) -> None:
-        super().__init__(str(error))
+        super().__init__(Reason.USERS_ERROR, error)
         self.error = error
 
 

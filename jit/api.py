@@ -92,6 +92,6 @@ def interpret(fn: Callable[..., Any]) -> Callable[..., Any]:
             try:
                 return Machine(depth_limit).call(fn, args, kwargs)
             except Abort as abort:
-                raise UnsupportedError(str(abort)) from None
+                raise UnsupportedError(abort.with_hint()) from None
 
     return interpreted

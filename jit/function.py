@@ -21,8 +21,9 @@ from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides.table import tracing_lookaside
 from sferic.ir.autograd.agreement import Agreement
-from sferic.ir.errors import InternalErrorWarning, UnsupportedError
+from sferic.ir.errors import Abort, InternalErrorWarning, UnsupportedError
 from sferic.ir.location import Location
+from sferic.ir.reasons import Reason
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
@@ -91,6 +92,7 @@ class JittedFunction(Transparent):
         self.name: str = getattr(self, "__qualname__", type(fn).__name__)
         self.stats = Stats()
         self.fallback_places: dict[str, Location | None] = {}
+        self.fallback_hints: dict[str, str] = {}
         self.compilations: list[Compilation] = []
         self.last: Entry | None = None
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
@@ -209,7 +211,7 @@ class JittedFunction(Transparent):
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
             if not is_shared and (failure := entry.failed_guard(fn, args, kwargs)) is not None:
-                self._fall_back(f"something that the call reads changes by itself: {failure}", None)
+                self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, failure), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
             self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons)))
@@ -250,17 +252,17 @@ class JittedFunction(Transparent):
             self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
         return entry, fixed
 
-    def _refusal(self, path: Path) -> str | None:
+    def _refusal(self, path: Path) -> Abort | None:
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
-            return f"Sferic's interpreter knows CPython {known}, and this is {sys.version.split()[0]}"
+            return Abort(Reason.PYTHON_VERSION, known, sys.version.split()[0])
         if len(self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
             return None
         if path.reason and not self.options.strict:
             # These would run as far as their exit on every call, for nothing.
             self._entries = tuple(entry for entry in self._entries if not entry.branches)
         cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
-        return f"the function was traced {MOST_VERSIONS} times, which is the limit; the last time, {cause}"
+        return Abort(Reason.TOO_MANY_TRACES, MOST_VERSIONS, cause)
 
     def _why_compile(self, fn: Any, args: Any, kwargs: Any, path: Path) -> Miss:
         """The guard that fails in the version that comes closest."""
@@ -280,14 +282,15 @@ class JittedFunction(Transparent):
         closest = max(versions, key=guards_passed).failed_guard(fn, args, kwargs)
         return closest or Miss("another thread changed the cache")
 
-    def _fall_back(self, cause: str, location: Location | None, even_if_strict: bool = False) -> None:
-        reason = cause if location is None else f"{location}: {cause}"
+    def _fall_back(self, cause: Abort, location: Location | None, even_if_strict: bool = False) -> None:
+        reason = str(cause) if location is None else f"{location}: {cause}"
+        hint = cause.reason.hint
         if self.options.strict and not even_if_strict:
-            raise UnsupportedError(f"Sferic cannot trace {self.name}: {reason}")
+            raise UnsupportedError(f"Sferic cannot trace {self.name}: {reason}. {hint}")
         if reason not in self.stats.fallbacks:
             self.stats.fallbacks.append(reason)
-            self.fallback_places[reason] = location
-            warnings.warn(f"Sferic runs {self.name} eagerly: {reason}", stacklevel=_callers_level())
+            self.fallback_places[reason], self.fallback_hints[reason] = location, hint
+            warnings.warn(f"Sferic runs {self.name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
 
     def _fall_back_after_bug(self, stage: str, error: BaseException) -> None:
         description = internal_errors.describe(stage, error)
@@ -316,7 +319,7 @@ class JittedFunction(Transparent):
 
     def _run_after_operator_error(self, reason: str, eagerly: Callable[[], Any]) -> Any:
         result = eagerly()
-        self._fall_back(f"{reason}, and the function handled that", None, even_if_strict=True)
+        self._fall_back(Abort(Reason.ERROR_HANDLED, reason), None, even_if_strict=True)
         return result
 
 

@@ -21,6 +21,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.runtime.randomness import preserved_random_state
 from sferic.ir.tree import leaves, map_leaves, signature
 
@@ -148,7 +149,7 @@ def _observe(op: OpOverload, args: Any, kwargs: Any, example: Callable[[TensorPr
 
     def describe(result: torch.Tensor) -> Result:
         if result.layout is not torch.strided or result.is_nested or result.is_quantized:
-            raise Abort(f"{op} makes a tensor that is not strided")
+            raise Abort(Reason.NOT_STRIDED, op)
         layout = Layout.of(result)
         memory = torch_private.storage_identity(result)
         same_as = next((i for i, t in enumerate(tensors) if t is result), None)
@@ -177,7 +178,7 @@ def _describe(leaf: Any) -> Any:
     if isinstance(leaf, torch.Generator):
         return leaf.device
     if isinstance(leaf, (Proxy, torch.UntypedStorage, torch.ScriptObject)):
-        raise Abort(f"an operator takes a {type(leaf).__name__}")
+        raise Abort(Reason.ODD_OPERAND, type(leaf).__name__)
     return leaf
 
 

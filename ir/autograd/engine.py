@@ -18,6 +18,7 @@ from torch.autograd.function import BackwardCFunction
 
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.node_sources import Formula, History
 
 Node = Any
@@ -182,7 +183,7 @@ def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
 def _call_python(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
     custom, function = custom_backward(node), torch_private.function_of(node)
     if custom is None and function.__module__.partition(".")[0] not in ("torch", "sferic"):
-        raise Abort(f"an operator's own kernel applies {function.__name__}, where the tracer cannot follow")
+        raise Abort(Reason.FUNCTION_IN_KERNEL, function.__name__)
     incoming = with_zeros(node, incoming)
     outgoing = node.apply(*incoming) if custom is None else custom.traced(node, *incoming)
     return list(zip(next_edges(node), needed_gradients(node.name(), node.needs_input_grad, outgoing)))

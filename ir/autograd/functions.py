@@ -13,6 +13,7 @@ from torch.autograd import Function
 from sferic.ir.autograd.engine import CustomBackward
 from sferic.ir.errors import Abort, UntraceableBackward
 from sferic.ir.private import distributed_private, torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.symbolic.nodes import SYMBOLIC_TYPES
 from sferic.ir.symbols import Symbol
@@ -31,7 +32,7 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     if kwargs:
-        recorder.abort(f"{cls.__name__}.apply is given keywords")
+        recorder.abort(Reason.APPLY_KEYWORDS, cls.__name__)
 
     def run_forward(ctx: Any, *_: Any) -> Any:
         name = "backward" if cls.vjp is Function.vjp else "vjp"
@@ -75,7 +76,7 @@ def adopt_context(recorder: Recorder, ctx: Any, custom: CustomBackward) -> Custo
 
 def complete_context(recorder: Recorder, ctx: Any, custom: CustomBackward, results: list[Any]) -> None:
     if getattr(ctx, "output_grad_dtypes", None) is not None:
-        recorder.abort(f"{torch_private.function_of(ctx).__name__} chooses the dtypes of its gradients")
+        recorder.abort(Reason.GRADIENT_DTYPES, torch_private.function_of(ctx).__name__)
     # Autograd must track the stand-ins, where the user's code has named the real inputs.
     for name in ("to_save", "dirty_tensors", "non_differentiable"):
         if getattr(ctx, name):

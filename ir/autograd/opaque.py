@@ -20,6 +20,7 @@ from sferic.ir.autograd.functions import OWN_ATTRIBUTES, is_constant
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.symbolic.nodes import from_torch
@@ -39,14 +40,12 @@ def record(recorder: Recorder, node: Node, gradients: dict[Edge, Any]) -> list[t
     if any(
         isinstance(value, (list, dict)) or not all(map(is_constant, leaves(value))) for value in kept.values()
     ):
-        recorder.abort(
-            "a backward that cannot be traced gets an object other than a tensor or a number from ctx"
-        )
+        recorder.abort(Reason.OBJECT_IN_CTX)
     with recorder.history.differentiating(node):
         incoming = [gradients.get(Edge(node, slot)) for slot in range(torch_private.slot_count(node))]
         incoming, saved = engine.with_zeros(node, incoming), node.saved_tensors
         if recorder.tensors.has_wrappers_in((kept, saved, incoming)):
-            recorder.abort("a backward that cannot be traced is given a tensor subclass")
+            recorder.abort(Reason.SUBCLASS_IN_OPAQUE_BACKWARD)
         slots = [torch_private.gradient_slot(*edge) for edge in engine.next_edges(node)]
         layouts = [
             Layout.contiguous([*map(from_torch, shape)], dtype, device) for shape, dtype, device in slots

@@ -28,6 +28,7 @@ from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.private import distributed_private, jagged_private, torch_private
 from sferic.ir.private.jagged_private import VALUES, is_jagged
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.tensors import is_wrapper, lift
 from sferic.ir.stopwatch import stage
@@ -248,8 +249,7 @@ class _SegmentTracer:
                     empty = engine.propagate(group.nodes, gradients, self._recorder.history)
             except Exception as error:
                 if "modified by an inplace operation" not in str(error):
-                    message = f"tracing the backward pass raised {type(error).__name__}: {error}"
-                    raise Abort(message) from error
+                    raise Abort(Reason.BACKWARD_RAISED, type(error).__name__, error) from error
                 segment.error = str(error)  # which eager too raises only in backward
             else:
                 borders = {edge.node for edge in (*exits, *entries) if not self._is_end(edge.node)}
@@ -261,7 +261,7 @@ class _SegmentTracer:
         if not any(map(jagged_private.is_ragged_size, shape)):
             return Link(Layout.contiguous([*map(from_torch, shape)], dtype, device or default_device))
         if gradient is None:
-            raise Abort("results share a jagged tensor whose gradient is not known")
+            raise Abort(Reason.UNKNOWN_SHARED_GRADIENT, "jagged tensor")
         self._jagged[edge], proxy = gradient, self._recorder.proxy(gradient)
         return Link(proxy.layout, proxy)
 

@@ -12,6 +12,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
 from sferic.ir.tree import leaves, map_leaves
 
@@ -52,7 +53,7 @@ class CollectiveRecorder:
     def functional_output(self, op: OpOverload, operands: list[TensorProxy], guessed: Any) -> Any:
         """Meta kernels miss that a wait copies nothing, and that a collective's result is contiguous."""
         if operators.operator_name(op) in distributed_private.UNDECLARED_TRANSFERS:
-            self._recorder.abort(f"{op} is called; torch.distributed's `isend` and `irecv` can be traced")
+            self._recorder.abort(Reason.BLOCKING_TRANSFER, op)
         if collectives.is_wait(op):
             return TensorProxy(operands[0].layout, operands[0].storage)
         return map_leaves(

@@ -50,7 +50,7 @@ class _Detached(Host):
             with self.recorder.recording():
                 self.output = self.recorder.tensors.proxies(fn(*stand_ins))
         except Abort as abort:
-            raise UnsupportedError(str(abort)) from None
+            raise UnsupportedError(abort.with_hint()) from None
         except Crash as crash:
             raise crash.error from None
         return self.output

@@ -15,6 +15,7 @@ import torch
 from sferic.ir.private import distributed_private
 from sferic.ir.private.distributed_private import SPEC
 from sferic.ir.private.torch_private import OpOverload
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import fixed
 from sferic.ir.symbolic.traced import concrete
@@ -22,8 +23,6 @@ from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
-
-_UNREDUCED = "the result of a lookup in a sharded DTensor enters or leaves the call before it is reduced"
 
 
 class DTensors:
@@ -53,15 +52,15 @@ class DTensors:
         """`mode` leaves the first operator that it sees to the subclass."""
         recorder, dtensors = self._recorder, _dtensors(self._recorder.tensors.stand_ins((args, kwargs)))
         if distributed_private.draws_across_ranks(op, dtensors[0]):
-            recorder.abort(f"{op} draws random numbers for a DTensor on an accelerator")
+            recorder.abort(Reason.RANDOM_DTENSOR, op)
         inputs = [(t, getattr(t, SPEC)) for t in dtensors if recorder.tensors.is_input(t)]
         if any(distributed_private.mask_buffers(tensor) for tensor, _ in inputs):
-            recorder.abort(_UNREDUCED)
+            recorder.abort(Reason.UNREDUCED_LOOKUP)
         recorder.host.rely_on(distributed_private.dtensor_settings, self._settings)
         with mode:
             result = self.call(op, *self.with_fixed_sizes((args, kwargs)))
         if any(getattr(tensor, SPEC) != spec for tensor, spec in inputs):
-            recorder.abort(f"{op} changes the placements of an input")
+            recorder.abort(Reason.INPUT_PLACEMENTS, op)
         return result
 
     def with_fixed_sizes(self, tree: Any) -> Any:
@@ -72,7 +71,7 @@ class DTensors:
 
     def check_masks_are_spent(self) -> None:
         if any(type(mask.data) is StandIn for mask in self._masks):
-            self._recorder.abort(_UNREDUCED)
+            self._recorder.abort(Reason.UNREDUCED_LOOKUP)
 
     def clean_up(self) -> None:
         for mask in self._masks:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from sferic.ir.reasons import Reason
+
 # These answer from the layout and from `requires_grad`, which are guarded.
 QUERIES = frozenset(
     {
@@ -64,13 +66,13 @@ VALUE_READS = frozenset(
 CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
 
 _REFUSALS = {
-    "hands out a tensor's memory": (
+    Reason.HANDS_OUT_MEMORY: (
         *("numpy", "__array__", "data_ptr", "const_data_ptr", "storage", "untyped_storage", "_typed_storage"),
         *("__dlpack__", "__cuda_array_interface__", "__reduce_ex__", "__deepcopy__", "share_memory_"),
         *("apply_", "map_", "map2_", "is_shared", "is_pinned", "is_set_to", "_cdata"),
     ),
-    "formats a tensor's values": ("__repr__", "__str__"),
-    "uses autograd's graph directly": (
+    Reason.FORMATS_TENSOR: ("__repr__", "__str__"),
+    Reason.USES_GRAPH: (
         *(
             "backward",
             "grad",

@@ -14,6 +14,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
 from sferic.ir.proxies import Proxy
+from sferic.ir.reasons import Reason
 from sferic.ir.symbols import BoundSymbol
 
 # From the gradient of a call's result, and which of its tensors need one, to what computes theirs.
@@ -53,7 +54,7 @@ class Host:
 
     def reshape_input(self, tensor: torch.Tensor, like: torch.Tensor, had_no_memory: bool) -> None:
         """After the trace has run, a real tensor is to take on the memory and layout of a traced one."""
-        raise Abort("the call changes the shape of an input in place")
+        raise Abort(Reason.INPUT_RESHAPED)
 
     def seen_gradients(self) -> SeenGradients:
         """The trace holds only until a backward pass adds to these."""

@@ -13,6 +13,7 @@ from sferic.ir.aten import operators
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import INT64_LIMITS, Limits, Symbolic, current_value, fits, fixed
 from sferic.ir.symbolic.conditions import working_on
@@ -46,8 +47,8 @@ def _as_bound(number: Any) -> Any:
 class NeedsConcrete(Abort):
     """Something failed on symbolic numbers. Tracing starts again, with these variables fixed."""
 
-    def __init__(self, keys: Collection[Hashable], reason: str) -> None:
-        super().__init__(reason)
+    def __init__(self, keys: Collection[Hashable], culprit: str, place: Location | None) -> None:
+        super().__init__(Reason.NEEDS_CONCRETE, culprit, place and place.in_full())
         self.keys = keys
 
 
@@ -114,8 +115,7 @@ class Numbers:
         keys = {self.keys.get(v) for number in numbers for v in number.solver.variables_behind(number)}
         if keys := {key for key in keys if key is not None and not self._recorder.host.must_be_fixed(key)}:
             place = self._recorder.host.location()
-            reason = f"{culprit} at {place and place.in_full()} cannot take symbolic numbers"
-            self._recorder.failure = self._recorder.failure or NeedsConcrete(keys, reason)
+            self._recorder.failure = self._recorder.failure or NeedsConcrete(keys, culprit, place)
             raise self._recorder.failure
 
     def subscript(self, tensor: Any, key: Any) -> tuple[Any, Any]:

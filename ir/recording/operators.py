@@ -16,6 +16,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording import reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
 from sferic.ir.recording.jagged import MISSING_META_KERNELS
@@ -71,7 +72,7 @@ class OperatorRecorder:
         output = observation.proxies(operands)
         if not all(leaf is None or isinstance(leaf, TensorProxy) for leaf in leaves(output)):
             if op.namespace != "aten":
-                self._recorder.abort(f"{op} returns something other than tensors")
+                self._recorder.abort(Reason.NOT_ONLY_TENSORS, op)
             if not leaves(output, TensorProxy):
                 return output  # a query, such as `is_same_size`
         if collectives.is_functional(op) or collectives.is_wait(op):
@@ -94,14 +95,14 @@ class OperatorRecorder:
 
     def _guard_geometry(self, proxy: Any) -> None:
         if self._recorder.guard_on(GEOMETRY.bind(proxy, output=Proxy())) != (proxy.shape, proxy.strides):
-            self._recorder.abort("a shape that depends on data came out differently in a generated kernel")
+            self._recorder.abort(Reason.UNSTEADY_SHAPE)
 
     def _observe_selection(
         self, op: OpOverload, args: Any, kwargs: Any, counts: dict[NumberProxy, int]
     ) -> tuple[probing.Observation, bool]:
         """Also whether the shapes are only those of this call, and so need a guard."""
         if not self._recorder.has_values:
-            self._recorder.abort(f"the shape that {op} returns depends on values, which are not known here")
+            self._recorder.abort(Reason.SHAPE_WITHOUT_VALUES, op)
         seen = self._observe_values(op, *layouts.concrete_call(args, kwargs, current_value))
         numbers = self._recorder.numbers
 
@@ -129,9 +130,7 @@ class OperatorRecorder:
                     if not self._recorder.has_values:
                         return probing.infer_on_meta(MISSING_META_KERNELS.get(op, op), args, kwargs)
                     if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
-                        self._recorder.abort(
-                            f"{op} has no fake implementation; see torch.library.register_fake"
-                        )
+                        self._recorder.abort(Reason.NO_FAKE, op)
         return self._observe_values(op, args, kwargs, originals)
 
     def _observe_values(
@@ -159,7 +158,8 @@ class OperatorRecorder:
             with self._recorder.unrecorded():
                 call = reshaping.restated(op, args, kwargs)
         except Abort as refusal:
-            self._recorder.abort(str(refusal))
+            self._recorder.failure = self._recorder.failure or refusal
+            raise
         if call is not None:
             self._retarget(tensor, self._emit(*call))
         return tensor
@@ -173,7 +173,7 @@ class OperatorRecorder:
         """An `out=` argument got another shape, and is from here on a new value."""
         old = tensor.sferic_proxy
         if old.storage.nbytes != 0 or old.storage.is_input or old not in leaves(output, TensorProxy):
-            self._recorder.abort(f"{op} resizes a tensor in place")
+            self._recorder.abort(Reason.RESIZED, op)
         new = TensorProxy(layout)
         self._retarget(tensor, new)
         return map_leaves(lambda proxy: new if proxy is old else proxy, output, TensorProxy)
@@ -182,7 +182,7 @@ class OperatorRecorder:
         if self._tensors.is_input(tensor):
             # The trace reads the real tensor as it came, so it gets its new layout only afterwards.
             if tensor.requires_grad:
-                self._recorder.abort("the call changes the shape of an input that needs gradients")
+                self._recorder.abort(Reason.TRACKED_INPUT_RESHAPED)
             is_filled = tensor.sferic_proxy.storage.is_input and not proxy.storage.is_input
             with self._recorder.unrecorded():
                 like = self._hold(proxy, [tensor])

@@ -26,6 +26,7 @@ from sferic.ir.mode import Mode
 from sferic.ir.private import distributed_private, jagged_private, torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording import function_kinds, older_torch, skipped_checks
 from sferic.ir.recording.dtensors import DTensors
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
@@ -104,9 +105,9 @@ class Recorder:
         """The function mode is off while it handles a call, and still on under a backward formula."""
         return nullcontext() if _has_function_mode() else _FunctionMode(self)
 
-    def abort(self, reason: str) -> NoReturn:
+    def abort(self, reason: Reason, *details: object) -> NoReturn:
         # C++ may swallow or translate the exception, so the tracer looks at `failure` as well.
-        self.failure = self.failure or Abort(reason)
+        self.failure = self.failure or Abort(reason, *details)
         raise self.failure
 
     def check_for_crash(self, error: Exception) -> None:
@@ -140,7 +141,7 @@ class Recorder:
         """Add an operation that computes something, so that later values may depend on it."""
         self._operation_count += 1
         if self._operation_count > _MOST_OPERATIONS:
-            self.abort(f"the trace has more than {_MOST_OPERATIONS} operations")
+            self.abort(Reason.TOO_MANY_OPERATIONS, _MOST_OPERATIONS)
         mode = self.call_mode or self._mode()
         bound.mode = mode._replace(autocast=())  # autocast has already made its casts
         if bound.effects & (Effect.RAISES | Effect.OPAQUE):
@@ -177,7 +178,7 @@ class Recorder:
         if name == "_backward_hooks" and args[1:] == (None,):
             return None  # autograd clears them on a tensor that a custom function has changed in place
         if name in function_kinds.REFUSED:
-            self.abort(f"`{name}` {function_kinds.REFUSED[name]}")
+            self.abort(function_kinds.REFUSED[name], name)
         if name in function_kinds.PROPERTY_GUARDS and is_tensor_method:
             self._depend_on(args[0], function_kinds.PROPERTY_GUARDS[name])
         args, kwargs = self.tensors.stand_ins((args, kwargs))
@@ -185,14 +186,14 @@ class Recorder:
             return self._read_value(name, fn, args[0])
         if name == "__format__":
             if args[0].dim() or type(args[0]) is not StandIn:
-                self.abort("`format` formats a tensor's values")
+                self.abort(Reason.FORMATS_TENSOR, "format")
             return format(self._read_value("item", torch.Tensor.item, args[0]), args[1])
         if name == "requires_grad_" or getattr(fn, "__name__", None) == "__set__":
             return self._set_attribute(name, args, kwargs)
         if name in function_kinds.CONSTRUCTORS and any(
             leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))
         ):
-            self.abort(f"`{name}` reads a list of tensors number by number; `torch.stack` can be traced")
+            self.abort(Reason.LIST_OF_TENSORS, name)
         if name in ("tensor", "as_tensor") and self.numbers.keys and len(args) == 1:
             if (made := self.numbers.as_tensor(args[0], kwargs)) is not None:
                 return made
@@ -226,7 +227,7 @@ class Recorder:
         is_harmless = symbol.name == "type" or result is NotImplemented or self.tensors.has_wrappers_in(args)
         only_tensors = result is not None and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
         if not (parts or is_harmless or only_tensors):
-            self.abort(f"`{symbol.name}` does something other than run tensor operators")
+            self.abort(Reason.NOT_OPERATORS, symbol.name)
         return result
 
     def _keeping_out_variants_whole(self, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
@@ -293,7 +294,7 @@ class Recorder:
             return None  # the end of `x.data -= y`
         is_flag = name.startswith("requires_grad")
         if not is_flag or (tensor.requires_grad != wanted and self.tensors.is_input(tensor)):
-            self.abort(f"a tensor's `{name.rstrip('_')}` is changed in place")
+            self.abort(Reason.TENSOR_ATTRIBUTE, name.rstrip("_"))
         if tensor.requires_grad != wanted:
             tensor.requires_grad_(wanted)
             self.add(REQUIRES_GRAD.bind(self.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
@@ -352,7 +353,7 @@ class Recorder:
 
     def _dispatch_to_subclass(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if torch.Tag.inplace_view in op.tags and self.tensors.is_input(self.tensors.stand_in(args[0])):
-            self.abort(f"{op} changes the shape of an input in place")
+            self.abort(Reason.INPUT_RESHAPED_BY, op)
         handlers = self._handlers("__torch_dispatch__", args, kwargs)
         was_below, self._is_below_autograd = self._is_below_autograd, True
         try:
@@ -382,7 +383,7 @@ class Recorder:
         self.host.operator_may_raise()  # as `int` does on a NaN
         position = len(self.outcomes)
         if position >= _MOST_VALUE_GUARDS:
-            self.abort(f"the trace depends on more than {_MOST_VALUE_GUARDS} values of tensors")
+            self.abort(Reason.TOO_MANY_VALUE_GUARDS, _MOST_VALUE_GUARDS)
         is_known = self.has_values and position < len(self._known_outcomes)
         value = self._known_outcomes[position] if is_known else self.real_value(read.output)
         self.outcomes.append(value)
@@ -391,7 +392,7 @@ class Recorder:
 
     def real_value(self, proxy: Proxy) -> Any:
         if not self.has_values:
-            self.abort("a tensor's value is needed where none is known: in a backward pass, or on proxies")
+            self.abort(Reason.VALUE_UNKNOWN)
         with self.unrecorded():
             try:
                 return self.evaluation.value(proxy)

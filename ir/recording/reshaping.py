@@ -12,6 +12,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.sizes import fixed
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ def restated(op: OpOverload, args: Any, kwargs: Any) -> Call | None:
         return getattr(getattr(aten, name[:-1]), overload), args, kwargs
     memory_format = kwargs.get("memory_format")
     if name not in ("resize_", "resize_as_") or memory_format is torch.preserve_format:
-        raise Abort(f"`{name}` changes which memory a tensor uses")
+        raise Abort(Reason.MEMORY_REPLACED, name)
     tensor, shape = args[0], args[1].shape if name == "resize_as_" else tuple(args[1])
     if tensor.shape == shape and memory_format is None:
         return None
@@ -40,7 +41,7 @@ def restated(op: OpOverload, args: Any, kwargs: Any) -> Call | None:
     # No guard says how far an input's memory goes on beyond its last element.
     room = tensor.storage.nbytes // tensor.dtype.itemsize - tensor.layout.offset
     if wanted.span > (tensor.layout.span if tensor.storage.is_input else room):
-        raise Abort(f"`{name}` moves a tensor's data to a larger block of memory")
+        raise Abort(Reason.MEMORY_GROWN, name)
     return aten.as_strided.default, (tensor, wanted.shape, wanted.strides), {}
 
 

@@ -20,6 +20,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private, jagged_private, torch_private
 from sferic.ir.private.jagged_private import is_jagged
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
+from sferic.ir.reasons import Reason
 from sferic.ir.recording import jagged
 from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
 from sferic.ir.sizes import Symbolic, current_value
@@ -173,7 +174,7 @@ class Tensors:
 
     def _input_layout(self, tensor: torch.Tensor) -> Layout:
         if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
-            self._recorder.abort("an input is a sparse, nested or quantized tensor")
+            self._recorder.abort(Reason.ODD_INPUT)
         return self._host.input_layout(tensor, self._holders)
 
     def _declare(self, tensor: torch.Tensor, proxy: Proxy, stand_in: torch.Tensor) -> None:
@@ -238,7 +239,7 @@ class Tensors:
 
     def traceable(self, cls: type) -> type:
         if missing := subclasses.missing_methods(cls):
-            self._recorder.abort(f"the tensor subclass {cls.__name__} lacks {' and '.join(missing)}")
+            self._recorder.abort(Reason.SUBCLASS_PROTOCOL, cls.__name__, " and ".join(missing))
         return cls
 
     def _refusing_broken(self, check: Any, *args: Any) -> Any:

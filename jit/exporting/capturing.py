@@ -42,7 +42,9 @@ class Capture:
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
             raise ExportError(f"{name} fails on the example: {cause}") from traced.error
         if isinstance(traced, Untraceable):
-            raise UnsupportedError(f"Sferic cannot export {name}: {traced.location}: {traced.cause}")
+            raise UnsupportedError(
+                f"Sferic cannot export {name}: {traced.location}: {traced.cause.with_hint()}"
+            )
         self._traced = traced = dataclasses.replace(traced, backward=None, needs_autograd=None)
         self.trace = compile_traces(traced, options).traces[-1]
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)

@@ -10,6 +10,7 @@ import torch
 from sferic.ir.errors import Abort
 from sferic.ir.mode import AUTOCAST_DEVICES, Mode, current_autocast
 from sferic.ir.private import modes_private, torch_private
+from sferic.ir.reasons import Reason
 from sferic.tracing.function_modes import callers_modes, is_default_device
 
 if TYPE_CHECKING:
@@ -85,9 +86,9 @@ class Ambient:
         if callers_modes():
             self._tracer.function_modes.take_over()
         if torch_private.dispatch_mode_count():
-            raise Abort("a torch dispatch mode is active, and must see every operator")
+            raise Abort(Reason.DISPATCH_MODE)
         if torch_private.is_transformed():
-            raise Abort("the call is inside vmap, forward-mode differentiation or torch.jit.trace")
+            raise Abort(Reason.UNDER_TRANSFORM)
         self._journal.on_undo(self._undo)
         # Torch itself changes these around a custom function or a backward pass, so they are noted up front.
         grad, autocast = SETTINGS[:2]
@@ -162,7 +163,7 @@ class Ambient:
         for tracker in list(self._trackers.values()):
             tracker.finish()
         if self._entered or self._autocast_nesting:
-            raise Abort("one of torch's modes is entered and not left")
+            raise Abort(Reason.MODE_LEFT_OPEN)
         for (setting, args), original in self._originals.items():
             if (value := setting.getter(*args)) != original:
                 self._journal.record(setting.setter, *args, value)

@@ -18,6 +18,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.names import Names
 from sferic.ir.printer import Constant
 from sferic.ir.proxies import Proxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors
 from sferic.ir.symbolic.nodes import from_torch
@@ -125,7 +126,7 @@ class EpilogueBuilder:
     def _rebuild(self, value: Any) -> Any:
         cls = type(value)
         if collectives.is_work(value):
-            raise Abort("the Work of a collective is made during the call and outlives it")
+            raise Abort(Reason.WORK_OUTLIVES)
         if cls in _IMMUTABLE:
             return self._remember(value, self._call(cls, *_IMMUTABLE[cls](value)))
         if cls is functools.partial:
@@ -155,7 +156,7 @@ class EpilogueBuilder:
             self._rebuild_mutable(value, base)
         else:
             what = f"the class {value.__name__}" if isinstance(value, type) else f"a {cls.__name__}"
-            raise Abort(f"{what} is made during the call and outlives it")
+            raise Abort(Reason.OUTLIVES, what)
         self._restore_attributes(value, filled_slots(value))
         return self.value(value)
 

@@ -15,6 +15,7 @@ import torch
 from sferic.interpreter.lookasides.iteration import Callback
 from sferic.interpreter.native import class_dict, is_builtin_class, mro
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete, is_traced
 from sferic.tracing import kinds
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
@@ -47,7 +48,7 @@ _GUARDED_BASES = {
 
 
 def _unguardable(value: Any) -> Abort:
-    return Abort(f"a {type(value).__name__} from outside the call has state that cannot be guarded")
+    return Abort(Reason.UNGUARDABLE, type(value).__name__)
 
 
 class Exposure:
@@ -168,4 +169,4 @@ class Exposure:
         with contextlib.suppress(Exception):  # the real call raises it, if it happens at all
             concrete(tracer.call_special(method, value, *operands))
         if len(tracer.journal.calls) > effects:
-            raise Abort(f"`{type(value).__name__}.{name}` has effects, and C may call it")
+            raise Abort(Reason.METHOD_WITH_EFFECTS, type(value).__name__, name)

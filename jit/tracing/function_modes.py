@@ -19,6 +19,7 @@ from sferic.interpreter.lookasides.table import Lookaside
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private, torch_private
+from sferic.ir.reasons import Reason
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -63,7 +64,7 @@ class FunctionModes:
         """Move the caller's modes to the list."""
         if not torch_private.is_torch_function_mode_enabled():
             self._m.rely_on(torch_private.is_torch_function_mode_enabled, False)
-            raise Abort("a torch function mode is active, and turned off")
+            raise Abort(Reason.FUNCTION_MODE_OFF)
         self.of_caller = self._m.provenance.poll(callers_modes, (), {})
         self.stack += self.of_caller
         (block := without_callers_modes()).__enter__()
@@ -83,7 +84,7 @@ class FunctionModes:
 
     def finish(self) -> None:
         if list(map(id, self.stack)) != list(map(id, self.of_caller)):
-            raise Abort("a torch function mode is entered and not left, or left and not entered")
+            raise Abort(Reason.FUNCTION_MODE_UNPAIRED)
         self.stack.clear()  # eager's backward pass runs inside a handler, with the mode off
 
     def shown_to_modes(self, fn: Any, stand_in: Lookaside) -> Lookaside:
@@ -108,7 +109,7 @@ lookaside(torch_private.is_torch_function_mode_enabled)(lambda m: bool(m.functio
 
 def _whole_stack(m: Tracer) -> list[Any]:
     if any(map(is_default_device, modes_private.function_modes())):
-        raise Abort("the stack of torch function modes is read while a default device is set")
+        raise Abort(Reason.MODE_STACK_READ)
     return m.function_modes.stack
 
 
@@ -122,7 +123,7 @@ def _is_enabled(fn: Any, m: Tracer) -> bool:
 @lookaside(modes_private.pop_function_mode)
 def _pop(m: Tracer) -> Any:
     if not m.function_modes.stack:
-        raise Abort("a torch function mode is left that the tracer has not seen entered")
+        raise Abort(Reason.FUNCTION_MODE_UNSEEN)
     return m.function_modes.stack.pop()
 
 
@@ -141,5 +142,5 @@ def _has_torch_function(fn: Any, m: Tracer, *args: Any) -> bool:
 def _without_handlers(m: Tracer) -> Any:
     """The recorder's own mode must stay on, so this turns off subclasses' handlers alone."""
     if m.function_modes.stack:
-        raise Abort("`__torch_function__` is turned off while a mode is active")
+        raise Abort(Reason.TORCH_FUNCTION_OFF)
     return torch_private.no_subclass_function()

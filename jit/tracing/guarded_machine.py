@@ -16,6 +16,7 @@ from sferic.interpreter.machine import Machine
 from sferic.interpreter.native import class_dict, is_builtin_class
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import TracedFloat, TracedInt, concrete
@@ -131,7 +132,7 @@ class GuardedMachine(Machine):
                 super().write_field(value, descriptor, content)
             return
         if name in ("__class__", "__dict__", "__code__", "__bases__"):
-            raise Abort(f"`{name}` of an object from outside the call is replaced")
+            raise Abort(Reason.SPECIAL_ATTRIBUTE, name)
         with self.recorder.paused():
             before = MISSING if is_empty(value, descriptor) else descriptor.__get__(value)
             set_field(value, descriptor, content)

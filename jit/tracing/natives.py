@@ -12,16 +12,19 @@ import collections
 import functools
 import itertools
 import re
+import sys
 import types
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.interpreter import mirrors
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.operations import each
 from sferic.ir.errors import Abort
 from sferic.ir.private import distributed_private, torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.tree import leaves
 from sferic.tracing import kinds
 from sferic.tracing.exposure import Exposure
@@ -92,7 +95,9 @@ _TORCH_OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "spe
 
 
 def describe(fn: Any) -> str:
+    fn = sys._getframe if fn is mirrors.mirror_with_callers else fn  # which stands in for it
     name = getattr(fn, "__qualname__", None) or type(fn).__name__
+    name = name.rpartition(".")[2] if name.startswith("pybind11_") else name
     module = getattr(fn, "__module__", None)
     return f"{module}.{name}" if module and module != "builtins" else name
 
@@ -140,7 +145,7 @@ class Natives:
             if (fn is torch.Tensor.__getitem__ or fn is torch.Tensor.__setitem__) and len(args) > 1:
                 args = (args[0], numpy_arrays.as_indices(self._tracer, args[1]), *args[2:])
                 if any(map(kinds.is_array, leaves(args))):
-                    raise Abort("a NumPy array is assigned to a tensor, or is in a list that indexes one")
+                    raise Abort(Reason.ARRAY_IN_INDEXING)
             return self._tracer.call_torch(fn, args, kwargs)
         has_tensor = any(map(kinds.is_tensor, args))  # as `operator.mul` may
         with self._exposure.tripwire.around_call(globals()), self._tracer.function_modes.relaying(has_tensor):
@@ -196,11 +201,11 @@ class Natives:
             return fn(*args, **kwargs)
         if not callable(fn):
             return fn()  # raises
-        raise Abort(f"{describe(fn)} is written in C, and may have effects or differ from call to call")
+        raise Abort(Reason.C_FUNCTION, describe(fn))
 
     def _call_pure(self, fn: Any, maker: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
         if _CHANGING_FIRST_ARGUMENT.match(name) and (not args or self._provenance.find(args[0])):
-            raise Abort(f"{describe(fn)} changes an object from outside the call")
+            raise Abort(Reason.C_CHANGES_OBJECT, describe(fn))
         if maker is type and len(args) >= 3:
             self._refuse_class_hooks(*args[-2:])
             self._exposure.shallowly(args)
@@ -220,7 +225,7 @@ class Natives:
         hooks += [self._tracer.override(entry, "__set_name__") for entry in dict.values(namespace)]
         for hook in (getattr(hook, "__func__", hook) for hook in hooks):
             if type(hook) is types.FunctionType and hook.__module__ not in ("typing", "enum", "functools"):
-                raise Abort(f"making a class calls {describe(hook)}")
+                raise Abort(Reason.CLASS_HOOK, describe(hook))
 
     # ----- Methods
 
@@ -255,7 +260,7 @@ class Natives:
             return self._tracer.write_class_attribute(*args)
         if owner in (object, type, types.FunctionType) and name in _STATELESS:
             return fn(*args, **kwargs)
-        raise Abort(f"{describe(fn)} is called on an object from outside the call")
+        raise Abort(Reason.C_METHOD, describe(fn))
 
     def _call_keyed(self, mapping: Outside, fn: Any, name: str, args: tuple[Any, ...], kwargs: Any) -> Any:
         key = args[1]

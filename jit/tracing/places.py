@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from sferic.interpreter.frame import Frame
+from sferic.ir.errors import Abort
 from sferic.ir.location import Location
+from sferic.ir.reasons import Reason
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
 
@@ -20,6 +23,11 @@ _LIBRARY_FOLDERS = tuple(
     folder + os.sep for name in ("torch", "sferic") for folder in sys.modules[name].__path__
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+_NAME_A_C_FUNCTION = (Reason.C_FUNCTION, Reason.C_METHOD, Reason.C_CHANGES_OBJECT, Reason.QUERY_OF_NEW_OBJECT)
+_PLUMBING = ("contextlib", "functools", "torch.nn.modules.module", "torch.nn.modules.container")
+_FRONT_DOORS = ("torch", "torch.func", "torch.nn")  # where functions of private modules are published
+_BY_PRIVATE_MODULE = {"torch._dynamo": "torch.compile", "torch.jit._": "TorchScript"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,3 +63,22 @@ def _module_path(innermost: Frame, provenance: Provenance) -> str | None:
                 source = getattr(provenance.find(module), "source", None)
                 return ".".join(source.path if type(source) is Source else ()) or type(module).__name__
     return None
+
+
+def in_users_terms(abort: Abort, frames: Sequence[Frame]) -> Abort:
+    """If a library's own use of C has stopped tracing, name the library's function that the user called."""
+    beneath = list(itertools.takewhile(lambda frame: not is_users(frame.code.co_filename), frames))
+    name = next(filter(None, map(_public_name, reversed(beneath))), None)
+    return Abort(Reason.LIBRARY_FUNCTION, name) if name and abort.reason in _NAME_A_C_FUNCTION else abort
+
+
+def _public_name(frame: Frame) -> str | None:
+    """A method or an inner function goes by what it is defined in, as `vmap` makes the function that runs."""
+    module, name = str(frame.globals.get("__name__")), frame.code.co_qualname.partition(".")[0]
+    if module not in _PLUMBING and not name.startswith("_") and name in frame.globals:
+        for home in (*_FRONT_DOORS, module):
+            is_public = not any(part.startswith("_") for part in home.split("."))
+            published = getattr(sys.modules.get(home), "__dict__", {}).get(name)
+            if is_public and frame.globals[name] in (published, getattr(published, "__wrapped__", None)):
+                return f"{home}.{name}"
+    return next((name for start, name in _BY_PRIVATE_MODULE.items() if module.startswith(start)), None)

@@ -24,6 +24,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.names import identifier
 from sferic.ir.printer import Constant, is_plain_name
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.ir.tree import map_leaves, signature
 from sferic.tracing import kinds
@@ -220,7 +221,7 @@ class Provenance:
             Constant(fn, getattr(fn, "__name__", "query")) if operands[0] is MISSING else operands[0]
         )
         if any(operand is MISSING for operand in operands) or not all(map(is_plain_name, kwargs)):
-            raise Abort(f"{getattr(fn, '__qualname__', fn)} is called with an object made during the call")
+            raise Abort(Reason.QUERY_OF_NEW_OBJECT, getattr(fn, "__qualname__", fn))
         holes = ["{}"] * len(args) + [f"{name}={{}}" for name in kwargs]
         value, key = (
             fn(*args, **kwargs),

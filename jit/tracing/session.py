@@ -22,6 +22,7 @@ from sferic.ir.passes.scopes import close_calls
 from sferic.ir.private import torch_private
 from sferic.ir.private.jagged_private import is_ragged_size
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, with_inner
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.signals import pass_on_if_from_signal
@@ -29,6 +30,7 @@ from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
+from sferic.tracing import places
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.interrupts import Interrupted, signals_deferred
 from sferic.tracing.lookasides.replaced_functions import Replaced
@@ -86,7 +88,7 @@ class Untraceable:
     """Calls that pass `guards` would run into the same thing."""
 
     guards: Guards
-    cause: str
+    cause: Abort
     location: Location | None
 
 
@@ -163,7 +165,8 @@ class _Session:
         except Refusal as refusal:
             raise refusal.error from None
         except Abort as abort:
-            return Untraceable(self._guards([]), str(abort), tracer.stopped_at or _definition_of(fn))
+            cause = places.in_users_terms(abort, tracer.stopped_frames)
+            return Untraceable(self._guards([]), cause, tracer.stopped_at or _definition_of(fn))
         except DeferredError as deferred:
             return Raised(None, deferred.__cause__)
         except Crash as crash:
@@ -227,17 +230,17 @@ class _Session:
             result = builder.value(result)
             results, output = list(builder.tensors.values()), (*builder.tensors, *builder.numbers.values())
         if any(map(is_ragged_size, leaves([result, *(call.args for call in tracer.journal.calls)]))):
-            raise Abort("a ragged size leaves the call")
+            raise Abort(Reason.NATIVE_SIZE_LEAVES, "ragged size")
         for tensor in results:
             if id(tensor) in tracer.new_parameters:
-                raise Abort("a Parameter is made during the call and outlives it")
+                raise Abort(Reason.PARAMETER_OUTLIVES)
             tensors.prepare_to_leave(tensor)
         backward = self._trace_backward(results)
         loaded, computation = self._computation(output, names)
         if backward is not None and tracer.reshapes_an_input:
-            raise Abort("the call changes the shape of an input in place, and needs gradients")
+            raise Abort(Reason.TRACKED_INPUT_RESHAPED)
         if _may_restart_after_tracked_write(computation, tracer.catches_operator_errors):
-            raise Abort("a branch follows a write to an input that autograd has recorded")
+            raise Abort(Reason.BRANCH_AFTER_TRACKED_WRITE)
         if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
             backward = self._backward_by_replay(results, backward)
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
@@ -265,7 +268,7 @@ class _Session:
         """An Abort says why the gradients are left to torch's autograd."""
         tracer, recorder = self._tracer, self._tracer.recorder
         if recorder.tensors.rewrites_history():
-            return Abort("an input that needs gradients is changed in place")
+            return Abort(Reason.TRACKED_INPUT_CHANGED)
         count = tracer.effect_count()
         try:
             backward = trace_backward(recorder, results, tracer.spent_nodes)
@@ -274,7 +277,7 @@ class _Session:
         except Abort as abort:
             return abort
         if tracer.effect_count() != count:
-            raise Abort("a subclass's handler changes a Python object in the backward pass")
+            raise Abort(Reason.HANDLER_EFFECTS)
         if isinstance(recorder.failure, Crash):
             raise recorder.failure
         return recorder.failure or backward
@@ -320,7 +323,7 @@ class _Session:
         tracer.ambient.finish()
         tracer.recorder.dtensors.check_masks_are_spent()
         if any(edge_of(tensor) != edge for tensor, edge in tracer.hooked):
-            raise Abort("a tensor is changed in place after a hook was registered on it")
+            raise Abort(Reason.HOOKED_TENSOR_CHANGED)
         for proxy, position in tracer.printed:
             written = {
                 tensor.storage
@@ -328,7 +331,7 @@ class _Session:
                 for tensor in bound.writes
             }
             if proxy.storage.may_alias(written):
-                raise Abort("a tensor is printed or logged, and changed in place afterwards")
+                raise Abort(Reason.PRINTED_TENSOR_CHANGED)
 
 
 def can_run_under_autograd(computation: Trace, keeps_autograd: bool) -> bool:

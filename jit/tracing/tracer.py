@@ -25,6 +25,7 @@ from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.private.jagged_private import is_jagged
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.reshaping import take_layout
@@ -83,6 +84,7 @@ class Tracer(GuardedMachine, Host):
         self.catches_operator_errors = False
         self.reshapes_an_input = False
         self.stopped_at: Location | None = None
+        self.stopped_frames: list[Frame] = []  # the innermost first
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
         self._parameter_names: dict[int, str] = {}
         self._relied_on: set[Any] = set()
@@ -101,11 +103,12 @@ class Tracer(GuardedMachine, Host):
 
     def stopped_in(self, frame: Frame) -> None:
         self.stopped_at = self.stopped_at or self.location()
+        self.stopped_frames.append(frame)
 
     def source_of(self, tensor: torch.Tensor) -> Source:
         outside = self.provenance.find(tensor)
         if outside is None:
-            self.recorder.abort("a tensor comes from code that the tracer cannot see into")
+            self.recorder.abort(Reason.UNKNOWN_TENSOR)
         return outside.source
 
     def must_be_fixed(self, key: Any) -> bool:
@@ -177,7 +180,7 @@ class Tracer(GuardedMachine, Host):
             list(value) if isinstance(value, tuple) else None,
         ]
         if leaves(self.freeze(state), torch.Tensor):
-            raise Abort(f"a tensor subclass keeps a tensor inside a {type(value).__name__}")
+            raise Abort(Reason.TENSOR_IN_METADATA, type(value).__name__)
         return copy.deepcopy(value)
 
     def trusted(self, fn: Any) -> Any:
@@ -248,7 +251,7 @@ class Tracer(GuardedMachine, Host):
         if (result := distributed.call(self, cls, args, kwargs)) is not MISSING:
             return result
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
-            raise Abort(f"{cls.__name__} has a finalizer, which would run while tracing")
+            raise Abort(Reason.FINALIZER, cls.__name__)
         run = functools.partial(super().instantiate, cls, args, kwargs)
         return (
             self.recorder.tensors.construct(cls, run, args, kwargs)
@@ -283,7 +286,7 @@ class Tracer(GuardedMachine, Host):
         if not isinstance(value, type) and not (
             is_operand_of_operator and not self.override(value, "__index__")
         ):
-            raise Abort(f"`{name}` is given a {type(value).__name__}")
+            raise Abort(Reason.ODD_ARGUMENT, name, type(value).__name__)
 
     def _raise_swallowed_abort(self) -> None:
         if self.recorder.failure is not None:

@@ -15,6 +15,7 @@ from typing import Any
 from sferic.interpreter.native import class_dict, is_builtin_class, mro
 from sferic.interpreter.operations import BINARY
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 
 _CALLED_BY_C = (
     *("__iter__", "__next__", "__reversed__", "__len__", "__bool__", "__contains__", "__missing__", "keys"),
@@ -67,4 +68,4 @@ class Tripwire:
         code, caller = frame.f_code, frame.f_back
         is_from_c = caller is not None and caller.f_globals is self._caller
         if is_from_c and self._watched and code in self._watched and code not in self.allowed:
-            raise Abort(f"a function written in C calls `{code.co_qualname}`")
+            raise Abort(Reason.C_CALLS_BACK, code.co_qualname)

@@ -10,6 +10,7 @@ from sferic.interpreter.frame import MISSING, NULL, Frame
 from sferic.interpreter.native import mro
 from sferic.interpreter.opcodes.table import opcode, replaces
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 
 if TYPE_CHECKING:
     from sferic.interpreter.machine import Machine
@@ -47,7 +48,7 @@ def raise_varargs(f: Frame, i: Instruction) -> None:
     value, *causes = f.pop(i.arg)
     error = _instance(m, value, "exceptions")
     if isinstance(error, m.uncatchable):
-        raise Abort(f"the program raises {type(error).__name__}")
+        raise Abort(Reason.UNCATCHABLE, type(error).__name__)
     for cause in causes:
         m.write_field(error, _CAUSE, None if cause is None else _instance(m, cause, "exception causes"))
     f.reraising = None

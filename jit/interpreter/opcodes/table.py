@@ -9,6 +9,7 @@ from typing import Any
 from sferic.interpreter.bytecode import Instruction, single_instruction
 from sferic.interpreter.frame import Frame
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 
 # A handler returns nothing, unless the frame returns (True, value) or yields (False, value).
 Handler = Callable[[Frame, Instruction], Any]
@@ -16,7 +17,7 @@ Handler = Callable[[Frame, Instruction], Any]
 
 class _Handlers(dict[str, Handler]):
     def __missing__(self, name: str) -> Handler:
-        raise Abort(f"the interpreter has no handler for the opcode {name}")
+        raise Abort(Reason.UNKNOWN_OPCODE, name)
 
 
 HANDLERS = _Handlers()

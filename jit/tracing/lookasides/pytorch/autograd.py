@@ -12,6 +12,7 @@ from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.tree import leaves
 
@@ -25,7 +26,7 @@ _GRAD = torch_private.TensorBase.__dict__["grad"]
 def _define_function(m: Tracer, cls: type, *parts: Any) -> None:
     """This numbers the class from a global counter. Any number will do, as long as it is unique."""
     if m.provenance.find(cls) is not None:
-        raise Abort(f"the class {cls.__name__} is initialized again")
+        raise Abort(Reason.CLASS_INITIALIZED_AGAIN, cls.__name__)
     torch_private.FunctionMeta.__init__(cls, *parts)
     m.class_created(torch_private.context_class(cls))
 
@@ -39,7 +40,7 @@ class _Handle:
     """What `register_hook` gives while tracing. The real handle exists only once the trace has run."""
 
     def remove(self) -> None:
-        raise Abort("a hook on a tensor is removed by the call that registered it")
+        raise Abort(Reason.HOOK_REMOVED)
 
 
 def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) -> Any:
@@ -65,7 +66,7 @@ def _backpropagate(
 ) -> Any:
     """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
     if m.hooked:
-        raise Abort("a backward pass inside the call would run a hook that the call has registered")
+        raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
     tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
     outputs = tensors.stand_ins(_as_list(m, outputs))
     for output, seed in zip(
@@ -92,7 +93,7 @@ def _backpropagate(
         n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))
     ]
     if not m.spent_nodes.isdisjoint(needed):
-        raise Abort("a backward pass inside the call runs through a graph that an earlier one has freed")
+        raise Abort(Reason.INNER_BACKWARD_FREED)
     if wanted is not None and any(map(reentrant.ends_checkpoint, needed)):
         raise RuntimeError(reentrant.REFUSAL)
     m.recorder.keeps_autograd = False
@@ -120,12 +121,12 @@ def _grad(
     **others: Any,
 ) -> Any:
     if any(others.values()):
-        raise Abort(f"torch.autograd.grad is given {', '.join(others)}")
+        raise Abort(Reason.GRAD_OPTIONS, ", ".join(others))
     inputs = m.recorder.tensors.stand_ins(_as_list(m, inputs))
     if not all(tensor.requires_grad for tensor in inputs):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
     if any(not real.is_leaf for real in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs())):
-        raise Abort("torch.autograd.grad may have to go on through operations from before the call")
+        raise Abort(Reason.GRAD_BEYOND_CALL)
     edges = [engine.edge_of(tensor) for tensor in inputs]
     gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph)
     _require_no_hooks(m)
@@ -139,7 +140,7 @@ def _require_no_hooks(m: Tracer) -> None:
         with m.recorder.paused():
             m.depend_on(tensor, "is_leaf")
             if m.provenance.poll(torch_private.has_gradient_hooks, (tensor,), {}):
-                raise Abort("a backward pass inside the call would run a hook on an input")
+                raise Abort(Reason.INNER_BACKWARD_INPUT_HOOK)
 
 
 @lookaside(torch.autograd.backward)
@@ -152,10 +153,10 @@ def _backward(
     **others: Any,
 ) -> None:
     if create_graph or any(value is not None for value in others.values()):
-        raise Abort("`backward` is given create_graph or inputs; torch.autograd.grad can be traced")
+        raise Abort(Reason.BACKWARD_OPTIONS)
     gradients = _backpropagate(m, tensors, grad_tensors, None, retain_graph, False)
     if not all(engine.is_accumulator(edge.node) for edge in gradients):
-        raise Abort("`backward` goes on through operations from before the call")
+        raise Abort(Reason.BACKWARD_BEYOND_CALL)
     _require_no_hooks(m)
     taken = {m.recorder.proxy(seed).storage for seed in leaves(grad_tensors, StandIn)}
     with engine.backward_mode(create_graph=False):

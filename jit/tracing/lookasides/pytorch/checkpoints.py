@@ -13,6 +13,7 @@ from sferic.ir.autograd.functions import apply_function
 from sferic.ir.autograd.reentrant import ReentrantResults
 from sferic.ir.errors import Abort
 from sferic.ir.private.torch_private import next_sequence_number
+from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Effect
 from sferic.tracing import kinds
@@ -35,7 +36,7 @@ def _checkpoint(
     **kwargs: Any,
 ) -> Any:
     if context_fn is not noop_context_fn:
-        raise Abort("`checkpoint` is given a context_fn")
+        raise Abort(Reason.CHECKPOINT_CONTEXT)
     if use_reentrant is not None and not use_reentrant:
         return _recomputed(m, function, args, kwargs, preserve_rng_state)
     if kwargs or debug:
@@ -59,7 +60,7 @@ def _recomputed(m: Tracer, function: Any, args: Any, kwargs: Any, keeps_random_s
     writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
     draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
     if torch.is_grad_enabled() and (writes or draws or m.effect_count() != effects):
-        raise Abort("a checkpointed function has effects, which eager repeats in the backward pass")
+        raise Abort(Reason.CHECKPOINT_EFFECTS)
     return result
 
 

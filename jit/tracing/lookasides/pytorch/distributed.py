@@ -18,6 +18,7 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort
 from sferic.ir.private import distributed_private, torch_private
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import leaves
 from sferic.tracing import kinds
@@ -42,14 +43,14 @@ def call(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
         return MISSING
     if isinstance(fn, type):
         if fn.__name__ == "DeviceMesh":
-            raise Abort("a DeviceMesh is made during the call")
+            raise Abort(Reason.MESH_MADE)
         is_known = distributed_private.is_dtensor(fn) or distributed_private.is_description(fn)
     elif distributed_private.is_fsdp_code(fn):
-        raise Abort("FSDP's hooks must run between traces; jit each sharded module rather than their parent")
+        raise Abort(Reason.FSDP_HOOKS)
     else:
         is_known = distributed_private.depends_only_on_arguments(fn)
         if not is_known and distributed_private.is_meshs_method(fn):
-            raise Abort(f"`{fn.__qualname__}` is called")
+            raise Abort(Reason.MESH_METHOD, fn.__name__)
     if not is_known:
         return MISSING
     if not distributed_private.takes_symbolic_sizes(fn):
@@ -84,7 +85,7 @@ def _guard_groups(m: Tracer, args: Any, kwargs: Any) -> None:
     default = m.provenance.poll(distributed_private.default_group, (), {})
     for group in leaves((default, args, kwargs), dist.ProcessGroup):
         if type(group).__module__ != dist.ProcessGroup.__module__:
-            raise Abort(f"the process group {type(group).__name__} is written in Python")
+            raise Abort(Reason.PYTHON_GROUP, type(group).__name__)
 
 
 def _query(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,11 +98,11 @@ def _query(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 def _collective(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     m.natives.expose((args, kwargs))
     if (strange := next((v for v in leaves((args, kwargs)) if not _is_understood(v)), None)) is not None:
-        raise Abort(f"`{fn.__name__}` is given a {type(strange).__name__}")
+        raise Abort(Reason.COLLECTIVE_ARGUMENT, fn.__name__, type(strange).__name__)
     if m.recorder.tensors.has_wrappers_in((args, kwargs)):
-        raise Abort(f"`{fn.__name__}` is given a tensor subclass")
+        raise Abort(Reason.COLLECTIVE_OF_SUBCLASS, fn.__name__)
     if m.provenance.poll(distributed_private.is_coalescing, (), {}):
-        raise Abort("collectives are being coalesced")
+        raise Abort(Reason.COALESCING)
     _guard_groups(m, args, kwargs)
     with torch_private.no_torch_function():
         return m.recorder.dtensors.call(fn, *m.recorder.tensors.stand_ins((args, kwargs)))
@@ -109,7 +110,7 @@ def _collective(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 
 def _wait(m: Tracer, work: Any, timeout: Any = None) -> bool:
     if timeout is not None:
-        raise Abort("a collective is awaited with a timeout")
+        raise Abort(Reason.WAIT_WITH_TIMEOUT)
     return work.wait()
 
 
@@ -120,13 +121,13 @@ def _batch(m: Tracer, operations: Any) -> list[Any]:
             m.attribute(operation, name) for name in ("op", "tensor", "peer", "group", "tag")
         )
         if distributed_private.coalesces(group or distributed_private.default_group(), tensor.device):
-            raise Abort("`batch_isend_irecv` coalesces its transfers on this device")
+            raise Abort(Reason.BATCHED_TRANSFERS)
         works.append(m.invoke(fn, tensor, peer, group, tag))
     return works
 
 
 def _refuse_ddp(m: Tracer, *args: Any, **kwargs: Any) -> Any:
-    raise Abort("DistributedDataParallel must run between traces; jit the module that it wraps")
+    raise Abort(Reason.DDP)
 
 
 def _functions(names: tuple[str, ...]) -> list[types.FunctionType]:

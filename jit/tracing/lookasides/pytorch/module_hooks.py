@@ -17,6 +17,7 @@ from sferic.ir.autograd import engine
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private
+from sferic.ir.reasons import Reason
 from sferic.tracing import kinds
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _watch_gradients(m: Tracer, hooks: Any, set_up: Any, values: Any) -> Any:
         return values, None
     tensors = apply_function(m.recorder, modes_private.pass_through, tuple(items[p] for p in positions), {})
     if m.recorder.tensors.has_wrappers_in(tensors):
-        raise Abort("a module with a backward hook takes or gives a tensor subclass")
+        raise Abort(Reason.HOOKED_SUBCLASS)
     for position, tensor in zip(positions, tensors):
         items[position] = tensor
     m.hooked += [(tensor, engine.edge_of(tensor)) for tensor in tensors if tensor.requires_grad]

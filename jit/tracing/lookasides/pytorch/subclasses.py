@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
+from sferic.ir.reasons import Reason
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -28,7 +29,7 @@ _LAYOUT_OPTIONS = {
 @lookaside(torch_private.make_wrapper_subclass)
 def _make_wrapper(m: Tracer, cls: type, *args: Any, **options: Any) -> Any:
     if unknown := [name for name, value in options.items() if name not in _LAYOUT_OPTIONS and value]:
-        raise Abort(f"the tensor subclass {cls.__name__} is made with `{unknown[0]}`")
+        raise Abort(Reason.WRAPPER_OPTION, cls.__name__, unknown[0])
     m.natives.expose((args, options))
     m.recorder.tensors.traceable(cls)
     with torch_private.no_torch_function():

@@ -15,6 +15,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import modes_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.symbols import BoundSymbol, Level
 from sferic.tracing.ambient import ATTENTION, Tracker
 
@@ -71,7 +72,7 @@ class _Switches(Tracker):
 
     def finish(self) -> None:
         if self._open:
-            raise Abort("one of torch's guard objects is used outside a `with` statement")
+            raise Abort(Reason.GUARD_OBJECT)
 
 
 lookaside(*modes_private.IDLE_SWITCHES)(lambda m: m.ambient.tracker(_Switches).open(_Switch()))
@@ -87,7 +88,7 @@ def _without_dispatch(m: Tracer) -> _Switch:
     def turn_back() -> None:
         block.close()
         if any(isinstance(p, SubclassTensorProxy) for call in calls for p in call.operands):
-            raise Abort("an operator is given a tensor subclass while `__torch_dispatch__` is turned off")
+            raise Abort(Reason.DISPATCH_OFF)
 
     return m.ambient.tracker(_Switches).open(_Switch(turn_back))
 

@@ -14,6 +14,7 @@ from sferic.interpreter.lookasides.table import Lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.printer import Constant, Printer
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
 from sferic.ir.tree import leaves
@@ -36,14 +37,14 @@ class _NotCompiledYet:
     """What a launch returns while tracing."""
 
     def __getattr__(self, name: str) -> Any:
-        raise Abort(f"`{name}` of a compiled Triton kernel is read")
+        raise Abort(Reason.COMPILED_TRITON_KERNEL, name)
 
 
 def _launch(m: Tracer, kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
     layers = list(_layers(kernel))
     name = layers[-1].fn.__name__
     if warmup:
-        raise Abort(f"the Triton kernel {name} is compiled without a launch")
+        raise Abort(Reason.TRITON_WARMUP, name)
     _pin(m, kernel)
     args, kwargs = (
         _checked_argument(m, args, name),
@@ -60,7 +61,7 @@ def _launch(m: Tracer, kernel: Any, /, *args: Any, grid: Any, warmup: bool = Fal
     else:
         grid = m.invoke(tuple, grid)
     if any(map(kinds.is_tensor, leaves(grid))):
-        raise Abort(f"the grid of the Triton kernel {name} holds a tensor")
+        raise Abort(Reason.TRITON_GRID, name)
     has_hooks = any(map(_has_hooks, layers))
     read_only = frozenset() if has_hooks else _read_only_parameters(layers[-1].fn)
     written = m.recorder.tensors.proxies([value for key, value in named.items() if key not in read_only])
@@ -100,7 +101,7 @@ def _checked_argument(m: Tracer, value: Any, kernel_name: str) -> Any:
     elif m.recorder.tensors.has_wrappers_in(value) or not (
         kinds.is_tensor(value) or kinds.is_value(value) or is_traced(value)
     ):
-        raise Abort(f"the Triton kernel {kernel_name} is given a {type(value).__name__}")
+        raise Abort(Reason.TRITON_ARGUMENT, kernel_name, type(value).__name__)
     return value
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.ir.sizes import NO_LIMITS
 from sferic.ir.symbolic.traced import traced
 from sferic.ir.symbols import Effect, Symbol
@@ -30,7 +31,7 @@ class _Readings(Tracker):
     def take(self, clock: Any) -> Any:
         recorder, value = self.m.recorder, clock()
         if not recorder.has_values or len(self._variables) >= _MOST_READINGS:
-            raise Abort("a clock is read in the backward pass, or in a loop that waits")
+            raise Abort(Reason.CLOCK_UNTRACEABLE)
         variable = recorder.numbers.new_variable()
         if not self.m.reads_symbolically or self.m.must_be_fixed(variable.hint):
             self._variables.append(None)
@@ -44,7 +45,7 @@ class _Readings(Tracker):
 
     def finish(self) -> None:
         if is_fixed(self.m, self._variables):
-            raise Abort("the reading of a clock is formatted, or cannot stay symbolic for another reason")
+            raise Abort(Reason.CLOCK_FORMATTED)
 
 
 lookaside(*_CLOCKS, arity=range(1), with_original=True)(lambda fn, m: m.ambient.tracker(_Readings).take(fn))

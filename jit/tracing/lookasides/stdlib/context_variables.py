@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.tracing.ambient import Tracker
 
 if TYPE_CHECKING:
@@ -71,5 +72,5 @@ def _set(fn: Any, m: Tracer, variable: Any, value: Any) -> Any:
 def _reset(fn: Any, m: Tracer, variable: Any, token: Any) -> None:
     tokens = m.ambient.tracker(ContextVariables).tokens[variable]
     if tokens[-1:] != [token]:
-        raise Abort("a context variable is reset out of order")
+        raise Abort(Reason.CONTEXT_VARIABLE)
     fn(variable, tokens.pop())

@@ -18,6 +18,7 @@ from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir import tree
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private, torch_private
+from sferic.ir.reasons import Reason
 from sferic.tracing.ambient import Tracker
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def _reduce(m: Tracer, value: Any, protocol: int) -> Any:
     has_arguments = m.lookup(cls, "__getnewargs__") is not MISSING
     is_plain = base in (object, list, dict) or (base is tuple and has_arguments)
     if protocol < 2 or not is_plain or m.lookup(cls, "__getnewargs_ex__") is not MISSING:
-        raise Abort(f"a {cls.__name__} is copied or pickled")
+        raise Abort(Reason.COPIED, cls.__name__)
 
     def ask(name: str) -> Any:
         return m.invoke(attributes.get(m, value, name))
@@ -92,7 +93,7 @@ class _CopiedTensors(Tracker):
     def add(self, tensor: torch.Tensor, memo: Any) -> None:
         storage = self.m.recorder.proxy(tensor).storage
         if any(storage is other and memo is others for other, others in self._copied):
-            raise Abort("tensors that share memory are deep-copied together")
+            raise Abort(Reason.SHARED_TENSORS_COPIED)
         self._copied.append((storage, memo))
         if storage.is_input:
             inputs = self.m.recorder.tensors.inputs.items()
@@ -102,13 +103,13 @@ class _CopiedTensors(Tracker):
         with self.m.recorder.paused():
             inputs = tuple(self._inputs.values())
             if len(inputs) > 1 and not self.m.provenance.poll(_share_no_memory, inputs, {}):
-                raise Abort("inputs that share memory are deep-copied")
+                raise Abort(Reason.SHARED_INPUTS_COPIED)
 
 
 @lookaside(torch.Tensor.__deepcopy__)
 def _copy_tensor(m: Tracer, tensor: torch.Tensor, memo: Any) -> torch.Tensor:
     if m.type_of(tensor) is not torch.Tensor or 0 in tensor.stride() or tensor.is_conj() or tensor.is_neg():
-        raise Abort("a tensor subclass, or an expanded or conjugated view, is deep-copied")
+        raise Abort(Reason.ODD_TENSOR_COPIED)
     if not tensor.is_leaf:
         raise RuntimeError("only leaves of the graph can be deep-copied")  # the eager run says more
     m.ambient.tracker(_CopiedTensors).add(tensor, memo)
@@ -124,7 +125,7 @@ def _copy_tensor(m: Tracer, tensor: torch.Tensor, memo: Any) -> torch.Tensor:
 @lookaside(modes_private.make_subclass)
 def _make_parameter(m: Tracer, cls: type, data: Any, require_grad: bool = False, **options: Any) -> Any:
     if cls is not torch.nn.Parameter or options or m.recorder.tensors.has_wrappers_in(data):
-        raise Abort(f"a {cls.__name__} is made around another tensor's memory")
+        raise Abort(Reason.SUBCLASS_AROUND_MEMORY, cls.__name__)
     parameter = data.detach().requires_grad_(require_grad)
     m.new_parameters[id(parameter)] = parameter
     return parameter

@@ -23,6 +23,7 @@ from sferic.interpreter.lookasides.table import ONE
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir import tree
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
@@ -89,7 +90,7 @@ class _Streams(Tracker):
                     Source("{}({})", duplicate, source, label="{1}"),
                 )
             except ValueError:
-                raise Abort(f"{stream!r} counts with something other than ints and floats") from None
+                raise Abort(Reason.ODD_COUNTER, repr(stream)) from None
         return self._duplicates[id(stream)]
 
     def draw(self, fn: Any, stream: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +99,7 @@ class _Streams(Tracker):
         if not m.recorder.has_values or not all(
             kinds.is_value(a) or a is MISSING for a in (*args, *kwargs.values())
         ):
-            raise Abort(f"`{fn.__name__}` is called in the backward pass, or is given more than numbers")
+            raise Abort(Reason.ODD_DRAW, fn.__name__)
         twin, source = self._duplicate(stream)
         value = fn(twin, *args, **kwargs)
         m.journal.record(m.provenance.pin(fn).value, stream, *args, **kwargs)
@@ -121,9 +122,9 @@ class _Streams(Tracker):
 
     def finish(self) -> None:
         if is_fixed(self.m, self._floats):
-            raise Abort("a float that differs on each call is formatted, or cannot stay symbolic")
+            raise Abort(Reason.DRAW_FORMATTED)
         if any(getattr(self.m.provenance.find(items), "original", None) is not None for items in self._lists):
-            raise Abort("a list is changed while an iterator from outside the call walks it")
+            raise Abort(Reason.ITERATED_LIST_CHANGED)
 
 
 def _is_outside(m: Tracer, value: Any) -> bool:
@@ -155,7 +156,7 @@ lookaside(_Twister.__new__)(lambda m, cls, *args, **kwargs: _Twister.__new__(cls
 @lookaside(_Twister.random, _Twister.getrandbits, _Twister.seed, with_original=True)
 def _twist(fn: Any, m: Tracer, generator: Any, *args: Any) -> Any:
     if fn is _Twister.seed and not (args and isinstance(args[0], (int, torch.SymInt))):
-        raise Abort("a random generator is seeded with something other than a number or a string")
+        raise Abort(Reason.ODD_SEED)
     if _is_outside(m, generator):
         return m.ambient.tracker(_Streams).draw(fn, generator, *args)
     return fn(generator, *map(concrete, args))
@@ -185,8 +186,8 @@ def is_numpy_generator(value: Any) -> bool:
 def sample_from_numpy(m: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`args` begin with the generator."""
     if not _is_outside(m, args[0]) or fn.__name__ in ("seed", "spawn") or fn.__name__.startswith("_"):
-        raise Abort(f"`{fn.__name__}` is called on one of NumPy's random generators")
+        raise Abort(Reason.NUMPY_GENERATOR, fn.__name__)
     value = m.ambient.tracker(_Streams).draw(fn, *args, **kwargs)
     if m.type_of(value) not in (int, float):
-        raise Abort(f"NumPy's `{fn.__name__}` gives a random {type(value).__name__}, and not a Python number")
+        raise Abort(Reason.NUMPY_DRAW, fn.__name__, type(value).__name__)
     return value

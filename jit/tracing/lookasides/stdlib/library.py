@@ -29,6 +29,7 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.native import is_native
 from sferic.ir.errors import Abort
 from sferic.ir.mode import Mode
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
 
@@ -133,7 +134,7 @@ def _format(fn: Any, m: Tracer, template: Any, /, *args: Any, **kwargs: Any) -> 
 @lookaside(functools.singledispatch(len).dispatch.__code__)
 def _dispatch(m: Tracer, dispatch: Any, cls: type) -> Any:
     if m.provenance.find(dispatch) is None:
-        raise Abort("a generic function is made during the call")
+        raise Abort(Reason.GENERIC_FUNCTION_MADE)
     return poll(dispatch, m, cls)
 
 
@@ -219,7 +220,7 @@ def _call_method(caller: Any, m: Tracer, value: Any) -> Any:
 def _call_cached(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """The cache answers the prologue's call, so the body and its effects run as often as in eager."""
     if m.provenance.find(fn) is None:
-        raise Abort("a cached function is made during the call")
+        raise Abort(Reason.CACHED_FUNCTION_MADE)
     if fn.cache_info().maxsize == 0:
         return m.call(attributes.get(m, fn, "__wrapped__"), args, kwargs)
     args, kwargs = tuple(map(concrete, args)), {name: concrete(value) for name, value in kwargs.items()}
@@ -228,7 +229,7 @@ def _call_cached(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         with m.recorder.paused():
             fn(*args, **kwargs)
         if not poll(is_cached, m, fn, args, tuple(kwargs.items())):
-            raise Abort("a cached function does not keep its result")
+            raise Abort(Reason.CACHE_KEEPS_NOTHING)
     return poll(fn, m, *args, **kwargs)
 
 

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort, UnsupportedError
+from sferic.ir.reasons import Reason
 from sferic.tracing.ambient import Tracker
-from sferic.tracing.lookasides.stdlib.self_waits import SelfWait, watching
+from sferic.tracing.lookasides.stdlib.self_waits import watching
 from sferic.tracing.sources import Source
 
 if TYPE_CHECKING:
@@ -58,8 +59,8 @@ def _refusing_to_wait(locks: list[Any]) -> Iterator[None]:
     try:
         with watching(locks):
             yield
-    except SelfWait as wait:
-        raise UnsupportedError(str(wait)) from None
+    except Abort as wait:
+        raise UnsupportedError(wait.with_hint()) from None
 
 
 class Locks(Tracker):
@@ -76,7 +77,7 @@ class Locks(Tracker):
         self.m.provenance.distinguish(lock)
         if not lock.acquire(timeout=_SECONDS_TO_WAIT):
             self.m.provenance.check("{}({})", _is_busy, outside.source)
-            raise Abort("another thread holds a lock that the call takes")
+            raise Abort(Reason.LOCK_BUSY)
         self.m.journal.on_undo(lock.release)
         self.sources[lock] = outside.source
         if type(lock) is _PLAIN:  # tracing may run a custom operator, or a function under `lru_cache`
@@ -86,13 +87,13 @@ class Locks(Tracker):
     def acquire(self, lock: Any) -> None:
         self._acquisitions += 1
         if (self.depths[lock] and type(lock) is _PLAIN) or self._acquisitions > _MOST_ACQUISITIONS:
-            raise Abort("the call waits for another thread")
+            raise Abort(Reason.WAITS)
         self.hold(lock)
         self.depths[lock] += 1
 
     def finish(self) -> None:
         if self.depths.total():
-            raise Abort("a lock is acquired and not released")
+            raise Abort(Reason.LOCK_KEPT)
 
 
 lookaside(threading.Lock, _thread.RLock, arity=range(1), with_original=True)(lambda fn, m: fn())
@@ -103,7 +104,7 @@ def _acquire(m: Tracer, lock: Any, blocking: Any = True, timeout: Any = -1) -> b
     if not blocking and type(lock) is _PLAIN and m.ambient.tracker(Locks).depths[lock]:
         return False  # how a Condition asks whether its lock is held
     if not blocking or timeout != -1:
-        raise Abort("the call goes on without a lock if another thread has it")
+        raise Abort(Reason.LOCK_TRIED)
     m.ambient.tracker(Locks).acquire(lock)
     return True
 
@@ -112,7 +113,7 @@ def _acquire(m: Tracer, lock: Any, blocking: Any = True, timeout: Any = -1) -> b
 def _release(m: Tracer, lock: Any, *error: Any) -> None:
     depths = m.ambient.tracker(Locks).depths
     if not depths[lock]:
-        raise Abort("a lock is released that the call has not acquired")
+        raise Abort(Reason.LOCK_RELEASED)
     depths[lock] -= 1
 
 
@@ -120,5 +121,5 @@ def _release(m: Tracer, lock: Any, *error: Any) -> None:
 def _is_held(m: Tracer, lock: Any) -> bool:
     is_held = m.ambient.tracker(Locks).depths[lock] > 0
     if not is_held and m.provenance.find(lock) is not None:
-        raise Abort("the call asks whether another thread has a lock")
+        raise Abort(Reason.LOCK_ASKED)
     return is_held

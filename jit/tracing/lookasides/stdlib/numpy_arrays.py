@@ -14,6 +14,7 @@ import torch
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir import tree
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
@@ -103,14 +104,14 @@ class Arrays(Tracker):
             return concrete(value)
         if (outside := self.m.provenance.find(value)) is None:
             if any(_root(value) is _root(original) for _, original in self._copies.values()):
-                raise Abort("Python has made a view of an array from outside the call")
+                raise Abort(Reason.ARRAY_VIEW)
             return value
         if id(value) not in self._copies:
             self.m.provenance.check(
                 "{}({}) == {}", fingerprint, outside.source, fingerprint(value), label="{1} is the same"
             )
             if value.nbytes > _MOST_BYTES or value.dtype.hasobject:
-                raise Abort("NumPy is given an array from outside the call that is large, or holds objects")
+                raise Abort(Reason.LARGE_ARRAY)
             self.m.provenance.distinguish(value)
             twin = value.copy(order="K")
             self._copies[id(value)] = twin, value
@@ -120,7 +121,7 @@ class Arrays(Tracker):
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The arguments have been exposed."""
         if any(callable(leaf) and not isinstance(leaf, type) for leaf in tree.leaves((args, kwargs))):
-            raise Abort(f"NumPy's `{fn.__name__}` is given a function")
+            raise Abort(Reason.NUMPY_CALLBACK, fn.__name__)
         args, kwargs = tree.map_leaves(self.readable, (args, kwargs))
         result = fn(*args, **kwargs)
         return next((original for twin, original in self._copies.values() if twin is result), result)
@@ -142,26 +143,22 @@ class Arrays(Tracker):
         """The array's memory is about to be copied, where eager would hand out the memory itself."""
         root = _root(array)
         if id(root) in self._claimed or root.base is not None or array.dtype.hasobject:
-            raise Abort(
-                "an array that shares its memory, or holds objects, becomes a tensor or outlives the call"
-            )
+            raise Abort(Reason.SHARED_ARRAY)
         self._claimed[id(root)] = root
 
     def finish(self) -> None:
         m = self.m
         written = {proxy.storage for bound in m.recorder.bound_symbols for proxy in bound.writes}
         if any(twin.tobytes() != original.tobytes() for twin, original in self._copies.values()):
-            raise Abort("an array from outside the call is changed")
+            raise Abort(Reason.ARRAY_CHANGED)
         if any(array.tobytes() != before or storage in written for array, before, storage in self._shared):
-            raise Abort("an array or the tensor that shares its memory is changed")
+            raise Abort(Reason.SHARED_ARRAY_CHANGED)
         inputs = m.recorder.tensors.inputs.items()
         targets = [real for proxy, real in inputs if getattr(proxy, "storage", None) in written]
         with m.recorder.paused():
             for (_, array), tensor in itertools.product(self._copies.values(), targets):
                 if m.provenance.poll(overlap, (array, tensor), {}):
-                    raise Abort(
-                        "a tensor is changed that shares its memory with an array that the call reads"
-                    )
+                    raise Abort(Reason.ARRAYS_TENSOR_CHANGED)
 
 
 def _converted(m: Tracer, array: Any, must_share: bool = True) -> torch.Tensor:

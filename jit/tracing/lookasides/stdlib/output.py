@@ -17,6 +17,7 @@ from sferic.interpreter.frame import Frame
 from sferic.interpreter.lookasides.table import ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import leaves, rebuild_tuple
 from sferic.tracing import kinds
@@ -49,7 +50,7 @@ def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     if kinds.is_value(value) or is_traced(value):
         return value
     if id(value) in enclosing:
-        raise Abort("a container that holds itself is printed or logged")
+        raise Abort(Reason.CYCLE_PRINTED)
     inner = functools.partial(_snapshot, m, enclosing=(*enclosing, id(value)))
     if isinstance(value, tuple) and not real_dict(value):
         return rebuild_tuple(type(value), list(map(inner, tuple.__iter__(value))))
@@ -68,7 +69,7 @@ def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
 @lookaside(print)
 def _print(m: Tracer, /, *values: Any, **options: Any) -> None:
     if options.get("file") is not None and m.provenance.find(options["file"]) is None:
-        raise Abort("`print` writes to an object made during the call")
+        raise Abort(Reason.PRINT_TARGET)
     m.ambient.tracker(ContextVariables).record(print, *(_snapshot(m, value) for value in values), **options)
 
 
@@ -100,7 +101,7 @@ def _configure_logging(m: Tracer, **options: Any) -> None:
 @lookaside(_emit)
 def _log(m: Tracer, logger: Any, level: int, message: Any, args: Any, /, **options: Any) -> None:
     if options.get("exc_info") or options.get("stack_info"):
-        raise Abort("an exception or the stack is logged")
+        raise Abort(Reason.STACK_LOGGED)
     call = _calling_from(caller(m, options.pop("stacklevel", 1)))
     if type(options.get("extra")) is dict:
         options["extra"] = m.invoke(dict, options["extra"])

@@ -18,12 +18,9 @@ from typing import Any
 
 from sferic.interpreter.bytecode import Instruction, decode
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")
-
-
-class SelfWait(Abort):
-    pass
 
 
 @contextmanager
@@ -33,11 +30,7 @@ def watching(locks: Collection[Any]) -> Iterator[None]:
     def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
         for path in _acquisitions(frame.f_code).get(frame.f_lineno, ()):
             if event == "line" and any(_follow(frame, path) is lock for lock in locks):
-                raise SelfWait(
-                    f"{frame.f_code.co_filename}:{frame.f_lineno} would wait for ever for "
-                    f"`{'.'.join(path)}`, which Sferic holds for the whole of a call that takes it. "
-                    "Make it a threading.RLock"
-                )
+                raise Abort(Reason.SELF_WAIT, f"{frame.f_code.co_filename}:{frame.f_lineno}", ".".join(path))
         return on_line
 
     previous = sys.gettrace()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.interpreter import operations
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.lookasides.stdlib.output import caller
 
@@ -35,13 +36,13 @@ class _Filters(Tracker):
 
     def finish(self) -> None:
         if self.blocks:
-            raise Abort("`catch_warnings` is entered and not left")
+            raise Abort(Reason.WARNINGS_LEFT_OPEN)
 
 
 @lookaside(warnings.catch_warnings.__enter__, with_original=True)
 def _enter_block(fn: Any, m: Tracer, block: Any) -> None:
     if m.provenance.find(block) is not None or block._record:
-        raise Abort("`catch_warnings` records warnings, or comes from outside the call")
+        raise Abort(Reason.WARNINGS_RECORDED)
     filters, options = m.ambient.tracker(_Filters), block._filter
     block._filter = None  # the epilogue adds it apart
     filters.blocks.append((filters.open_block(), len(filters.added)))
@@ -54,7 +55,7 @@ def _enter_block(fn: Any, m: Tracer, block: Any) -> None:
 def _leave_block(fn: Any, m: Tracer, block: Any, *error: Any) -> None:
     filters = m.ambient.tracker(_Filters)
     if not filters.blocks:
-        raise Abort("`catch_warnings` is left by another call than the one that entered it")
+        raise Abort(Reason.WARNINGS_UNPAIRED)
     real, count = filters.blocks.pop()
     real.__exit__(None, None, None)
     del filters.added[count:]
@@ -65,7 +66,7 @@ def _leave_block(fn: Any, m: Tracer, block: Any, *error: Any) -> None:
 def _add_filter(fn: Any, m: Tracer, /, *item: Any, append: bool) -> None:
     m.natives.expose((item, append))
     if item[0] == "error":
-        raise Abort("warnings are turned into errors, and an operator's own would be missed")
+        raise Abort(Reason.WARNINGS_ARE_ERRORS)
     filters = m.ambient.tracker(_Filters)
     filters.added += [] if append else [item]
     if not filters.blocks:

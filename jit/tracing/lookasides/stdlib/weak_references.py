@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sferic.interpreter.lookasides.table import ONE
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.reasons import Reason
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -21,9 +22,7 @@ class _Callback:
 
     def __call__(self, reference: Any) -> None:
         if (m := self._tracer()) is not None and not m.is_halted:
-            m.recorder.failure = m.recorder.failure or Abort(
-                "a weak reference's callback runs during the call"
-            )
+            m.recorder.failure = m.recorder.failure or Abort(Reason.WEAK_CALLBACK)
 
 
 class _Gone:
