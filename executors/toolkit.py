@@ -1,10 +1,12 @@
 """What the built-in code generators take from Sferic beyond `sferic.ir`, for yours to take too."""
 
 from sferic.executors.dequantized import open_dequantized_products
+from sferic.executors.launchers import Launcher
 from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.ir.aten.operators import named_arguments
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.decompositions.value import compute_dtype, number_as
+from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
 from sferic.ir.symbols import composite
 from sferic.ir.tree import leaves, map_leaves, signature
@@ -12,10 +14,12 @@ from sferic.ir.tree import leaves, map_leaves, signature
 __all__ = [
     "LONG_REDUCTION",
     "KernelIndexError",
+    "Launcher",
     "backed",
     "composite",
     "compute_dtype",
     "conform",
+    "define_function",
     "dtype_name",
     "leaves",
     "map_leaves",

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-import itertools
-import linecache
-import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from sferic.ir.dataflow import dataflow
+from sferic.ir.generated import define_function
 from sferic.ir.mode import Mode
 from sferic.ir.names import Names
 from sferic.ir.printer import Printable, Printer
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
 
 # Inside `detached_trace()`, this records a call of a function on proxies.
 proxy_caller: contextvars.ContextVar[Callable[[Any, Any], Any]] = contextvars.ContextVar("proxy_caller")
-
-_serial_numbers = itertools.count()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -110,12 +106,7 @@ class Program:
         if consumes_arguments:
             # Never reached. A generator, unlike a call, can hold the only reference to its arguments.
             source += "    yield\n"
-        filename = f"<sferic {trace.name} {next(_serial_numbers)}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        defined: dict[str, Any] = {}
-        exec(compile(source, filename, "exec"), printer.namespace, defined)
-        self.function: Callable[..., Any] = defined[trace.name]
-        weakref.finalize(self.function, linecache.cache.pop, filename, None)
+        self.function = define_function(source, trace.name, printer.namespace)
 
     def consume(self, arguments: list[Any]) -> Any:
         """Run the function, and empty the list first."""

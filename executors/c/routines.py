@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -174,20 +175,28 @@ class _Traced(NamedTuple):
 class Routine:
     """Takes the operator's own arguments. A trace that runs launches it as a `step`, with no Python."""
 
-    native_step: Any
+    native_step: Any = None
 
     def __init__(self, bound: BoundSymbol) -> None:
         self.operator, is_product = bound.sym.fn, bound.sym.fn is not _ATTENTION
+        self.name = bound.sym.name if is_product else "attention"
         self._words = _product_words if is_product else _attention_words
         options = [f"#define IS_FLOAT {int(bound.args[0].dtype is torch.float32)}"]
-        options += ["#define FEW_ROWS"] * (is_product and _has_few_rows(*bound.args[-2:]))
-        options += ["#define MAY_BE_WIDE"] * (
-            is_product and hint(bound.output.shape[-1]) >= _FEWEST_WIDE_COLUMNS
-        )
+        if is_product and _has_few_rows(*bound.args[-2:]):
+            options.append("#define FEW_ROWS")
+        if is_product and hint(bound.output.shape[-1]) >= _FEWEST_WIDE_COLUMNS:
+            options.append("#define MAY_BE_WIDE")
         headers = ("product.h", "elements.h", "matmul.h" if is_product else "attention.h")
         self.source = "\n".join([*options, *map(header, headers)])
         self._orders = [stride_order(t.shape, t.strides)[::-1] for t in leaves(bound.output)]
         self._traced = [_Traced.of(tensor) for tensor in leaves((bound.args, bound.kwargs), TensorProxy)]
+
+    def load(self, library: ctypes.CDLL) -> None:
+        self.native_step = library.step
+
+    def export(self, name: str) -> dict[str, str]:
+        """An export calls torch's operator, since the routine was chosen for this processor."""
+        return {f"{name}.py": f"import torch\n\nrun = torch.ops.{self.operator}\n"}
 
     def step(self, bound: BoundSymbol) -> Step:
         arguments = named_arguments(self.operator, bound.args, bound.kwargs)

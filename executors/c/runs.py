@@ -17,11 +17,11 @@ import torch
 
 from sferic.executors.c import fences
 from sferic.executors.c.arrays import NO_MEMORY
+from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.steps import Step, as_word, words_to_bytes
-from sferic.executors.kernels.door import door_names, through_door
-from sferic.executors.kernels.executor import raise_for_index
-from sferic.executors.toolkit import composite
-from sferic.ir import BoundSymbol, Proxy, Symbol, TensorProxy
+from sferic.executors.kernels.launcher import raise_for_index
+from sferic.executors.toolkit import Launcher, composite
+from sferic.ir import BoundSymbol, Proxy, TensorProxy
 from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
 
 # A run holds what it is given and what it gives until its end, so these bound the memory that it costs.
@@ -116,22 +116,23 @@ class Linker:
         if (
             len(members) == 1
             and not any(p in self._views for p in last.operands)
-            and hasattr(last.sym.fn, "kernel")
+            and isinstance(last.sym.fn, CLauncher)
         ):
             self._linked.append(last)  # its own launcher is as quick
             return
         results = [result for member in members for result in member.results]
         outputs = [p for p in results if self._last_reader.get(p, 0) > self._position[last]]
-        launcher = _Launcher(list(run.given), self._trusted, self.base)
+        launcher = _RunLauncher(list(run.given), self._trusted, self.base)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):
             ends[self._last_reader.get(result)].append(result)
         for member, step in run.members.items():
-            launcher.add(step, member.results, outputs)
+            launcher.launch(step, member.results, outputs)
             unread = [result for result in member.results if result in ends[None]]
             launcher.free([*ends[self._position[member]], *unread])
-        name = last.sym.name if len(members) == 1 else f"{last.sym.executor.name}_run"  # type: ignore[union-attr]
-        symbol = Symbol(name, launcher.build(outputs, self._driver), executor=last.sym.executor)
+        launcher.finish(outputs, self._driver)
+        executor: Any = last.sym.executor
+        symbol = launcher.symbol(last.sym.name if len(members) == 1 else f"{executor.name}_run", executor)
         arguments = [*run.given, *launcher.numbers]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         self._linked.append(
@@ -148,15 +149,14 @@ def _is_only_an_address(bound: BoundSymbol) -> bool:
     return not is_lazy and all(op.sym.name != "as_strided" for op in bound.operators())
 
 
-class _Launcher:
-    """Writes the Python function for one run, and the table for the driver."""
+class _RunLauncher(Launcher):
+    """The Python function for one run, and the table for the driver. `trusted` inputs come from C kernels."""
+
+    function_name = "launch"
 
     def __init__(self, inputs: list[Any], trusted: set[Proxy], base: Callable[[Any], Any]) -> None:
-        self.numbers: dict[Symbolic, str] = {}
-        self._names = {tensor: f"in{i}" for i, tensor in enumerate(inputs)}
-        self._inputs, self._base = inputs, base
-        self._namespace: dict[str, Any] = door_names(torch.device("cpu")) | {"empty": torch.empty_strided}
-        self._lines: list[str] = []
+        super().__init__(inputs, torch.device("cpu"))
+        self._base = base
         self._bases: dict[str, int] = {"0": 0}  # Python expressions, by their positions
         self._floats: set[str] = set()
         self._table: list[int] = []
@@ -164,29 +164,15 @@ class _Launcher:
         self._places: dict[TensorProxy, int] = {}  # in the buffer
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # by size
         self._buffer_size = 0
-        for tensor, name in self._names.items():
+        for tensor in inputs:
             if tensor not in trusted:
-                self._lines.append(
-                    f"{name} = {through_door(name, tensor, self._spell, tensor.storage.is_input)}"
-                )
+                self.check(tensor)
 
-    def _spell(self, number: Any) -> str:
-        number = simplified(number)
-        is_symbolic = type(number) is Symbolic
-        return self.numbers.setdefault(number, f"n{len(self.numbers)}") if is_symbolic else str(number)
-
-    def _outline(self, tensor: TensorProxy) -> Iterable[str]:
-        return (
-            f"({''.join(f'{self._spell(n)}, ' for n in part)})" for part in (tensor.shape, tensor.strides)
-        )
-
-    def add(self, step: Step, results: list[Any], outputs: list[Proxy]) -> None:
+    def launch(self, step: Step, results: list[Any], outputs: list[Proxy]) -> None:
         for tensor in results:
             size = _size_in_buffer(tensor)
             if tensor in outputs or size is None:
-                name, (shape, strides) = f"out{len(self._names)}", self._outline(tensor)
-                self._names[tensor] = name
-                self._lines.append(f"{name} = empty({shape}, {strides}, dtype={tensor.dtype}, device=cpu)")
+                self.allocate(tensor, f"out{len(self.names)}")
             elif self._free[size]:
                 self._places[tensor] = self._free[size].pop()
             else:
@@ -216,35 +202,34 @@ class _Launcher:
     def _word(self, word: Any) -> tuple[str, int]:
         word = simplified(word)
         if type(word) is Symbolic:
-            self._floats.update([self._spell(word)] if word.is_float else [])
-            return self._spell(word), 0
+            if word.is_float:
+                self._floats.add(self.spell(word))
+            return self.spell(word), 0
         if not isinstance(word, TensorProxy):
             return "0", as_word(word)
         base = self._base(word)
         shift = simplified(
             word.layout.offset * word.dtype.itemsize - base.layout.offset * base.dtype.itemsize
         )
-        start, place = ("buffer", self._places[base]) if base in self._places else (self._names[base], 0)
+        start, place = ("buffer", self._places[base]) if base in self._places else (self.names[base], 0)
         if is_static(shift):
             return f"{start}.data_ptr()", place + shift
-        return f"{start}.data_ptr() + {self._spell(shift)}", place
+        return f"{start}.data_ptr() + {self.spell(shift)}", place
 
-    def build(self, outputs: list[Any], driver: Any) -> Callable[..., Any]:
+    def finish(self, outputs: list[Any], driver: Any) -> None:
         if self._places:
-            self._lines.append(f"buffer = empty(({self._buffer_size},), (1,), dtype=torch.uint8, device=cpu)")
+            self.add(f"buffer = empty(({self._buffer_size},), (1,), dtype=torch.uint8, device=device)")
+        self.add(f"if error := driver(table, pack({', '.join(self._bases)}), threads()): fail(errors, error)")
         formats = "".join("d" if base in self._floats else "q" for base in self._bases)
-        self._namespace |= {"table": words_to_bytes([*self._table, 0]), "pack": struct.Struct(formats).pack}
-        self._namespace |= {"driver": driver, "threads": torch.get_num_threads, "cpu": torch.device("cpu")}
-        self._namespace |= {"errors": self._errors, "fail": _fail}
-        parameters = [*map(self._names.__getitem__, self._inputs), *self.numbers.values()]
-        lines = [
-            f"def launch({', '.join(parameters)}):",
-            *self._lines,
-            f"if error := driver(table, pack({', '.join(self._bases)}), threads()): fail(errors, error)",
-            f"return {', '.join(map(self._names.__getitem__, outputs))}",
-        ]
-        exec(compile("\n    ".join(lines), "<sferic launcher>", "exec"), self._namespace)
-        return self._namespace["launch"]
+        self.namespace |= {
+            "driver": driver,
+            "table": words_to_bytes([*self._table, 0]),
+            "pack": struct.Struct(formats).pack,
+            "threads": torch.get_num_threads,
+            "fail": _fail,
+            "errors": self._errors,
+        }
+        self.define(", ".join(map(self.names.__getitem__, outputs)))
 
 
 def _size_in_buffer(tensor: TensorProxy) -> int | None:

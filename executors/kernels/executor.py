@@ -1,26 +1,25 @@
-"""What the C and Triton executors share: choosing operations, scheduling, and a kernel's launcher."""
+"""What the C and Triton executors share: choosing operations, and planning each region's kernels once."""
 
 from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sferic.executors.api import FusionExecutor, Region
-from sferic.executors.kernels.door import door_names, through_door
 from sferic.executors.kernels.elements import Dataflow
 from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.kernels.refusals import refusal
 from sferic.executors.kernels.scheduler import Limits, schedule
-from sferic.executors.results import KernelIndexError
 from sferic.executors.toolkit import open_dequantized_products
 from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.sizes import Symbolic, can_rely_on, is_static, is_zero
+from sferic.ir.sizes import can_rely_on, is_static, is_zero
 from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves, signature
@@ -48,25 +47,24 @@ def may_reach_outside(bound: BoundSymbol) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _PlannedKernel:
     """A kernel of a region, with tensors given by their number in the region, so that it can be reused."""
 
-    function: Callable[..., Any]
+    launcher: KernelLauncher
     inputs: list[int]
     outputs: list[int]
-    numbers: list[Symbolic]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Plan:
-    """The steps for any region that has this key. It lives as long as a trace has one of their functions."""
+class _RegionPlan:
+    """The kernels for any region that has this key."""
 
     key: Any
-    steps: list[_Step]
+    kernels: list[_PlannedKernel]
 
 
 class KernelExecutor(FusionExecutor):
-    """A subclass says which prims it can print, and turns a Kernel into a function."""
+    """A subclass says which prims it can print, and turns a Kernel into a launcher."""
 
     takes_symbolic_sizes = True
     limits: Limits
@@ -75,7 +73,7 @@ class KernelExecutor(FusionExecutor):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         # By the hashes of their keys, since a key with a symbolic size holds on to a whole compilation.
-        self._plans: weakref.WeakValueDictionary[int, _Plan] = weakref.WeakValueDictionary()
+        self._plans: weakref.WeakValueDictionary[int, _RegionPlan] = weakref.WeakValueDictionary()
 
     def accepts(self, tensor: TensorProxy) -> bool:
         raise NotImplementedError
@@ -83,7 +81,7 @@ class KernelExecutor(FusionExecutor):
     def can_print(self, prim: BoundSymbol) -> bool:
         raise NotImplementedError
 
-    def build(self, kernel: Kernel) -> Callable[..., Any]:
+    def build(self, kernel: Kernel) -> KernelLauncher:
         raise NotImplementedError
 
     def prepare(self, trace: Trace) -> Trace:
@@ -128,32 +126,30 @@ class KernelExecutor(FusionExecutor):
         )
         plan = self._plans.get(hash(key))
         if plan is None or plan.key != key:
-            plan = _Plan(key, [])
+            plan = _RegionPlan(key, [])
             for kernel in schedule(Dataflow(all_prims), leaves(region.outputs), self.limits):
-                function = self.build(kernel)
-                made = [prim.output for prim in behind(all_prims, kernel.inputs, kernel.outputs)]
-                vars(function).update(made=made, plan=plan)
+                launcher = self.build(kernel)
+                launcher.made = [prim.output for prim in behind(all_prims, kernel.inputs, kernel.outputs)]
+                launcher.plan = plan
                 inputs, outputs = ([number[t] for t in each] for each in (kernel.inputs, kernel.outputs))
-                plan.steps.append(_Step(function, inputs, outputs, [*kernel.numbers]))
+                plan.kernels.append(_PlannedKernel(launcher, inputs, outputs))
             self._plans[hash(key)] = plan
-        return [
-            self._bind(step, [tensors[i] for i in step.inputs], [tensors[i] for i in step.outputs], region)
-            for step in plan.steps
-        ]
+        return [self._bind(planned, tensors, region) for planned in plan.kernels]
 
-    def _bind(self, step: _Step, inputs: list[Any], outputs: list[Any], region: Region) -> BoundSymbol:
+    def _bind(self, planned: _PlannedKernel, tensors: list[Any], region: Region) -> BoundSymbol:
+        inputs, outputs = ([tensors[i] for i in each] for each in (planned.inputs, planned.outputs))
         parts, names = _share_of(region, inputs, outputs)
         # Operands that the result does not depend on, such as the tensor in `zeros_like`, are not loaded.
         made = {result for part in parts for result in part.results}
         if any(p not in made and p not in inputs for part in parts for p in part.operands):
             parts = behind([prim for part in parts for prim in prims_of(part)], inputs, outputs)
             parts = _without_unread(parts, inputs)
-        symbol = Symbol("_".join([self.name, *names]), step.function, executor=self)
+        symbol = planned.launcher.symbol("_".join([self.name, *names]), self)
         last = region.bound_symbols[-1]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return composite(
             symbol,
-            [*inputs, *step.numbers],
+            [*inputs, *planned.launcher.numbers],
             {},
             output,
             parts,
@@ -166,12 +162,15 @@ class KernelExecutor(FusionExecutor):
         return next(filter(None, (refusal(self, op) for op in refused)), None)
 
     def listing(self, bound: BoundSymbol) -> list[tuple[str, BoundSymbol | None]]:
+        launcher = bound.sym.fn
+        if not isinstance(launcher, KernelLauncher):
+            return super().listing(bound)
         # The code may have been made for another region, whose prims correspond to these one by one.
         part_of = {prim: part for part in bound.subsymbols for prim in prims_of(part)}
         own = behind(list(part_of), bound.operands, bound.results)
-        parts = {tensor: part_of[prim] for tensor, prim in zip(getattr(bound.sym.fn, "made", ()), own)}
-        subjects = getattr(bound.sym.fn.source, "subjects", {})
-        return [(line, parts.get(subjects.get(i))) for i, line in enumerate(bound.sym.fn.source.splitlines())]
+        parts: dict[Any, BoundSymbol] = {tensor: part_of[prim] for tensor, prim in zip(launcher.made, own)}
+        subjects = getattr(launcher.source, "subjects", {})
+        return [(line, parts.get(subjects.get(i))) for i, line in enumerate(launcher.source.splitlines())]
 
 
 def behind(
@@ -219,44 +218,3 @@ def _share_of(region: Region, inputs: list[Any], outputs: list[Any]) -> tuple[li
         "etc",
         notable[-1],
     ]
-
-
-def make_launcher(kernel: Kernel, launch: list[str], namespace: dict[str, Any], source: str) -> Any:
-    """A function that allocates the outputs and runs the lines of `launch`, which see `namespace`.
-
-    It takes the kernel's inputs and then its numbers, which must all have been spelled by now.
-    """
-    names, device = kernel.names, kernel.outputs[0].device
-    namespace |= door_names(device) | {"empty": torch.empty_strided, "device": device}
-    namespace |= {"fail": raise_for_index, "errors": kernel.errors}
-    checks = {
-        t: f"{names[t]} = {through_door(names[t], t, kernel.spell, t.storage.is_input)}"
-        for t in kernel.inputs
-    }
-    body = []
-    for tensor in kernel.outputs:
-        shape, strides = map(kernel.spell_tuple, (tensor.shape, tensor.strides))
-        body.append(f"{names[tensor]} = empty({shape}, {strides}, dtype={tensor.dtype}, device=device)")
-    body += [*launch, f"return {', '.join(names[tensor] for tensor in kernel.outputs)}"]
-    header = f"def run({', '.join([*map(names.__getitem__, kernel.inputs), *kernel.numbers.values()])}):"
-    exec(compile("\n    ".join([header, *checks.values(), *body]), "<sferic launcher>", "exec"), namespace)
-    function = namespace["run"]
-    # An export's loader checks the inputs itself.
-    exported = [header, *(line for tensor, line in checks.items() if not tensor.storage.is_input), *body]
-    function.source, function.kernel, function.text = source, kernel, "\n    ".join(exported)
-    return function
-
-
-def exported_launcher(launcher: Any, imports: str, setup: str) -> str:
-    """A launcher as a file of an export. `setup` defines what its lines of `launch` call."""
-    kernel = launcher.kernel
-    return (
-        f"{imports}import torch\n\n{setup}\n"
-        f"device, empty = torch.device({str(kernel.outputs[0].device)!r}), torch.empty_strided\n"
-        f"errors = [{', '.join(error.__name__ for error in kernel.errors)}]\n\n\n"
-        f'def fail(error):\n    raise error("index out of range")\n\n\n{launcher.text}\n'
-    )
-
-
-def raise_for_index(error: type[Exception]) -> None:
-    raise error("index out of range") from KernelIndexError()

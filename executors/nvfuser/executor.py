@@ -12,7 +12,7 @@ import torch
 
 from sferic.executors.api import ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.kernels.executor import may_reach_outside, prims_of
-from sferic.executors.nvfuser.launcher import Launcher
+from sferic.executors.nvfuser.launcher import FusionLauncher
 from sferic.executors.nvfuser.script import (
     DISABLED_OPTIONS,
     TYPES,
@@ -22,10 +22,10 @@ from sferic.executors.nvfuser.script import (
     can_translate,
 )
 from sferic.executors.nvfuser.splitting import split
-from sferic.executors.results import conform
+from sferic.executors.toolkit import conform, define_function
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, current_value, is_zero
-from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
+from sferic.ir.symbols import BoundSymbol, Level, composite
 
 Run = Callable[[list[Any]], list[torch.Tensor]]
 
@@ -39,11 +39,10 @@ _HOW_TO_INSTALL = (
 def define(definition: str) -> Any:
     """The FusionDefinition that a script's `define` function describes."""
     library = importlib.import_module("nvfuser_direct")
-    namespace = {"DataType": library.DataType}
-    exec(compile(definition, "<sferic nvfuser>", "exec"), namespace)
+    describe = define_function(definition, "nvfuser", {"DataType": library.DataType})
     with library.FusionDefinition() as fd:
         try:
-            namespace["define"](fd)
+            describe(fd)
             return fd
         except Exception as error:
             failure = error  # nvFuser would print one that leaves the block
@@ -117,15 +116,15 @@ class NvFuserExecutor(FusionExecutor):
             self._runs[key] = self._try(script, region)
         if (run := self._runs[key]) is None:
             return None
-        launcher, last = Launcher(script, region), region.bound_symbols[-1]
-        symbol = Symbol(_name_of(region), launcher.around(run), executor=self)
+        launcher, last = FusionLauncher(script, region, run), region.bound_symbols[-1]
+        symbol = launcher.symbol(_name_of(region), self)
         args = [*region.inputs, *launcher.numbers]
         return composite(
             symbol, args, {}, outputs, region.bound_symbols, mode=last.mode, location=last.location
         )
 
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
-        return {f"{name}.py": bound.sym.fn.exported()}
+        return {f"{name}.py": bound.sym.fn.exported_file()}
 
     def load(self, definition: str, device: torch.device) -> Run:
         execute = define(definition).execute

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from sferic.executors import Region
+from sferic.executors.api import Region
 from sferic.executors.kernels.executor import behind, prims_of
 from sferic.ir import prims
 from sferic.ir.sizes import identity, surely

@@ -12,18 +12,19 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.kernels.executor import KernelExecutor, make_launcher, prims_of
+from sferic.executors.kernels.executor import KernelExecutor, prims_of
 from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.kernels.text import Source
 from sferic.executors.toolkit import open_dequantized_products
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import FROM_BYTES, TYPES
-from sferic.executors.triton.function import MOST_NARROW_EXTENT, Function
+from sferic.executors.triton.function import Function
+from sferic.executors.triton.launcher import TritonLauncher
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import can_rely_on, hint, is_static
+from sferic.ir.sizes import can_rely_on
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
 
@@ -76,33 +77,23 @@ class TritonExecutor(KernelExecutor):
         device = kernel.outputs[0].device
         return device.index if device.type == "cuda" else None
 
-    def build(self, kernel: Kernel) -> Callable[..., Any]:
-        plan = emit(kernel)
-        lines = [
-            f"{name} = empty({kernel.spell_tuple(tensor.shape)}, (1,), dtype={tensor.dtype}, device=device)"
-            for tensor, name in plan.scratch.items()
-        ]
-        lines += [f"run{i}({_arguments(kernel, function)})" for i, function in enumerate(plan.functions)]
-        namespace: dict[str, Any] = {}  # `finish` adds what the lines call
-        launcher = make_launcher(kernel, lines, namespace, Source.joined(f.source for f in plan.functions))
-        launcher.functions, launcher.namespace = plan.functions, namespace
-        return launcher
+    def build(self, kernel: Kernel) -> TritonLauncher:
+        return TritonLauncher(kernel, emit(kernel))
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels now, while a failure can still leave their work to torch."""
         for_gpu = collections.defaultdict(list)
         for launcher in dict.fromkeys(bound.sym.fn for bound in claimed):
-            for i, function in enumerate(launcher.functions):
-                if f"run{i}" not in launcher.namespace:
-                    for_gpu[self.gpu_of(launcher.kernel)].append((launcher.namespace, f"run{i}", function))
-        for namespace, name, function in for_gpu.pop(None, ()):
+            for function in launcher.unloaded():
+                for_gpu[self.gpu_of(launcher.kernel)].append((launcher, function))
+        for launcher, function in for_gpu.pop(None, ()):
             from sferic.executors.triton.interpreting import InterpretedFunction  # which needs NumPy
 
-            namespace[name] = InterpretedFunction(function, namespace["errors"], namespace["fail"])
+            launcher.load(function, InterpretedFunction(function, launcher.errors, raise_for_index))
         for gpu, waiting in for_gpu.items():
-            runs = self.load([function for _, _, function in waiting], gpu)
-            for (namespace, name, _), run in zip(waiting, runs):
-                namespace[name] = run
+            runs = self.load([function for _, function in waiting], gpu)
+            for (launcher, function), run in zip(waiting, runs):
+                launcher.load(function, run)
 
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
         from sferic.executors.triton import exporting
@@ -120,15 +111,3 @@ class TritonExecutor(KernelExecutor):
         except Exception as error:
             raise ExecutorUnavailableError(self, f"{stage} ({type(error).__name__}: {error})") from error
         return loaded
-
-
-def _arguments(kernel: Kernel, function: Function) -> str:
-    """Whether offsets need 64 bits, the tensors' addresses, and the numbers."""
-    if any(is_static(extent) and hint(extent) > MOST_NARROW_EXTENT for extent in function.extents):
-        is_wide = "True"
-    else:
-        varying = dict.fromkeys(kernel.spell(extent) for extent in function.extents if not is_static(extent))
-        is_wide = " or ".join(f"{extent} > {MOST_NARROW_EXTENT}" for extent in varying) or "False"
-    addresses = (f"{name}.data_ptr()" for name in function.tensors.values())
-    numbers = map(kernel.spell, (*function.sizes.values(), *function.values.values()))
-    return ", ".join([is_wide, *addresses, *numbers])

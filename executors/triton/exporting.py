@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from sferic.executors.kernels.executor import exported_launcher
 from sferic.executors.triton.compiling import OPTIONS
 from sferic.executors.triton.function import Function
+from sferic.executors.triton.launcher import TritonLauncher
 
 _SHARED = {f"triton_{name}": name for name in ("library.py", "standalone.py")}
 
 
-def export(launcher: Any, name: str, gpu: int | None) -> dict[str, str]:
+def export(launcher: TritonLauncher, name: str, gpu: int | None) -> dict[str, str]:
     if gpu is None:
         opening = (
             'raise RuntimeError("they are Triton kernels for CPU tensors, which need its interpreter")\n'
@@ -24,10 +23,10 @@ def export(launcher: Any, name: str, gpu: int | None) -> dict[str, str]:
             "    target = driver.get_current_target()\n"
             'globals().update(load_python("triton_library.py")["for_target"](target))\n'
         )
-    functions = (_function(function, f"run{i}", gpu) for i, function in enumerate(launcher.functions))
+    functions = (_function(function, variable, gpu) for function, variable in launcher.variables.items())
     files = {exported: Path(__file__).with_name(own).read_text() for exported, own in _SHARED.items()}
     return files | {
-        f"{name}.py": exported_launcher(launcher, "import triton\n", "\n\n".join([opening, *functions]))
+        f"{name}.py": launcher.exported_file("import triton\n", "\n\n".join([opening, *functions]))
     }
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import linecache
 import os
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from sferic.executors.toolkit import define_function
 from sferic.executors.triton.expressions import TYPES
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic
@@ -59,11 +58,7 @@ class Function:
 
     def define(self, library: Mapping[str, Any]) -> Callable[..., None]:
         """The Python function. Triton reads its source back through `linecache`."""
-        filename = f"<sferic triton {hashlib.sha256(self.source.encode()).hexdigest()[:16]}>"
-        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(True), filename)
-        namespace = {**library, "__name__": __name__}
-        exec(compile(self.source, filename, "exec", dont_inherit=True), namespace)
-        return namespace[self.schedule]
+        return define_function(self.source, "triton", {**library, "__name__": __name__})
 
     def grid(self, blocks: Blocks) -> Callable[..., int]:
         """A function from the arguments of a launch to the number of its programs."""

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from sferic.executors.launchers import called_by_trace
 from sferic.executors.torch_executor import torch_executor
 from sferic.ir.private import profiler_private
 from sferic.ir.trace import Program, Trace
@@ -48,7 +49,9 @@ def compile_observed(trace: Trace, consumes_arguments: bool = False) -> Program:
 def _compile_with_labels(instrumented: Trace, trace: Trace, consumes_arguments: bool) -> Program:
     program = instrumented.compile(consumes_arguments)
     symbols = {
-        id(b.sym.fn): b.sym for b in trace.bound_symbols if b.sym.executor not in (None, torch_executor)
+        id(called_by_trace(b.sym)): b.sym
+        for b in trace.bound_symbols
+        if b.sym.executor not in (None, torch_executor)
     }
     plain = {name: fn for name, fn in program.function.__globals__.items() if id(fn) in symbols}
     if plain:

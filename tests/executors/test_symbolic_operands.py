@@ -12,6 +12,7 @@ from helpers import need, ran_by
 import sferic
 from sferic.executors.c import CExecutor, routines
 from sferic.executors.c.compiler import header
+from sferic.executors.toolkit import Launcher
 
 # One for each way to print a nest. Each gets rows that start at a symbolic offset, and are a symbolic number.
 NESTS = {
@@ -27,7 +28,7 @@ NESTS = {
 def assert_no_name_hides_another(jitted):
     need("gcc")
     lines = sferic.last_traces(jitted)[-1].bound_symbols
-    sources = [line.sym.fn.source for line in lines if hasattr(line.sym.fn, "kernel")]
+    sources = [line.sym.fn.source for line in lines if isinstance(line.sym.fn, Launcher)]
     assert sources
     for source in sources:
         command = ["gcc", "-fsyntax-only", "-Werror=shadow=local", "-x", "c", "-"]

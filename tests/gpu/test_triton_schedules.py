@@ -40,8 +40,8 @@ def each_candidate(jitted):
     """Makes the kernels run with their first blocks, then their second, and so on."""
     for turn in range(max(len(f.candidates) for launcher in launchers(jitted) for f in launcher.functions)):
         for launcher in launchers(jitted):
-            for i, function in enumerate(launcher.functions):
-                launcher.namespace[f"run{i}"].use(function.candidates[turn % len(function.candidates)])
+            for function, variable in launcher.variables.items():
+                launcher.namespace[variable].use(function.candidates[turn % len(function.candidates)])
         yield
 
 

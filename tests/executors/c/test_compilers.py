@@ -154,7 +154,9 @@ def test_the_same_source_is_right_on_aarch64(fn, tmp_path):
 
     class Emulated(CExecutor):
         def build(self, kernel):
-            return on_arm(super().build(kernel), tmp_path)
+            launcher = super().build(kernel)
+            launcher.function = on_arm(launcher, tmp_path)
+            return launcher
 
         def finish(self, claimed):
             pass

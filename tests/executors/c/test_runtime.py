@@ -48,10 +48,10 @@ def test_a_kernel_runs_on_as_many_threads_as_torch_would(c, restored_threads, tm
         "int error = 0;", "int error = 0; __atomic_fetch_add(&calls, 1, __ATOMIC_RELAXED);"
     )
     library = find_compiler().load(counting, tmp_path)
-    library.kernel.argtypes = launcher.__globals__["native"].argtypes
+    library.kernel.argtypes = launcher.namespace["native"].argtypes
     x = torch.randn(301, 1000)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(launcher.__globals__, "native", library.kernel)
+        patch.setitem(launcher.namespace, "native", library.kernel)
         torch.set_num_threads(threads)
         torch.testing.assert_close(launcher(x), x.softmax(-1))
     assert ctypes.c_int.in_dll(library, "calls").value == threads

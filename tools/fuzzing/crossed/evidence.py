@@ -3,13 +3,14 @@
 import sferic
 from sferic.executors.c.routines import Routine
 from sferic.executors.kernels.executor import prims_of
+from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import prims
 from sferic.ir.sizes import is_static
 from sferic.runtime.linking import linked
 
 
 def _kernels(trace):
-    return [bound for bound in trace.bound_symbols if hasattr(bound.sym.fn, "kernel")]
+    return [bound for bound in trace.bound_symbols if isinstance(bound.sym.fn, KernelLauncher)]
 
 
 def _has_fused_product(trace):

@@ -1,0 +1,53 @@
+"""Launch one C kernel: from Python, from an export, or as a step of a run."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+
+from sferic.executors.c.arrays import NO_MEMORY
+from sferic.executors.c.compiler import header
+from sferic.executors.c.steps import Step
+from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.launcher import KernelLauncher
+from sferic.ir import BoundSymbol
+
+
+class CLauncher(KernelLauncher):
+    """It can be called once it has been given the library that was built from its source."""
+
+    native_step: Any = None
+
+    def __init__(self, kernel: Kernel, source: str) -> None:
+        # By name, since the types' own names, such as c_long, mean other sizes on other systems.
+        self._parameters = ["c_void_p" for _ in kernel.names]
+        self._parameters += ["c_double" if number.is_float else "c_int64" for number in kernel.numbers]
+        self._parameters.append("c_int")
+        arguments = [*(f"{name}.data_ptr()" for name in kernel.names.values()), *kernel.numbers.values()]
+        launch = [
+            f"if error := native({', '.join(arguments)}, threads()):",
+            f"    if error < 0: raise MemoryError({NO_MEMORY!r})",
+            "    fail(errors[min(error, len(errors)) - 1])",
+        ]
+        super().__init__(kernel, source, launch)
+
+    def load(self, library: ctypes.CDLL) -> None:
+        library.kernel.argtypes = [getattr(ctypes, kind) for kind in self._parameters]
+        self.namespace |= {"native": library.kernel, "threads": torch.get_num_threads}
+        self.native_step = library.step
+
+    def step(self, bound: BoundSymbol) -> Step:
+        count = len(self.inputs)
+        return Step(self.native_step, [*bound.args[:count], *bound.results, *bound.args[count:]], self.errors)
+
+    def export(self, name: str) -> dict[str, str]:
+        kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)
+        setup = f'library = load_c("prelude.h", "{name}.c")\n'
+        setup += f"native = library.kernel\nnative.argtypes = [{kinds}]\nthreads = torch.get_num_threads"
+        return {
+            f"{name}.py": self.exported_file("import ctypes\n\n", setup),
+            f"{name}.c": f"{self.source}\n",
+            "prelude.h": header("prelude.h"),
+        }

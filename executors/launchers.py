@@ -1,0 +1,108 @@
+"""The Python between a trace and generated code: it checks the inputs, allocates the results and launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from sferic.executors.api import Executor
+from sferic.executors.results import backed, restride
+from sferic.ir.generated import define_function
+from sferic.ir.printer import Printer
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.sizes import Size, Symbolic, is_static, simplified
+from sferic.ir.symbols import BoundSymbol, Symbol
+
+
+class Launcher:
+    """A function of the inputs and then the numbers, written line by line and then made by `define`.
+
+    `source` is the generated code that it launches. Its lines can use the `names` of tensors, and whatever
+    is in `namespace` by the time of a call. `numbers` has the symbolic numbers that they have spelled.
+    """
+
+    function_name = "run"  # which an export's loader looks for
+    function: Callable[..., Any]
+
+    def __init__(self, inputs: Iterable[TensorProxy], device: torch.device, source: str = "") -> None:
+        self.inputs, self.device, self.source = list(inputs), device, source
+        self.names = {tensor: f"in{i}" for i, tensor in enumerate(self.inputs)}
+        self.numbers: dict[Symbolic, str] = {}
+        self.namespace: dict[str, Any] = {
+            "torch": torch,
+            "device": device,
+            "empty": torch.empty_strided,
+            "backed": backed,
+            "restride": functools.partial(restride, device=device),
+        }
+        self._lines: list[str] = []
+        self._checks_of_arguments: set[str] = set()  # the lines that check the caller's own tensors
+
+    def spell(self, number: Size) -> str:
+        """A symbolic number becomes a parameter."""
+        number = simplified(number)
+        if type(number) is not Symbolic:
+            return str(number)
+        return self.numbers.setdefault(number, f"n{len(self.numbers)}")
+
+    def spell_tuple(self, sizes: Iterable[Size]) -> str:
+        return f"({''.join(f'{self.spell(size)}, ' for size in sizes)})"
+
+    def add(self, *lines: str) -> None:
+        self._lines += lines
+
+    def check(self, tensor: TensorProxy) -> None:
+        """Hold an input to its layout. Native code must get the address of no tensor that may differ."""
+        name = self.names[tensor]
+        if not tensor.storage.is_input:
+            self.add(f"{name} = {self.restrided(name, tensor)}")
+            return
+        extent = tensor.layout.span * tensor.dtype.itemsize
+        arguments = f"{name}, {self.spell(extent)}" if is_static(extent) else name
+        self.add(line := f"{name} = backed({arguments})")
+        self._checks_of_arguments.add(line)
+
+    def restrided(self, value: str, tensor: TensorProxy) -> str:
+        """An expression that holds a value, which no guard vouches for, to the tensor's layout."""
+        return f"restride({value}, {self._outline(tensor)}, {tensor.dtype})"
+
+    def allocate(self, tensor: TensorProxy, name: str) -> None:
+        self.names[tensor] = name
+        self.add(f"{name} = empty({self._outline(tensor)}, dtype={tensor.dtype}, device=device)")
+
+    def _outline(self, tensor: TensorProxy) -> str:
+        return f"{self.spell_tuple(tensor.shape)}, {self.spell_tuple(tensor.strides)}"
+
+    def define(self, result: str) -> None:
+        """End the function by returning an expression."""
+        self.add(f"return {result}")
+        self.function = define_function(self._definition(self._lines), "launcher", self.namespace)
+
+    def exported_definition(self) -> str:
+        """The function's text for an export, whose loader checks the caller's tensors itself."""
+        return self._definition(line for line in self._lines if line not in self._checks_of_arguments)
+
+    def _definition(self, lines: Iterable[str]) -> str:
+        parameters = [*map(self.names.__getitem__, self.inputs), *self.numbers.values()]
+        return "\n    ".join([f"def {self.function_name}({', '.join(parameters)}):", *lines]) + "\n"
+
+    def symbol(self, name: str, executor: Executor) -> Symbol:
+        """Its `fn` is this launcher, and yet a trace calls the function itself, which saves a frame."""
+        return Symbol(name, self, syntax=_print_call, executor=executor)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def called_by_trace(symbol: Symbol) -> Any:
+    """What a compiled trace has among its globals for the symbol."""
+    is_direct = symbol.syntax is _print_call and isinstance(symbol.fn, Launcher)
+    return symbol.fn.function if is_direct else symbol.fn
+
+
+def _print_call(printer: Printer, bound: BoundSymbol) -> str:
+    name = printer.constant(called_by_trace(bound.sym), bound.sym.name)
+    return f"{name}({printer.arguments(bound.args, bound.kwargs)})"

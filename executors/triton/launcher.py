@@ -1,0 +1,44 @@
+"""The launcher of a Triton kernel, which allocates scratch memory and runs its functions in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sferic.executors.kernels.form import Kernel
+from sferic.executors.kernels.launcher import KernelLauncher
+from sferic.executors.kernels.text import Source
+from sferic.executors.triton.function import MOST_NARROW_EXTENT, Function
+from sferic.executors.triton.partials import Plan
+from sferic.ir.sizes import hint, is_static
+
+
+class TritonLauncher(KernelLauncher):
+    """It can be called once each of its functions has been loaded."""
+
+    def __init__(self, kernel: Kernel, plan: Plan) -> None:
+        self.functions = plan.functions
+        self.variables = {function: f"run{i}" for i, function in enumerate(plan.functions)}
+        launch = [
+            f"{name} = empty({kernel.spell_tuple(tensor.shape)}, (1,), dtype={tensor.dtype}, device=device)"
+            for tensor, name in plan.scratch.items()
+        ]
+        launch += [f"{name}({_arguments(kernel, function)})" for function, name in self.variables.items()]
+        super().__init__(kernel, Source.joined(function.source for function in plan.functions), launch)
+
+    def unloaded(self) -> list[Function]:
+        return [function for function, name in self.variables.items() if name not in self.namespace]
+
+    def load(self, function: Function, run: Callable[..., None]) -> None:
+        self.namespace[self.variables[function]] = run
+
+
+def _arguments(kernel: Kernel, function: Function) -> str:
+    """Whether offsets need 64 bits, the tensors' addresses, and the numbers."""
+    if any(is_static(extent) and hint(extent) > MOST_NARROW_EXTENT for extent in function.extents):
+        is_wide = "True"
+    else:
+        varying = dict.fromkeys(kernel.spell(extent) for extent in function.extents if not is_static(extent))
+        is_wide = " or ".join(f"{extent} > {MOST_NARROW_EXTENT}" for extent in varying) or "False"
+    addresses = (f"{name}.data_ptr()" for name in function.tensors.values())
+    numbers = map(kernel.spell, (*function.sizes.values(), *function.values.values()))
+    return ", ".join([is_wide, *addresses, *numbers])
