@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from sferic.diagnostics import internal_errors, progress
+from sferic.entry import Entry, Guarded, Miss
 from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides.table import tracing_lookaside
@@ -31,7 +32,7 @@ from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
-from sferic.runtime.entry import Entry, Guarded, Miss, RunEagerly
+from sferic.runtime.unit import RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
@@ -236,12 +237,12 @@ class JittedFunction(Transparent):
                 bugs["tracing with symbolic numbers"] = result.symbolic_failure
             try:
                 with without_callers_modes():
-                    entry = Entry(result, compile_traces(result, self.options, self.agreement))
+                    entry = Entry(result, compile_traces(result.recorded, self.options, self.agreement))
                 break
             except Exception as error:
                 pass_on_if_from_signal(error)
                 is_bug = internal_errors.is_bug(error, self.options)
-                if result.solver is None or fixed.covers_all:
+                if result.recorded.solver is None or fixed.covers_all:
                     if is_bug:
                         return _Crashed(result.guards, error), fixed
                     raise

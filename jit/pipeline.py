@@ -1,4 +1,4 @@
-"""The passes between the interpreted trace and the one that runs."""
+"""The passes between the first trace and the one that runs."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
 from sferic.ir.private import jagged_private
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
+from sferic.ir.recorded import Recorded, can_run_under_autograd
 from sferic.ir.runtime.evaluation import variables_in
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbols import RETURN, BoundSymbol, variables_of
@@ -38,34 +39,27 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.options import Options, Transform
 from sferic.runtime.training import TrainingPlan
-from sferic.tracing.session import Traced, can_run_under_autograd
-
-
-@dataclasses.dataclass
-class Compiled:
-    traces: list[Trace]  # every stage, from the interpreted trace to the one to run
-    training: TrainingPlan | None
-    cuda_graphs: bool
+from sferic.runtime.unit import Compiled
 
 
 @stage("passes")
-def compile_traces(traced: Traced, options: Options, agreement: Agreement | None = None) -> Compiled:
-    traces = [traced.computation]
-    if traced.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
-        traces.append(flatten_subclasses(traces[0], traced.loaded))
+def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | None = None) -> Compiled:
+    traces = [recorded.computation]
+    if recorded.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
+        traces.append(flatten_subclasses(traces[0], recorded.loaded))
     # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
-    uses_autograd = traced.needs_autograd is not None or (
-        traced.backward is not None and bool(options.transforms)
+    uses_autograd = recorded.needs_autograd is not None or (
+        recorded.backward is not None and bool(options.transforms)
     )
-    if uses_autograd and not can_run_under_autograd(traces[0], traced.keeps_autograd):
+    if uses_autograd and not can_run_under_autograd(traces[0], recorded.keeps_autograd):
         raise UnsupportedError(
             "transforms cannot be applied to a call that needs gradients through a subclass, "
             "a custom function or a backward pass of its own"
         )
     for transform in options.transforms:
         traces.append(_transformed(traces[-1], transform, uses_autograd))
-    if traced.backward is not None and not uses_autograd:
-        return _compile_for_training(traces, traced, traced.backward, options, agreement)
+    if recorded.backward is not None and not uses_autograd:
+        return _compile_for_training(traces, recorded, recorded.backward, options, agreement)
     if not uses_autograd and any(bound.differentiable for bound in traces[-1].bound_symbols):
         traces.append(
             traces[-1].derive(
@@ -74,15 +68,15 @@ def compile_traces(traced: Traced, options: Options, agreement: Agreement | None
         )
     if options.functionalize:
         traces.append(functionalize(traces[-1]))
-    return Compiled([*traces, *_checked(_lower(traces[-1], options), traced)], None, options.cuda_graphs)
+    return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
 
 
-def _checked(lowered: list[Trace], traced: Traced) -> list[Trace]:
+def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
     """The passes may have assumed more about sizes from data, and may have dropped the last use of a size."""
-    if traced.solver is None:
+    if recorded.solver is None:
         return lowered
     *earlier, final = lowered
-    checked = final.derive(with_checks(final.bound_symbols, traced.conditions), final.origin)
+    checked = final.derive(with_checks(final.bound_symbols, recorded.conditions), final.origin)
     return [*earlier, without_unused_sizes(checked)]
 
 
@@ -96,11 +90,11 @@ def _lower(trace: Trace, options: Options) -> list[Trace]:
 
 
 def _compile_for_training(
-    traces: list[Trace], traced: Traced, backward: Backward, options: Options, agreement: Agreement | None
+    traces: list[Trace], recorded: Recorded, backward: Backward, options: Options, agreement: Agreement | None
 ) -> Compiled:
     first, flat = traces[0], traces[-1]
     tracked = [p for segment in backward.segments for p in segment.outputs if not isinstance(p, Link)]
-    returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in traced.loaded]
+    returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in recorded.loaded]
     links = [p for segment in backward.segments for p in segment.outputs if isinstance(p, Link)]
     rows = [p for link in links if link.jagged for p in jagged_private.rows(link.jagged.inner).values()]
     outputs = list(dict.fromkeys((*returned, *tracked, *backward.leaves, *rows)))
@@ -113,21 +107,21 @@ def _compile_for_training(
         agreement,
     )
     with stage("choosing what to save"):
-        split = partition(flat, backward, outputs, traced.durable, policy)
+        split = partition(flat, backward, outputs, recorded.durable, policy)
 
     forwards, *backwards = _alike_in_both_passes(split, options)
     backwards = [[*stages, *_lower(stages[-1], options)] for stages in backwards]
     views = [prims.bind_view(base, view) for view, base in backward.views.items()]
     ending = [*views, RETURN.bind(flat.output)]
-    variables = _variables_to_keep(backwards, ending, [*tracked, *links]) if traced.solver else []
+    variables = _variables_to_keep(backwards, ending, [*tracked, *links]) if recorded.solver else []
     forwards = [_also_returning(trace, variables) for trace in forwards]
     forward = forwards[-1]
     backwards = [[dataclasses.replace(t, args=(*t.args, *variables)) for t in stages] for stages in backwards]
-    values = [*traced.loaded, *outputs, *forward.output[len(outputs) :], *links]
+    values = [*recorded.loaded, *outputs, *forward.output[len(outputs) :], *links]
     # An output's proxy comes again where what it held before a write is saved, and the first place counts.
     number = {proxy: position for position, proxy in reversed(list(enumerate(values)))}
     # Functionalization may have given an output another proxy, by which the backward traces know it.
-    saved_number = number | {proxy: len(traced.loaded) + i for i, proxy in enumerate(split.forward.output)}
+    saved_number = number | {proxy: len(recorded.loaded) + i for i, proxy in enumerate(split.forward.output)}
     finish_args = [
         *dict.fromkeys(p for b in ending for p in b.operands if p not in backward.views),
         *variables,
@@ -147,12 +141,12 @@ def _compile_for_training(
             None,
             flat.names,
         ),
-        _replay_trace(first, tracked, written) if traced.keeps_autograd else None,
+        _replay_trace(first, tracked, written) if recorded.keeps_autograd else None,
         [number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
         variables,
     )
     return Compiled(
-        [*traces, *forwards, *_checked(_lower(forward, options), traced)], plan, options.cuda_graphs
+        [*traces, *forwards, *_checked(_lower(forward, options), recorded)], plan, options.cuda_graphs
     )
 
 

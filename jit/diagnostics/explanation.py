@@ -6,12 +6,12 @@ import collections
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from sferic.entry import Entry
 from sferic.executors.api import Executor, FusionExecutor
 from sferic.function import JittedFunction
 from sferic.ir.proxies import Proxy
 from sferic.ir.symbols import DELETE, BoundSymbol, Effect
 from sferic.ir.trace import Trace
-from sferic.runtime.entry import Entry
 
 _MOST_PLACES = 3
 _INSTALLED = re.compile(r"\S*[/\\](?:site|dist)-packages[/\\]")  # the start of a library's path
@@ -47,16 +47,16 @@ def _accounts(function: JittedFunction) -> list[str]:
     for number, compilation in enumerate(function.compilations, 1):
         entry = compilation.entry
         account = (
-            *_account_of(entry.traces[-1:], executors, "ran", ""),
+            *_account_of(entry.unit.traces[-1:], executors, "ran", ""),
             *remarks(entry),
             *_account_of(final_backward_traces(entry), executors, "runs in backward", " in backward"),
-            *(line for graphed in entry.graphed for line in graphed.describe()),
+            *(line for graphed in entry.unit.graphed for line in graphed.describe()),
         )
         if len(function.compilations) > 1:
             cause = f", forced by {compilation.location.in_full()}" if compilation.location else ""
             lines += ["", f"Trace {number}{', which ran last' if entry is function.last else ''}{cause}"]
         first = first_with.setdefault(account, number)
-        lines += account if first == number or entry.graphed else [f"It runs the same as trace {first}."]
+        lines += account if first == number or entry.unit.graphed else [f"It runs the same as trace {first}."]
     return lines
 
 
@@ -65,16 +65,20 @@ def shortened(text: str) -> str:
 
 
 def final_backward_traces(entry: Entry) -> list[Trace]:
-    return [] if entry.training is None else [traces[-1] for traces in entry.training.plan.backward_traces]
+    return (
+        []
+        if entry.unit.training is None
+        else [traces[-1] for traces in entry.unit.training.plan.backward_traces]
+    )
 
 
 def remarks(entry: Entry) -> list[str]:
     """On gradients that no backward trace computes."""
     lines = []
-    if tracked := sum(bound.differentiable for bound in entry.traces[-1].bound_symbols):
-        reason = entry.needs_autograd or "a backward trace would not follow the transforms"
+    if tracked := sum(bound.differentiable for bound in entry.unit.traces[-1].bound_symbols):
+        reason = entry.unit.needs_autograd or "a backward trace would not follow the transforms"
         lines.append(f"{tracked} operations stay with torch's autograd, unfused: {reason}")
-    for segment in () if entry.training is None else entry.training.plan.segments:
+    for segment in () if entry.unit.training is None else entry.unit.training.plan.segments:
         if segment.untraced:
             lines.append(f"Backward runs the call again under torch's autograd: {segment.untraced}")
     return lines

@@ -7,10 +7,10 @@ import types
 from typing import Any
 
 from sferic.diagnostics.explanation import explanation
+from sferic.entry import Entry
 from sferic.function import JittedFunction, Stats
 from sferic.ir.trace import Trace
 from sferic.module import JittedModule
-from sferic.runtime.entry import Entry
 
 
 def _function(jitted: Any) -> JittedFunction:
@@ -33,7 +33,7 @@ def _last(jitted: Any) -> Entry:
 
 def last_traces(jitted: Any) -> list[Trace]:
     """The computation of the last compiled call after each pass: first as interpreted, last as executed."""
-    return list(_last(jitted).traces)
+    return list(_last(jitted).unit.traces)
 
 
 def last_prologue_traces(jitted: Any) -> list[Trace]:
@@ -47,7 +47,7 @@ def last_backward_traces(jitted: Any) -> list[Trace]:
     A call with several results, or under autocast, may have several backward traces. They follow each other
     in the list, and the one that has the most work comes last.
     """
-    training = _last(jitted).training
+    training = _last(jitted).unit.training
     groups = sorted(
         training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols)
     )

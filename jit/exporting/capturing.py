@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from sferic.entry import Guarded
 from sferic.exporting.folder import ExportError
 from sferic.function import tracing_lock
 from sferic.interpreter.attributes import is_empty, set_field
@@ -21,7 +22,6 @@ from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.tree import leaves, map_leaves, rebuild_tuple
 from sferic.options import Options
 from sferic.pipeline import compile_traces
-from sferic.runtime.entry import Guarded
 from sferic.tracing import kinds
 from sferic.tracing.journal import refill, restore_contents
 from sferic.tracing.provenance import contents
@@ -45,11 +45,12 @@ class Capture:
             raise UnsupportedError(
                 f"Sferic cannot export {name}: {traced.location}: {traced.cause.with_hint()}"
             )
-        self._traced = traced = dataclasses.replace(traced, backward=None, needs_autograd=None)
-        self.trace = compile_traces(traced, options).traces[-1]
+        self._epilogue = traced.epilogue
+        recorded = dataclasses.replace(traced.recorded, backward=None, needs_autograd=None)
+        self.trace = compile_traces(recorded, options).traces[-1]
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)
         self.inputs = self.load()
-        self._for_epilogue = self._guarded.prologue(*self._call)[len(traced.loaded) :]
+        self._for_epilogue = self._guarded.prologue(*self._call)[len(recorded.loaded) :]
         found_by = {bound.output: source for bound, source in traced.guards.source_of.items()}
         self.sources: dict[Proxy, Source] = {
             proxy: found_by[found] for proxy, found in zip(self.trace.args, traced.guards.prologue.output)
@@ -84,7 +85,7 @@ class Capture:
         stand_ins = {p: self.inputs[p] if p in self.inputs else _empty_like(p) for p in returned}
         proxies = {id(tensor): proxy for proxy, tensor in stand_ins.items()}
         output = map_leaves(stand_ins.__getitem__, self.trace.output, Proxy)
-        if (epilogue := self._traced.epilogue) is None:
+        if (epilogue := self._epilogue) is None:
             yield output, proxies
             return
         with tracing_lock, contextlib.ExitStack() as undo:

@@ -19,6 +19,7 @@ from typing import Any
 from sferic.diagnostics import explanation
 from sferic.diagnostics.explanation import shortened
 from sferic.diagnostics.report.recording import Calls, Recording
+from sferic.entry import Entry
 from sferic.executors.api import Executor
 from sferic.function import JittedFunction
 from sferic.ir.location import Location
@@ -27,7 +28,6 @@ from sferic.ir.printer import Printer
 from sferic.ir.proxies import Proxy
 from sferic.ir.symbols import DELETE, RETURN, BoundSymbol, Level
 from sferic.ir.trace import Trace
-from sferic.runtime.entry import Entry
 
 _MOST_VERSIONS = 8  # of one function, with their traces. The others are only listed.
 
@@ -94,7 +94,7 @@ class _Contents:
         }
 
     def _function(self, function: JittedFunction, calls: Calls) -> dict[str, Any]:
-        runs = {entry: self._recording.timing(entry.traces[-1]).runs for _, entry in calls.versions}
+        runs = {entry: self._recording.timing(entry.unit.traces[-1]).runs for _, entry in calls.versions}
         shown = sorted(runs, key=runs.__getitem__, reverse=True)[:_MOST_VERSIONS]
         versions = [
             {
@@ -116,14 +116,14 @@ class _Contents:
         return {"name": function.name, "versions": versions, "fallbacks": fallbacks, **counts}
 
     def _programs(self, entry: Entry, executors: Sequence[Executor]) -> list[dict[str, Any]]:
-        programs = [self._program("Forward", [entry.traces], entry.traces[-1].output, executors)]
-        if entry.training is not None and entry.training.plan.backward_traces:
-            plan = entry.training.plan
+        programs = [self._program("Forward", [entry.unit.traces], entry.unit.traces[-1].output, executors)]
+        if entry.unit.training is not None and entry.unit.training.plan.backward_traces:
+            plan = entry.unit.training.plan
             gradients = [
                 gradient
                 for segment, traces in zip(plan.segments, plan.backward_traces)
                 for source, gradient in zip(segment.inputs, traces[-1].output)
-                if source in entry.training.sources  # the others pass from one segment to the next
+                if source in entry.unit.training.sources  # the others pass from one segment to the next
             ]
             programs.append(self._program("Backward", plan.backward_traces, gradients, executors))
         for name, trace in (("Guards", entry.guards.prologue), ("Effects", entry.epilogue_trace)):

@@ -12,11 +12,11 @@ from contextlib import contextmanager
 
 import torch
 
+from sferic.entry import Entry
 from sferic.function import Compilation, JittedFunction
 from sferic.ir.symbols import DELETE, BoundSymbol, Effect, Symbol
 from sferic.ir.trace import Trace
 from sferic.runtime import observing
-from sferic.runtime.entry import Entry
 
 _MOST_SAMPLES = 101
 

@@ -18,7 +18,7 @@ def format_report(recording: Recording) -> str:
         lines += ["", function.name + (f" (eager calls: {calls.eager})" if calls.eager else "")]
         lines += [f"  {line}" for line in explanation(function)]
         entries = [entry for _, entry in calls.versions]
-        lines += _times("forward", [entry.traces[-1:] for entry in entries], recording)
+        lines += _times("forward", [entry.unit.traces[-1:] for entry in entries], recording)
         lines += _times("backward", list(map(final_backward_traces, entries)), recording)
     # A name or a message of the user's must not drive the terminal.
     printable = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)

@@ -1,0 +1,164 @@
+"""A finished recording: all that is needed to compile a call and run it, whoever ran its Python."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.ir.autograd.engine import Node
+from sferic.ir.autograd.segments import Backward, trace_backward
+from sferic.ir.errors import Abort, Crash, Refusal, UntraceableBackward
+from sferic.ir.mode import Mode
+from sferic.ir.names import Names
+from sferic.ir.passes.conditions import with_checks
+from sferic.ir.passes.flatten_subclasses import needs_flattening
+from sferic.ir.passes.scopes import close_calls
+from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, with_inner
+from sferic.ir.reasons import Reason
+from sferic.ir.recording.numbers import NeedsConcrete
+from sferic.ir.recording.recorder import Recorder
+from sferic.ir.runtime.snapshots import may_restart_at
+from sferic.ir.symbolic.conditions import Condition
+from sferic.ir.symbols import RETURN, BoundSymbol
+from sferic.ir.trace import Trace
+
+if TYPE_CHECKING:
+    from sferic.ir.symbolic.solver import Solver
+
+
+@dataclasses.dataclass(kw_only=True)
+class Recorded:
+    computation: Trace
+    loaded: list[Proxy]  # the plain inputs and numbers, then the subclass inputs that some of them are inside
+    durable: set[Proxy]  # parameters, and other leaves that need gradients
+    has_subclasses: bool
+    backward: Backward | None
+    needs_autograd: str | None  # why the gradients that are needed could not be traced
+    keeps_autograd: bool  # the computation, called under autograd, gives eager's gradients
+    solver: Solver | None  # None if nothing is symbolic
+    outcomes: list[Any]  # what the computation's guards on tensors' values expect
+    catches_operator_errors: bool
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return [] if self.solver is None else self.solver.conditions
+
+
+class Ending:
+    """Turns what a recorder has seen into a `Recorded`, while it is still recording.
+
+    The gradients of `results` are traced at once, since a backward pass may come upon further inputs.
+    `spent` are nodes whose saved tensors the program has freed.
+    """
+
+    def __init__(self, recorder: Recorder, results: list[torch.Tensor], spent: set[Node]) -> None:
+        self._recorder, self._results, self._spent = recorder, results, spent
+        for tensor in results:
+            recorder.tensors.prepare_to_leave(tensor)
+        self._backward = self._trace_backward()
+        self.needs_gradients = self._backward is not None
+
+    def computation(
+        self,
+        inputs: Sequence[Proxy],
+        output: Any,
+        *,
+        origin: str,
+        mode: Mode,
+        names: Names,
+        roles: dict[Proxy, str],
+        define: Callable[[list[NumberProxy]], list[BoundSymbol]] = lambda variables: [],
+    ) -> Trace:
+        """The first trace. `define` gives the lines that read variables from the sizes of `inputs`."""
+        recorder, roles, inner = self._recorder, dict(roles), set()
+        for wrapper in (proxy for proxy in inputs if isinstance(proxy, SubclassTensorProxy)):
+            for name, proxy in wrapper.inner.items():
+                inner.add(proxy)
+                proxy.hint = f"{wrapper.hint or 'inner'}_{name.strip('_')}"
+                roles[proxy] = f"inner tensor {name} of {wrapper.cls.__name__}, {roles[wrapper]}"
+        args = tuple(proxy for proxy in inputs if proxy not in inner)
+        body = [*recorder.bound_symbols, RETURN.bind(output)]
+        if (solver := solver_of(recorder)) is not None:
+            solver.merges_variables = False
+            on_data = (v for c in solver.conditions if c.depends_on_data for v in c.variables)
+            body = with_checks([*define([*solver.needed_variables(), *on_data]), *body], solver.conditions)
+        return Trace("computation", args, close_calls(body, args, recorder.split), origin, mode, names, roles)
+
+    def recorded(
+        self, inputs: Sequence[Proxy], computation: Trace, catches_operator_errors: bool
+    ) -> Recorded:
+        recorder, backward = self._recorder, self._backward
+        if _may_restart_after_tracked_write(computation, catches_operator_errors):
+            raise Abort(Reason.BRANCH_AFTER_TRACKED_WRITE)
+        if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
+            backward = self._backward_by_replay(backward)
+        with recorder.paused():
+            durable = [proxy for proxy, real in recorder.tensors.inputs.items() if _is_durable(real)]
+        return Recorded(
+            computation=computation,
+            loaded=sorted(inputs, key=lambda proxy: isinstance(proxy, SubclassTensorProxy)),
+            durable=set(with_inner(durable)),
+            has_subclasses=recorder.tensors.has_wrappers,
+            backward=None if isinstance(backward, Abort) else backward,
+            needs_autograd=str(backward) if isinstance(backward, Abort) else None,
+            keeps_autograd=recorder.keeps_autograd,
+            solver=solver_of(recorder),
+            outcomes=recorder.outcomes,
+            catches_operator_errors=catches_operator_errors,
+        )
+
+    def _trace_backward(self) -> Backward | Abort | None:
+        """An Abort says why the gradients are left to torch's autograd."""
+        recorder = self._recorder
+        if recorder.tensors.rewrites_history():
+            return Abort(Reason.TRACKED_INPUT_CHANGED)
+        count = recorder.host.effect_count()
+        try:
+            backward = trace_backward(recorder, self._results, self._spent)
+        except (UntraceableBackward, Refusal, NeedsConcrete):
+            raise
+        except Abort as abort:
+            return abort
+        if recorder.host.effect_count() != count:
+            raise Abort(Reason.HANDLER_EFFECTS)
+        if isinstance(recorder.failure, Crash):
+            raise recorder.failure
+        return recorder.failure or backward
+
+    def _backward_by_replay(self, reason: Abort) -> Backward:
+        """The forward pass may never be followed by a backward one, so it is worth compiling regardless."""
+        recorder = self._recorder
+        if recorder.tensors.rewrites_history() or not recorder.keeps_autograd:
+            raise reason
+        backward = trace_backward(recorder, self._results, self._spent, str(reason))
+        if backward is None or len(backward.segments) > 1:  # a replay would pass by hooks between segments
+            raise reason
+        return backward
+
+
+def solver_of(recorder: Recorder) -> Solver | None:
+    return recorder.numbers.solver if recorder.numbers.keys else None
+
+
+def can_run_under_autograd(computation: Trace, keeps_autograd: bool) -> bool:
+    """Whether gradients survive in a trace that calls no subclass handler and no custom function."""
+    return keeps_autograd and not any(
+        b.differentiable and needs_flattening(b) for b in computation.bound_symbols
+    )
+
+
+def _may_restart_after_tracked_write(computation: Trace, catches_errors: bool) -> bool:
+    """A restart can take back the values that were written, and not what autograd has noted."""
+    is_written = False
+    for bound in computation.bound_symbols:
+        if is_written and may_restart_at(bound, catches_errors):
+            return True
+        is_written |= bound.differentiable and any(tensor.storage.is_input for tensor in bound.writes)
+    return False
+
+
+def _is_durable(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
