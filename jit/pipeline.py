@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from sferic.diagnostics.verification import compare_with_torch
 from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor
@@ -15,7 +14,7 @@ from sferic.ir import prims
 from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.partition import Partition, Policy, partition
 from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
-from sferic.ir.autograd.segments import Backward, Link
+from sferic.ir.autograd.segments import Backward
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
@@ -92,62 +91,60 @@ def _lower(trace: Trace, options: Options) -> list[Trace]:
 def _compile_for_training(
     traces: list[Trace], recorded: Recorded, backward: Backward, options: Options, agreement: Agreement | None
 ) -> Compiled:
-    first, flat = traces[0], traces[-1]
-    tracked = [p for segment in backward.segments for p in segment.outputs if not isinstance(p, Link)]
-    returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in recorded.loaded]
-    links = [p for segment in backward.segments for p in segment.outputs if isinstance(p, Link)]
-    rows = [p for link in links if link.jagged for p in jagged_private.rows(link.jagged.inner).values()]
-    outputs = list(dict.fromkeys((*returned, *tracked, *backward.leaves, *rows)))
-    policy = Policy(
-        options.activation_memory_budget,
-        options.quantization,
-        options.functionalize,
-        options.is_replaced,
-        options.is_fused,
-        agreement,
-    )
+    flat, outputs = traces[-1], _forward_outputs(traces[-1], backward, recorded.loaded)
     with stage("choosing what to save"):
-        split = partition(flat, backward, outputs, recorded.durable, policy)
-
+        split = partition(flat, backward, outputs, recorded.durable, _policy(options, agreement))
     forwards, *backwards = _alike_in_both_passes(split, options)
     backwards = [[*stages, *_lower(stages[-1], options)] for stages in backwards]
     views = [prims.bind_view(base, view) for view, base in backward.views.items()]
     ending = [*views, RETURN.bind(flat.output)]
-    variables = _variables_to_keep(backwards, ending, [*tracked, *links]) if recorded.solver else []
+    variables = _variables_to_keep(backwards, ending, backward) if recorded.solver else []
     forwards = [_also_returning(trace, variables) for trace in forwards]
-    forward = forwards[-1]
-    backwards = [[dataclasses.replace(t, args=(*t.args, *variables)) for t in stages] for stages in backwards]
-    values = [*recorded.loaded, *outputs, *forward.output[len(outputs) :], *links]
     # An output's proxy comes again where what it held before a write is saved, and the first place counts.
+    values = [*recorded.loaded, *outputs, *forwards[-1].output[len(outputs) :], *backward.bridges]
     number = {proxy: position for position, proxy in reversed(list(enumerate(values)))}
     # Functionalization may have given an output another proxy, by which the backward traces know it.
-    saved_number = number | {proxy: len(recorded.loaded) + i for i, proxy in enumerate(split.forward.output)}
-    finish_args = [
-        *dict.fromkeys(p for b in ending for p in b.operands if p not in backward.views),
-        *variables,
-    ]
+    saved_number = number | {p: len(recorded.loaded) + i for i, p in enumerate(split.forward.output)}
     written = flat.written_storages()
     plan = TrainingPlan(
-        number,
-        backward.segments,
-        backwards,
-        [[saved_number[proxy] for proxy in group] for group in split.saved],
-        backward.leaves,
-        Trace(
-            "finish",
-            tuple(finish_args),
-            ending,
-            "Makes the views among the results, under autograd",
-            None,
-            flat.names,
-        ),
-        _replay_trace(first, tracked, written) if recorded.keeps_autograd else None,
-        [number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
-        variables,
+        number=number,
+        segments=backward.segments,
+        backward_traces=[[_also_taking(trace, variables) for trace in stages] for stages in backwards],
+        saved=[[saved_number[proxy] for proxy in group] for group in split.saved],
+        leaves=backward.leaves,
+        finish=_finishing_trace(ending, variables, flat),
+        replay=_replay_trace(traces[0], backward.results, written) if recorded.keeps_autograd else None,
+        written=[number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
+        variables=variables,
     )
-    return Compiled(
-        [*traces, *forwards, *_checked(_lower(forward, options), recorded)], plan, options.cuda_graphs
+    lowered = _checked(_lower(forwards[-1], options), recorded)
+    return Compiled([*traces, *forwards, *lowered], plan, options.cuda_graphs)
+
+
+def _policy(options: Options, agreement: Agreement | None) -> Policy:
+    return Policy(
+        budget=options.activation_memory_budget,
+        quantization=options.quantization,
+        functionalize=options.functionalize,
+        is_replaced=options.is_replaced,
+        is_fused=options.is_fused,
+        agreement=agreement,
     )
+
+
+def _forward_outputs(flat: Trace, backward: Backward, loaded: list[Proxy]) -> list[Proxy]:
+    """What the forward trace must give, besides what it saves."""
+    returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in loaded]
+    links = backward.bridges
+    rows = [p for link in links if link.jagged for p in jagged_private.rows(link.jagged.inner).values()]
+    return list(dict.fromkeys((*returned, *backward.results, *backward.leaves, *rows)))
+
+
+def _finishing_trace(lines: list[BoundSymbol], variables: list[NumberProxy], flat: Trace) -> Trace:
+    views = {proxy for bound in lines for proxy in bound.results}
+    args = dict.fromkeys(proxy for bound in lines for proxy in bound.operands if proxy not in views)
+    origin = "Makes the views among the results, under autograd"
+    return Trace("finish", (*args, *variables), lines, origin, names=flat.names)
 
 
 def _alike_in_both_passes(split: Partition, options: Options) -> list[list[Trace]]:
@@ -172,13 +169,18 @@ def _alike_in_both_passes(split: Partition, options: Options) -> list[list[Trace
 
 
 def _variables_to_keep(
-    backwards: list[list[Trace]], ending: list[BoundSymbol], outputs: list[Any]
+    backwards: list[list[Trace]], ending: list[BoundSymbol], backward: Backward
 ) -> list[NumberProxy]:
     """What the backward pass needs to know of the forward pass's sizes and numbers."""
     lines = [*ending, *(bound for stages in backwards for trace in stages for bound in trace.bound_symbols)]
+    outputs = [*backward.results, *backward.bridges]
     tensors = [*with_inner(outputs), *(arg for stages in backwards for arg in stages[0].args)]
     layouts = (tensor.layout for tensor in tensors)  # type: ignore[attr-defined]
     return list(dict.fromkeys([*variables_of(lines), *variables_in(layouts)]))
+
+
+def _also_taking(backward: Trace, variables: list[NumberProxy]) -> Trace:
+    return dataclasses.replace(backward, args=(*backward.args, *variables))
 
 
 def _also_returning(forward: Trace, variables: list[NumberProxy]) -> Trace:

@@ -45,9 +45,7 @@ class Partition:
 
     forward: Trace
     backwards: list[Trace]
-    saved: list[
-        list[Proxy]
-    ]  # for each backward trace; inputs among them are not returned by the forward trace
+    saved: list[list[Proxy]]  # by backward trace. The forward trace does not return the inputs among them.
     compared: set[Proxy]  # forward values that backward computes again, and whose last bit matters there
 
     def peak_memory(self) -> int:
@@ -227,7 +225,7 @@ class _BackwardBuilder:
                 waiting += self._recipe(missing)[::-1]
         roles = {p: forward.roles.get(p, "saved activation") for p in saved}
         for output, tangent in zip(segment.outputs, segment.tangents):
-            inside = "inner tensor of the " * isinstance(tangent, SubclassTensorProxy)
+            inside = "inner tensor of the " if isinstance(tangent, SubclassTensorProxy) else ""
             roles |= dict.fromkeys(with_inner([tangent]), f"{inside}gradient of {_name(output, forward)}")
         result_roles = tuple(f"gradient of {_name(proxy, forward)}" for proxy in segment.inputs)
         body[-1] = RETURN.bind(body[-1].args)

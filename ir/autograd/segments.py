@@ -80,6 +80,15 @@ class Backward:
     leaves: list[Proxy]  # results that were made with `requires_grad`
     views: dict[TensorProxy, TensorProxy]  # results to be made afterwards, from another result or an input
 
+    @property
+    def results(self) -> list[Proxy]:
+        """The call's results that get gradients."""
+        return [p for segment in self.segments for p in segment.outputs if not isinstance(p, Link)]
+
+    @property
+    def bridges(self) -> list[Link]:
+        return [p for segment in self.segments for p in segment.outputs if isinstance(p, Link)]
+
 
 @stage("tracing gradients")
 def trace_backward(
