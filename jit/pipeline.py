@@ -135,8 +135,10 @@ def _policy(options: Options, agreement: Agreement | None) -> Policy:
 def _forward_outputs(flat: Trace, backward: Backward, loaded: list[Proxy]) -> list[Proxy]:
     """What the forward trace must give, besides what it saves."""
     returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in loaded]
-    links = backward.bridges
-    rows = [p for link in links if link.jagged for p in jagged_private.rows(link.jagged.inner).values()]
+    bridges = backward.bridges
+    rows = [
+        p for bridge in bridges if bridge.jagged for p in jagged_private.rows(bridge.jagged.inner).values()
+    ]
     return list(dict.fromkeys((*returned, *backward.results, *backward.leaves, *rows)))
 
 

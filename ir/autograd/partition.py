@@ -11,7 +11,7 @@ from sferic.ir.autograd import min_cut, random_ops, repetition
 from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
-from sferic.ir.autograd.segments import Backward, Link, Segment
+from sferic.ir.autograd.segments import Backward, Bridge, Segment
 from sferic.ir.mode import Mode
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.functionalize import functionalize
@@ -241,4 +241,4 @@ def _live(segment: list[BoundSymbol]) -> list[BoundSymbol]:
 
 
 def _name(proxy: Proxy, forward: Trace) -> str:
-    return "a value between segments" if isinstance(proxy, Link) else forward.names.assign(proxy)
+    return "a value between segments" if isinstance(proxy, Bridge) else forward.names.assign(proxy)

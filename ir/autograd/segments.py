@@ -39,7 +39,7 @@ from sferic.ir.tree import leaves
 _SPENT = "Trying to backward through the graph a second time: the jitted function has done so"
 
 
-class Link(Proxy):
+class Bridge(Proxy):
     """A tensor without data, there to carry a gradient from one segment to the next."""
 
     __slots__ = ("jagged", "layout")
@@ -83,11 +83,11 @@ class Backward:
     @property
     def results(self) -> list[Proxy]:
         """The call's results that get gradients."""
-        return [p for segment in self.segments for p in segment.outputs if not isinstance(p, Link)]
+        return [p for segment in self.segments for p in segment.outputs if not isinstance(p, Bridge)]
 
     @property
-    def bridges(self) -> list[Link]:
-        return [p for segment in self.segments for p in segment.outputs if isinstance(p, Link)]
+    def bridges(self) -> list[Bridge]:
+        return [p for segment in self.segments for p in segment.outputs if isinstance(p, Bridge)]
 
 
 @stage("tracing gradients")
@@ -229,7 +229,7 @@ class _SegmentTracer:
             given = self._differentiate(group, gradients, segment, exits, entries)
             for edge, gradient in given:
                 if edge not in self._carriers and not engine.is_accumulator(edge.node):
-                    self._carriers[edge] = self._link(edge, gradient, segment.tangents[0].device)
+                    self._carriers[edge] = self._bridge(edge, gradient, segment.tangents[0].device)
                 if edge in self._carriers:
                     segment.inputs.append(self._carriers[edge])
                     segment.turns.append(self._order[edge.node])
@@ -265,14 +265,14 @@ class _SegmentTracer:
                 self._left_empty |= borders & {edge.node for edge in empty}
         return [(edge, None if segment.error else gradients.get(edge)) for edge in dict.fromkeys(exits)]
 
-    def _link(self, edge: Edge, gradient: Any, default_device: torch.device) -> Link:
+    def _bridge(self, edge: Edge, gradient: Any, default_device: torch.device) -> Bridge:
         shape, dtype, device = torch_private.gradient_slot(*edge)
         if not any(map(jagged_private.is_ragged_size, shape)):
-            return Link(Layout.contiguous([*map(from_torch, shape)], dtype, device or default_device))
+            return Bridge(Layout.contiguous([*map(from_torch, shape)], dtype, device or default_device))
         if gradient is None:
             raise Abort(Reason.UNKNOWN_SHARED_GRADIENT, "jagged tensor")
         self._jagged[edge], proxy = gradient, self._recorder.proxy(gradient)
-        return Link(proxy.layout, proxy)
+        return Bridge(proxy.layout, proxy)
 
     def _tangent(self, edge: Edge) -> Any:
         """A guess at the gradient that will arrive. Another layout is copied; another class is slow."""
@@ -288,8 +288,8 @@ class _SegmentTracer:
             return _like(example)
         if isinstance(carrier, SubclassTensorProxy) and _holds_its_own_gradient(carrier):
             return _like(carrier)
-        is_link = isinstance(carrier, Link) and example is not None
-        return _fresh(example.layout if is_link else carrier.layout)  # type: ignore[union-attr]
+        is_bridge = isinstance(carrier, Bridge) and example is not None
+        return _fresh(example.layout if is_bridge else carrier.layout)  # type: ignore[union-attr]
 
     def _stand_in(self, edge: Edge, tangent: Any) -> Any:
         tensor = lift(tangent)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import Function
 
-from sferic.ir.autograd.segments import Link, Segment
+from sferic.ir.autograd.segments import Bridge, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -86,7 +86,7 @@ class SecondRun:
         """From results of the first segment through the others, as far as inputs and other results."""
         current = self._current_pass()
         current.covered.update(map(id, segments[1:]))
-        ends = dict.fromkeys(p for s in segments for p in s.inputs if not isinstance(p, Link))
+        ends = dict.fromkeys(p for s in segments for p in s.inputs if not isinstance(p, Bridge))
         self._owe(current, seeds, list(ends))
 
     def postpone(self, seeds: dict[Proxy, Any]) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.autograd import Function
 
 from sferic.ir.autograd import engine, reentrant
-from sferic.ir.autograd.segments import Link, Segment
+from sferic.ir.autograd.segments import Bridge, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
@@ -29,7 +29,7 @@ from sferic.runtime.second_run import SecondRun, anchor
 
 @dataclasses.dataclass
 class TrainingPlan:
-    """Values are numbered: the prologue's tensors, then the forward trace's results, then links."""
+    """Values are numbered: the inputs, then the forward trace's results, then bridges."""
 
     number: dict[Proxy, int]
     segments: list[Segment]
@@ -49,7 +49,7 @@ class Training:
         self._evaluators: dict[Any, Any] = {}
         self._finish = plan.finish.compile().function
         self._finish_args = [plan.number[proxy] for proxy in plan.finish.args]
-        self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Link)]
+        self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Bridge)]
         produced = {p for segment in plan.segments for p in segment.outputs}
         self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
         self.tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
@@ -80,17 +80,17 @@ class Training:
         return self._evaluators[proxy](numbers)
 
     def serves(self, autocast: Any) -> bool:
-        """It is all segments or none, because a second run cannot start from a link."""
+        """It is all segments or none, because a second run cannot start from a bridge."""
         if autocast not in self._serves:
             self._serves[autocast] = all(node.choose(autocast) for node in self._nodes)
         return self._serves[autocast]
 
-    def linked_to(self, node: _Node) -> list[_Node]:
+    def bridged_to(self, node: _Node) -> list[_Node]:
         """The node, and those that its gradients reach without passing a result."""
         found = {node: None}
         for other in self._nodes[::-1]:
             if other in found:
-                found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Link)}
+                found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Bridge)}
         return list(found)
 
     def begin(self, inputs: Sequence[Any]) -> _Call:
@@ -133,7 +133,7 @@ class _Call:
     def layout(self, proxy: Any) -> Layout:
         return self.training.layout(proxy, self.numbers)
 
-    def link(self, proxy: Link, values: list[Any]) -> torch.Tensor:
+    def bridge(self, proxy: Bridge, values: list[Any]) -> torch.Tensor:
         """A tensor without data, for which autograd accepts the gradients that `proxy` carries."""
         jagged: SubclassTensorProxy | None = proxy.jagged
         if jagged is None:
@@ -179,7 +179,7 @@ class SfericFunction(Function):
         ctx.save_for_backward(*saved.values())
         outputs = []
         for proxy, i in zip(node.segment.outputs, node.outputs):
-            tensor = call.link(proxy, values) if isinstance(proxy, Link) else values[i]
+            tensor = call.bridge(proxy, values) if isinstance(proxy, Bridge) else values[i]
             # Autograd forbids writing to a view that a Function returns, and eager would allow it.
             outputs.append(tensor if torch_private.view_base(tensor) is None else tensor.detach())
         return tuple(outputs)
@@ -243,19 +243,19 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any]:
                 del saved  # so that the trace can free each tensor at its last use
                 arguments += call.numbers
                 return backward.run(arguments, autocast)
-    if any(isinstance(p, Link) and g is not None for p, g in zip(segment.outputs, gradients)):
+    if any(isinstance(p, Bridge) and g is not None for p, g in zip(segment.outputs, gradients)):
         raise UnsupportedError(
             "a gradient inside a jitted function has another class than when it was traced"
         )
     seeds = {
         proxy: gradient
         for proxy, gradient in zip(segment.outputs, gradients)
-        if not isinstance(proxy, Link) and (is_empty or gradient is not None)
+        if not isinstance(proxy, Bridge) and (is_empty or gradient is not None)
     }
     if call.training.is_joined:
         call.second_run.postpone(seeds)
     else:
-        call.second_run.differentiate(seeds, [other.segment for other in call.training.linked_to(node)])
+        call.second_run.differentiate(seeds, [other.segment for other in call.training.bridged_to(node)])
     return nothing
 
 
@@ -267,6 +267,6 @@ def _runs_without_gradients(node: _Node, call: _Call) -> bool:
         return True
     if call.training.is_joined:  # a second run would repeat what the traces of other results do
         return False
-    has_custom = any(other.segment.has_custom for other in call.training.linked_to(node))
-    starts_at_result = not any(isinstance(proxy, Link) for proxy in node.segment.outputs)
+    has_custom = any(other.segment.has_custom for other in call.training.bridged_to(node))
+    starts_at_result = not any(isinstance(proxy, Bridge) for proxy in node.segment.outputs)
     return has_custom and starts_at_result and call.second_run.is_possible
