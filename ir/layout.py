@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -113,9 +113,14 @@ class Layout(NamedTuple):
         """Whether the shape and the strides are the same in every call."""
         return all(map(is_static, (*self.shape, *self.strides)))
 
-    def evaluated(self, value_of: Callable[[Size], Any] = simplified) -> Layout:
+    def evaluated(self, value_of: Callable[[Size], Size] = simplified) -> Layout:
         shape, strides = tuple(map(value_of, self.shape)), tuple(map(value_of, self.strides))
         return self._replace(shape=shape, strides=strides, offset=value_of(self.offset))
+
+    def packed(self) -> Layout:
+        """For a like tensor in memory of its own. It keeps the strides unless they leave gaps or overlap."""
+        layout = Layout.contiguous(self.shape, self.dtype, self.device)
+        return layout._replace(strides=self.strides) if self.is_dense else layout
 
     def is_same(self, other: Layout) -> bool:
         """Like `==`, but False where that would take a guard."""
