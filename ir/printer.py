@@ -213,9 +213,11 @@ class Printer:
         ]
 
     def _subsymbols(self, bound: BoundSymbol, depth: int) -> list[str]:
-        lines = []
         # What the user's own code did always shows, since the call alone does not say.
-        for subsymbol in bound.subsymbols if depth > 0 or bound.sym.runs_users_code else ():
+        if depth <= 0 and not bound.sym.runs_users_code:
+            return []
+        lines = []
+        for subsymbol in bound.subsymbols:
             lines.append(f"  {self.statement(subsymbol)}")
             lines += [f"  {line}" for line in self._subsymbols(subsymbol, depth - 1)]
         return lines

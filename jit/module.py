@@ -90,9 +90,9 @@ class JittedModule(torch.nn.Module, Transparent):
 
 
 _MAY_BE_OVERRIDDEN = (
-    *("train", "eval", "to", "cpu", "cuda", "half", "float", "double", "bfloat16", "apply", "_apply"),
-    *("state_dict", "load_state_dict", "_load_from_state_dict", "requires_grad_", "zero_grad"),
-    *("parameters", "named_parameters", "buffers", "named_buffers"),
-)
+    "train", "eval", "to", "cpu", "cuda", "half", "float", "double", "bfloat16", "apply", "_apply",
+    "state_dict", "load_state_dict", "_load_from_state_dict", "requires_grad_", "zero_grad",
+    "parameters", "named_parameters", "buffers", "named_buffers",
+)  # fmt: skip
 for _name in _MAY_BE_OVERRIDDEN:
     setattr(JittedModule, _name, _forwarded(_name))

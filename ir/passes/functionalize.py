@@ -38,7 +38,9 @@ def functionalize(trace: Trace) -> Trace:
 def _functional_twin(op: OpOverload) -> OpOverload | None:
     name = operators.operator_name(op)
     packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name.endswith("_") else None
-    for twin in [getattr(packet, overload) for overload in packet.overloads()] if packet else []:
+    if packet is None:
+        return None
+    for twin in (getattr(packet, overload) for overload in packet.overloads()):
         is_pointwise = Trait.POINTWISE in traits(op) | traits(twin)
         if is_pointwise and _parameters(twin) == _parameters(op):
             return twin

@@ -196,7 +196,8 @@ class Arithmetic:
         if in_atoms:
             return atoms.spell(number.expr, lambda symbol: Spelling("{}", (self._number(symbol),)))
         spelling = atoms.spell(number.expr, lambda symbol: self._atoms[symbol].spelling)
-        for variable in spelling.variables if len(spelling.variables) == 1 else ():
+        if len(spelling.variables) == 1:
+            (variable,) = spelling.variables
             if self._canonical(self._symbols[variable]) == number.expr:  # `n` for `4 * (n // 4)`
                 return self.variables[variable].spelling
         return spelling

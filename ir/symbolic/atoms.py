@@ -88,7 +88,9 @@ def spell(expr: Expr, spell_atom: Callable[[Any], Spelling]) -> Spelling:
         return spell_atom(expr)
     template, parts = "", []
     for coefficient, symbols in terms(expr):
-        factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not symbols) + ["{}"] * len(symbols)
+        factors = ["{}"] * len(symbols)
+        if abs(coefficient) != 1 or not symbols:
+            factors.insert(0, str(abs(coefficient)))
         sign = (" - " if template else "-") if coefficient < 0 else " + " if template else ""
         template += sign + " * ".join(factors)
         parts += [bracketed(spell_atom(symbol)) for symbol in symbols]

@@ -31,8 +31,8 @@ def diagnose() -> Iterator[tuple[str, str]]:
         warnings.simplefilter("always")
         folder = cache_folder("c").parent
     yield "Cache", str(complaints[0].message if complaints else folder)
-    for name in known_names() if bytecode.IS_SUPPORTED else ():
-        yield name, _try(name)
+    if bytecode.IS_SUPPORTED:
+        yield from ((name, _try(name)) for name in known_names())
 
 
 def _gpus() -> str:
@@ -51,8 +51,9 @@ def _probe(x: torch.Tensor) -> torch.Tensor:
 
 
 def _try(name: str) -> str:
+    present = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     try:
-        devices = [d for d in ("cpu", *["cuda"] * torch.cuda.is_available()) if name in _runners([name], d)]
+        devices = [d for d in present if name in _runners([name], d)]
     except ExecutorUnavailableError as error:
         return f"does not work: {error.reason}"
     except Exception as error:

@@ -124,9 +124,9 @@ def refusals(trace: Trace, executors: Sequence[Executor]) -> Iterator[tuple[Boun
     """Each operation that the last executor got although there were others, with the reason."""
     *choosy, last_resort = executors
     read = {proxy for bound in trace.bound_symbols if bound.sym is not DELETE for proxy in bound.operands}
-    for bound in trace.bound_symbols if choosy else ():
+    for bound in trace.bound_symbols:
         is_work = bound.writes or any(hasattr(proxy, "layout") for proxy in bound.results)
-        if bound.sym.executor is last_resort and is_work and not bound.is_view:
+        if choosy and bound.sym.executor is last_resort and is_work and not bound.is_view:
             yield bound, _why_refused(bound, choosy, read)
 
 

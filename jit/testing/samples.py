@@ -12,10 +12,10 @@ Sample = tuple[Any, ...]
 Make = Callable[..., torch.Tensor]  # from sizes to a random tensor
 
 _UNARY = (
-    *(torch.abs, torch.neg, torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt),
-    *(torch.sin, torch.cos, torch.tanh, torch.erf, torch.sigmoid, torch.floor, torch.reciprocal),
-    *(F.relu, F.gelu, F.silu, F.leaky_relu, F.softplus, F.elu, F.mish, torch.sum, torch.mean),
-)
+    torch.abs, torch.neg, torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt,
+    torch.sin, torch.cos, torch.tanh, torch.erf, torch.sigmoid, torch.floor, torch.reciprocal,
+    F.relu, F.gelu, F.silu, F.leaky_relu, F.softplus, F.elu, F.mish, torch.sum, torch.mean,
+)  # fmt: skip
 _BINARY = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.lt, F.mse_loss)
 _ALONG = (torch.sum, torch.mean, torch.amax, torch.var, torch.cumsum, torch.argmax, F.softmax, F.log_softmax)
 
@@ -49,10 +49,10 @@ def common_calls(make: Make) -> Iterator[Sample]:
 
 
 _GUESSES: Sequence[Sequence[tuple[int, ...]]] = (
-    *([(37,)], [(5, 37)], [(3, 5, 37)], [(16, 64)]),
-    *([(5, 37), (5, 37)], [(5, 37), (37,)], [(5, 37), (37, 9)], [(5, 37), (9, 37)]),
-    *([(5, 37)] * 3, [(5, 37), (37,), (37,)]),
-)
+    [(37,)], [(5, 37)], [(3, 5, 37)], [(16, 64)],
+    [(5, 37), (5, 37)], [(5, 37), (37,)], [(5, 37), (37, 9)], [(5, 37), (9, 37)],
+    [(5, 37)] * 3, [(5, 37), (37,), (37,)],
+)  # fmt: skip
 
 
 def guessed_calls(fn: Any, make: Make) -> Iterator[Sample]:

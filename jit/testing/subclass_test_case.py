@@ -27,7 +27,7 @@ class SubclassTestCase(unittest.TestCase):
     FACTORY_FN: ClassVar[Callable[..., torch.Tensor]]
     kwargs: ClassVar[dict[str, Any]] = {}
     LINEAR_MIN_SQNR: ClassVar[float] = 40.0
-    DEVICES: ClassVar[tuple[str, ...]] = ("cpu", *["cuda"] * torch.cuda.is_available())
+    DEVICES: ClassVar[tuple[str, ...]] = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     DTYPES: ClassVar[tuple[torch.dtype, ...]] = (torch.float32, torch.bfloat16, torch.float16)
     SHAPE: ClassVar[tuple[int, int]] = (64, 256)
 

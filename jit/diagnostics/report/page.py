@@ -48,8 +48,9 @@ def _digest(text: str) -> str:
 
 def _tree(bound: BoundSymbol, with_prims: bool = False) -> Iterator[BoundSymbol]:
     yield bound
-    for part in bound.subsymbols if with_prims or bound.sym.level is Level.CALL else ():
-        yield from _tree(part, with_prims)
+    if with_prims or bound.sym.level is Level.CALL:
+        for part in bound.subsymbols:
+            yield from _tree(part, with_prims)
 
 
 def _joined(traces: Sequence[Trace], results: Any) -> Trace:
