@@ -248,7 +248,8 @@ class JittedFunction(Transparent):
                     raise
                 fixed.covers_all = True
                 fixed.reasons.append(f"compiling with symbolic numbers failed: {error!r}")
-                bugs |= {"compiling with symbolic numbers": error} if is_bug else {}
+                if is_bug:
+                    bugs["compiling with symbolic numbers"] = error
         for stage, bug in bugs.items():
             self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
         return entry, fixed

@@ -80,6 +80,7 @@ class ForwardGraph:
 
 
 def is_fusible(op: BoundSymbol) -> bool:
+    """The executors are not asked, so that a call saves no more for backward when none of them fuses."""
     return not op.effects & ~Effect.RAISES and (
         op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op))
     )

@@ -278,7 +278,7 @@ class _SegmentTracer:
         """A guess at the gradient that will arrive. Another layout is copied; another class is slow."""
         carrier, example = self._carriers[edge], self._examples.get(edge)
         if edge in self._jagged:  # its rows are those of the result, so only its values are news
-            return _fresh(self._recorder.proxy(getattr(self._jagged[edge], VALUES)).layout)
+            return _incoming(self._recorder.proxy(getattr(self._jagged[edge], VALUES)).layout)
         if isinstance(carrier, SubclassTensorProxy) and distributed_private.is_dtensor(carrier.cls):
             seen, key = self._recorder.host.seen_gradients(), (list(self._visible).index(edge), carrier.shape)
             tangent = _like(seen.expected(key, carrier))
@@ -289,7 +289,7 @@ class _SegmentTracer:
         if isinstance(carrier, SubclassTensorProxy) and _holds_its_own_gradient(carrier):
             return _like(carrier)
         is_bridge = isinstance(carrier, Bridge) and example is not None
-        return _fresh(example.layout if is_bridge else carrier.layout)  # type: ignore[union-attr]
+        return _incoming(example.layout if is_bridge else carrier.layout)  # type: ignore[union-attr]
 
     def _stand_in(self, edge: Edge, tangent: Any) -> Any:
         tensor = lift(tangent)
@@ -352,14 +352,13 @@ def _holds_its_own_gradient(wrapper: SubclassTensorProxy) -> bool:
     )
 
 
-def _fresh(like: Layout) -> TensorProxy:
-    layout = Layout.contiguous(like.shape, like.dtype, like.device)
-    layout = layout._replace(strides=like.strides) if like.is_dense else layout
+def _incoming(like: Layout) -> TensorProxy:
+    layout = like.packed()
     return TensorProxy(layout, Storage(layout.numel * layout.dtype.itemsize, is_input=True), "grad")
 
 
 def _like(proxy: Any) -> Any:
     if isinstance(proxy, TensorProxy):
-        return _fresh(proxy.layout)
+        return _incoming(proxy.layout)
     inner = {name: _like(tensor) for name, tensor in proxy.inner.items()}
-    return SubclassTensorProxy(proxy.cls, _fresh(proxy.layout).layout, inner, proxy.attributes)
+    return SubclassTensorProxy(proxy.cls, proxy.layout.packed(), inner, proxy.attributes)

@@ -14,7 +14,6 @@ from sferic.interpreter.lookasides.table import Lookaside
 from sferic.ir.aten.operators import function_name
 from sferic.ir.autograd.engine import backward_mode
 from sferic.ir.errors import Refusal
-from sferic.ir.layout import Layout
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.host import GradientRule
@@ -87,13 +86,10 @@ def _emit_whole(m: Tracer, symbol: Symbol, meta: Any, args: Any, kwargs: Any) ->
     if not all(leaf is None or kinds.is_tensor(leaf) for leaf in leaves(described)) or described is None:
         problem = f"the meta function for {symbol.name} must return tensors, and returned {described!r:.60}"
         raise Refusal(TypeError(problem))
-    output = map_leaves(_fresh, recorder.tensors.proxies(described), TensorProxy)
+    # The memory is the operation's own, even if the meta function has returned an argument or a view.
+    output = map_leaves(
+        lambda p: TensorProxy(p.layout.packed()), recorder.tensors.proxies(described), TensorProxy
+    )
     args, kwargs = recorder.tensors.proxies((args, kwargs))
     recorder.emit(BoundSymbol(symbol, args, kwargs, output))
     return map_leaves(stand_in_for, output, TensorProxy)
-
-
-def _fresh(like: TensorProxy) -> TensorProxy:
-    """The memory is the operation's own, even if the meta function has returned an argument or a view."""
-    layout = Layout.contiguous(like.shape, like.dtype, like.device)
-    return TensorProxy(layout._replace(strides=like.strides) if like.layout.is_dense else layout)
