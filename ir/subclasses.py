@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.errors import BrokenSubclassError
 from sferic.ir.layout import Layout
 from sferic.ir.printer import Printer, is_plain_name
-from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
 from sferic.ir.tree import slots
@@ -41,8 +42,8 @@ def tensor_subclass_ctor(
     attributes: dict[str, Any],
 ) -> Any:
     """An instance of a wrapper subclass with these attributes. No code of a user's class runs."""
-    if jagged_private.is_jagged_class(cls):
-        return jagged_private.build(attributes)
+    if (adapter := adapter_of(cls)).keeps_own_sizes:
+        return adapter.construct(attributes)
     wrapper = torch_private.make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
     )
@@ -52,11 +53,7 @@ def tensor_subclass_ctor(
 
 def members(wrapper: Any) -> dict[str, Any]:
     """An instance's own attributes, those in `__slots__` included."""
-    if jagged_private.is_jagged(wrapper):
-        return jagged_private.members(wrapper)
-    return vars(wrapper) | {
-        name: getattr(wrapper, name) for name in slots(type(wrapper)) if hasattr(wrapper, name)
-    }
+    return adapter_of(type(wrapper)).members(wrapper)
 
 
 def set_members(wrapper: Any, attributes: dict[str, Any]) -> None:

@@ -28,7 +28,6 @@ from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
-from sferic.ir.private import jagged_private
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.recorded import Recorded, can_run_under_autograd
 from sferic.ir.runtime.evaluation import variables_in
@@ -136,10 +135,8 @@ def _forward_outputs(flat: Trace, backward: Backward, loaded: list[Proxy]) -> li
     """What the forward trace must give, besides what it saves."""
     returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in loaded]
     bridges = backward.bridges
-    rows = [
-        p for bridge in bridges if bridge.jagged for p in jagged_private.rows(bridge.jagged.inner).values()
-    ]
-    return list(dict.fromkeys((*returned, *backward.results, *backward.leaves, *rows)))
+    frames = [p for bridge in bridges for p in bridge.frame().values()]
+    return list(dict.fromkeys((*returned, *backward.results, *backward.leaves, *frames)))
 
 
 def _finishing_trace(lines: list[BoundSymbol], variables: list[NumberProxy], flat: Trace) -> Trace:

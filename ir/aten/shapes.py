@@ -281,15 +281,3 @@ def attention(query: Layout, *args: Any, **kwargs: Any) -> Any:
 rule("_scaled_dot_product_flash_attention_for_cpu_backward")(
     lambda grad, query, key, value, *args, **kwargs: [query.shape, key.shape, value.shape]
 )
-
-
-@rule("_jagged_to_padded_dense_forward")
-def pad_rows(
-    values: Layout, offsets: Sequence[Layout], max_lengths: Sequence[Size], *a: Any, **k: Any
-) -> Shape:
-    return (offsets[0].shape[0] - 1, *max_lengths, *values.shape[1:])
-
-
-@rule("_padded_dense_to_jagged_forward")
-def join_rows(dense: Layout, offsets: Sequence[Layout], total_L: Size) -> Shape:
-    return (total_L, *dense.shape[len(offsets) + 1 :])

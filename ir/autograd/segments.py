@@ -17,6 +17,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from sferic.ir import subclasses
+from sferic.ir.adapters.registry import adapter_of, adapter_of_size, payload_of
 from sferic.ir.autograd import engine, grouping, opaque
 from sferic.ir.autograd.engine import Edge, Node
 from sferic.ir.autograd.grouping import Group
@@ -25,8 +26,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 from sferic.ir.passes.flatten_subclasses import flattened
-from sferic.ir.private import distributed_private, jagged_private, torch_private
-from sferic.ir.private.jagged_private import VALUES, is_jagged
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
@@ -42,12 +42,16 @@ _SPENT = "Trying to backward through the graph a second time: the jitted functio
 class Bridge(Proxy):
     """A tensor without data, there to carry a gradient from one segment to the next."""
 
-    __slots__ = ("jagged", "layout")
+    __slots__ = ("framed", "layout")
 
-    def __init__(self, layout: Layout, jagged: SubclassTensorProxy | None = None) -> None:
+    def __init__(self, layout: Layout, framed: SubclassTensorProxy | None = None) -> None:
         super().__init__()
         self.layout = layout
-        self.jagged = jagged  # the gradient, if it is jagged: autograd accepts it only along its own rows
+        self.framed = framed  # the gradient, if autograd accepts it only in its own frame; see `Adapter`
+
+    def frame(self) -> dict[str, Any]:
+        """The inner tensors that the forward pass must give, for this one to be made."""
+        return {} if self.framed is None else adapter_of(self.framed.cls).frame(self.framed.inner)
 
 
 @dataclasses.dataclass
@@ -176,7 +180,7 @@ class _SegmentTracer:
         self._recorder, self._visible, self._spent = recorder, visible, spent
         self._carriers: dict[Edge, Any] = ends | {edge: recorder.proxy(t) for edge, t in visible.items()}
         self._examples: dict[Edge, Any] = {}  # a gradient that flows along each edge between segments
-        self._jagged = {edge: tensor for edge, tensor in visible.items() if is_jagged(tensor)}
+        self._framed = {edge: tensor for edge, tensor in visible.items() if adapter_of(type(tensor)).payload}
         self._note_unexpected: dict[Any, Callable[[Any], None]] = {}
         self._untraced = untraced
         self._ends = {edge.node for edge in ends}
@@ -267,34 +271,35 @@ class _SegmentTracer:
 
     def _bridge(self, edge: Edge, gradient: Any, default_device: torch.device) -> Bridge:
         shape, dtype, device = torch_private.gradient_slot(*edge)
-        if not any(map(jagged_private.is_ragged_size, shape)):
+        if (adapter := adapter_of_size(shape)) is None:
             return Bridge(Layout.contiguous([*map(from_torch, shape)], dtype, device or default_device))
         if gradient is None:
-            raise Abort(Reason.UNKNOWN_SHARED_GRADIENT, "jagged tensor")
-        self._jagged[edge], proxy = gradient, self._recorder.proxy(gradient)
+            raise Abort(Reason.UNKNOWN_SHARED_GRADIENT, adapter.noun)
+        self._framed[edge], proxy = gradient, self._recorder.proxy(gradient)
         return Bridge(proxy.layout, proxy)
 
     def _tangent(self, edge: Edge) -> Any:
         """A guess at the gradient that will arrive. Another layout is copied; another class is slow."""
         carrier, example = self._carriers[edge], self._examples.get(edge)
-        if edge in self._jagged:  # its rows are those of the result, so only its values are news
-            return _incoming(self._recorder.proxy(getattr(self._jagged[edge], VALUES)).layout)
-        if isinstance(carrier, SubclassTensorProxy) and distributed_private.is_dtensor(carrier.cls):
+        if edge in self._framed:  # it shares all else with the result
+            return _incoming(self._recorder.proxy(payload_of(self._framed[edge])).layout)
+        is_subclass = isinstance(carrier, SubclassTensorProxy)
+        if is_subclass and (guess := adapter_of(carrier.cls).guess_gradient(carrier)) is not None:
             seen, key = self._recorder.host.seen_gradients(), (list(self._visible).index(edge), carrier.shape)
-            tangent = _like(seen.expected(key, carrier))
+            tangent = _like(seen.expected(key, guess))
             self._note_unexpected[tangent] = functools.partial(seen.note, key)
             return tangent
         if isinstance(example, SubclassTensorProxy):
             return _like(example)
-        if isinstance(carrier, SubclassTensorProxy) and _holds_its_own_gradient(carrier):
+        if is_subclass and _holds_its_own_gradient(carrier):
             return _like(carrier)
         is_bridge = isinstance(carrier, Bridge) and example is not None
         return _incoming(example.layout if is_bridge else carrier.layout)  # type: ignore[union-attr]
 
     def _stand_in(self, edge: Edge, tangent: Any) -> Any:
         tensor = lift(tangent)
-        if edge in self._jagged:
-            return self._recorder.jagged.around(tensor, self._jagged[edge])
+        if edge in self._framed:
+            return self._recorder.tensors.with_payload(self._framed[edge], tensor)
         return self._recorder.tensors.add_wrapper(tensor, tangent) if is_wrapper(tensor) else tensor
 
 

@@ -1,1 +1,1 @@
-"""What traces know of torch.distributed: collectives, their waits, and DTensor."""
+"""What traces know of torch.distributed: collectives and their waits."""

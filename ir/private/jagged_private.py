@@ -16,12 +16,23 @@ VALUES, OFFSETS, LENGTHS, RAGGED_DIM = "_values", "_offsets", "_lengths", "_ragg
 EXTREMES = {"_min_seqlen_tensor": "min_seqlen", "_max_seqlen_tensor": "max_seqlen"}
 MEMBERS = (VALUES, OFFSETS, LENGTHS, RAGGED_DIM, *EXTREMES)
 
+# Names of ATen operators.
+PAD_ROWS, JOIN_ROWS = "_jagged_to_padded_dense_forward", "_padded_dense_to_jagged_forward"
+
 _ROLES = {"_nt_view_dummy": "dummy", "NestedTensor.offsets": OFFSETS, "NestedTensor.lengths": LENGTHS}
 
 # What C++ asks of a class that keeps its own sizes.
 _LAYOUT_QUERIES = {
-    *("dim", "numel", "layout", "sym_size", "sym_numel", "sym_stride", "sym_storage_offset"),
-    *("is_contiguous", "sym_is_contiguous", "is_non_overlapping_and_dense"),
+    "dim",
+    "numel",
+    "layout",
+    "sym_size",
+    "sym_numel",
+    "sym_stride",
+    "sym_storage_offset",
+    "is_contiguous",
+    "sym_is_contiguous",
+    "is_non_overlapping_and_dense",
 }
 
 
@@ -48,12 +59,8 @@ def _module() -> Any:
     return sys.modules[torch.nested._internal.nested_tensor.__name__]
 
 
-def members(tensor: Any) -> dict[str, Any]:
-    return {name: getattr(tensor, name) for name in MEMBERS}
-
-
 def build(parts: dict[str, Any]) -> Any:
-    """The inverse of `members`."""
+    """From values for `MEMBERS`, of which only the first two are needed."""
     cache = {key: parts[name] for name, key in EXTREMES.items() if parts.get(name) is not None}
     return _module().NestedTensor(
         parts[VALUES],
@@ -62,15 +69,6 @@ def build(parts: dict[str, Any]) -> Any:
         _ragged_idx=parts.get(RAGGED_DIM, 1),
         _metadata_cache=cache,
     )
-
-
-def carries_a_length(tensor: torch.Tensor, holder: Any) -> bool:
-    return is_jagged(holder) and any(tensor is getattr(holder, name) for name in EXTREMES)
-
-
-def rows(parts: dict[str, Any]) -> dict[str, Any]:
-    """Those of the members that say where the rows lie."""
-    return {name: parts[name] for name in (OFFSETS, LENGTHS) if parts.get(name) is not None}
 
 
 def dummy() -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.distributed.gradients import SeenGradients
+from sferic.ir.adapters.seen_gradients import SeenGradients
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location

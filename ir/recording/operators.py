@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.ir.adapters.registry import META_KERNELS
 from sferic.ir.aten import layouts, operators, probing, selections
 from sferic.ir.control import GEOMETRY, SIZE, bind_reader
 from sferic.ir.distributed import collectives
@@ -19,7 +20,6 @@ from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
-from sferic.ir.recording.jagged import MISSING_META_KERNELS
 from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
 from sferic.ir.runtime import operator_log
 from sferic.ir.sizes import SIZE_LIMITS, current_value
@@ -128,7 +128,7 @@ class OperatorRecorder:
                     return probing.infer(op, args, kwargs)
                 except Exception:
                     if not self._recorder.has_values:
-                        return probing.infer_on_meta(MISSING_META_KERNELS.get(op, op), args, kwargs)
+                        return probing.infer_on_meta(META_KERNELS.get(op, op), args, kwargs)
                     if op.namespace != "aten" and not torch_private.has_meta_kernel(op):
                         self._recorder.abort(Reason.NO_FAKE, op)
         return self._observe_values(op, args, kwargs, originals)

@@ -2,36 +2,32 @@
 
 A torch function mode sees each call as the user wrote it. The call then runs through torch's own
 argument parsing, autocast and autograd, and a dispatch mode sees the ATen operators that it comes
-down to. They become the call's subsymbols. Modes come before subclasses, so each of the two passes a
-call on to a subclass's handler where torch would, and what the handler does is recorded in turn.
+down to. They become the call's subsymbols.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from sferic.ir.adapters.registry import Runners
 from sferic.ir.aten import operators
 from sferic.ir.control import GUARD
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.mode import Mode
-from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import function_kinds, older_torch, skipped_checks
-from sferic.ir.recording.dtensors import DTensors
+from sferic.ir.recording import function_kinds, handlers, older_torch, skipped_checks
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
-from sferic.ir.recording.jagged import JaggedTensors
+from sferic.ir.recording.modes import DispatchMode, FunctionMode, is_function_mode_on
 from sferic.ir.recording.node_sources import History
 from sferic.ir.recording.numbers import Numbers
 from sferic.ir.recording.operators import OperatorRecorder
@@ -43,7 +39,6 @@ from sferic.ir.tree import leaves, map_leaves
 
 _MOST_OPERATIONS = 200_000
 _MOST_VALUE_GUARDS = 2_000
-_SLIPS = (AssertionError, AttributeError, KeyError, NameError)  # which torch's C++ does not raise
 
 REQUIRES_GRAD = Symbol(
     "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
@@ -73,8 +68,7 @@ class Recorder:
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
         self.history = History(self)
-        self.dtensors = DTensors(self)
-        self.jagged = JaggedTensors(self)
+        self.runners = Runners(self)
         self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
         self._scope = self.bound_symbols
@@ -86,10 +80,10 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with torch_private.no_saved_tensor_hooks(), _FunctionMode(self), _DispatchMode(self):
+            with torch_private.no_saved_tensor_hooks(), FunctionMode(self), DispatchMode(self):
                 yield
         finally:
-            self.dtensors.clean_up()
+            self.runners.clean_up()
             with self.unrecorded():
                 self.evaluation.undo()
 
@@ -103,19 +97,12 @@ class Recorder:
 
     def seeing_calls(self) -> AbstractContextManager[Any]:
         """The function mode is off while it handles a call, and still on under a backward formula."""
-        return nullcontext() if _has_function_mode() else _FunctionMode(self)
+        return nullcontext() if is_function_mode_on() else FunctionMode(self)
 
     def abort(self, reason: Reason, *details: object) -> NoReturn:
         # C++ may swallow or translate the exception, so the tracer looks at `failure` as well.
         self.failure = self.failure or Abort(reason, *details)
         raise self.failure
-
-    def check_for_crash(self, error: Exception) -> None:
-        """The program's handlers must not take a bug of the recorder's for an error of torch's."""
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith("sferic.ir."):
-            self.failure = self.failure or Crash(error)
-            raise self.failure
 
     def proxy(self, tensor: torch.Tensor) -> Any:
         return self.tensors.proxy(tensor)
@@ -161,17 +148,24 @@ class Recorder:
         finally:
             self._checkpoint = outer
 
+    @contextmanager
+    def below_autograd(self) -> Iterator[None]:
+        """For a subclass's `__torch_dispatch__`, whose calls autograd does not see."""
+        outer, self._is_below_autograd = self._is_below_autograd, True
+        try:
+            yield
+        finally:
+            self._is_below_autograd = outer
+
     # ----- Calls
 
     def handle_function(self, fn: Any, args: Any, kwargs: Any) -> Any:
-        if self.dtensors.is_propagating_shapes():
-            return fn(*args, **kwargs)
-        if self.jagged.is_running and fn is torch.Tensor.untyped_storage:
-            return fn(*args)  # the constructor asks for its size
-        args = self.jagged.with_traced_dummy(args)
-        handlers = self._handlers("__torch_function__", args, kwargs)
-        if handlers and torch_private.is_subclass_function_enabled():
-            run = functools.partial(self._call_handlers, handlers, _FunctionMode(self), fn, args, kwargs)
+        if (answer := self.runners.bypass_function(fn)) is not None:
+            return answer(*args, **kwargs)
+        args = self.runners.substituted(args)
+        found = handlers.find(self, "__torch_function__", args, kwargs)
+        if found and torch_private.is_subclass_function_enabled():
+            run = functools.partial(handlers.call_function, self, found, fn, args, kwargs)
             return self.record(operators.call_symbol(fn), run, args, kwargs)
         name = operators.function_name(fn)
         is_tensor_method = bool(args) and isinstance(args[0], torch.Tensor)
@@ -300,71 +294,23 @@ class Recorder:
             self.add(REQUIRES_GRAD.bind(self.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
         return self.tensors.visible(tensor) if name.endswith("_") else None
 
-    # ----- Subclasses' handlers
-
-    def _handlers(self, name: str, args: Any, kwargs: Any) -> dict[type, Any]:
-        """In torch's order: from left to right, but a class before its bases."""
-        first: dict[type, Any] = {}
-        for tensor in leaves((args, kwargs), torch.Tensor):
-            if type(tensor) not in first and is_wrapper(tensor):
-                self.tensors.stand_in(tensor)
-                if self.host.attribute(type(tensor), name) is not torch_private.disabled_torch_function:
-                    first[type(tensor)] = tensor
-        order: list[type] = []
-        for cls in first:
-            order.insert(
-                next((i for i, other in enumerate(order) if issubclass(cls, other)), len(order)), cls
-            )
-        return {cls: self.host.attribute(self.tensors.visible(first[cls]), name) for cls in order}
-
-    def _call_handlers(self, handlers: dict[type, Any], mode: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-        if all(map(jagged_private.is_jagged_class, handlers)):
-            (handler,) = handlers.values()
-            with mode:
-                return self.tensors.visible(self.jagged.handle(handler, fn, args, kwargs))
-        args, kwargs = self.tensors.visible((args, kwargs))
-        with mode:
-            for handler in handlers.values():
-                result = self.host.invoke(handler, fn, tuple(handlers), args, kwargs)
-                if result is not NotImplemented:
-                    return result
-        raise TypeError(f"no implementation of {fn} was found for {[cls.__name__ for cls in handlers]}")
-
     # ----- Operators
 
     def handle_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if self.dtensors.is_propagating_shapes():
-            return op(*args, **kwargs)
-        if args and jagged_private.is_jagged(args[0]) and jagged_private.is_layout_query(op):
-            with torch_private.no_torch_function():
-                return args[0].__torch_dispatch__(op, (), args, kwargs)
-        args = self.jagged.with_traced_dummy(args)
+        if (answer := self.runners.bypass_operator(op, args)) is not None:
+            return answer(*args, **kwargs)
+        args = self.runners.substituted(args)
         if self.tensors.has_wrappers_in((args, kwargs)):
-            return self._dispatch_to_subclass(op, args, kwargs)
+            return handlers.dispatch(self, op, args, kwargs)
         with torch_private.no_torch_function():
             if torch_private.is_composite(op):  # these arrive whole where autograd is off
                 if not (outs := torch_private.out_arguments(op)):
-                    with _DispatchMode(self):
+                    with DispatchMode(self):
                         return torch_private.call_composite(op, args, kwargs)
                 for tensor in leaves([kwargs[name] for name in outs], StandIn):
                     torch_private.increment_version(tensor)
             self.history.before_operator(op, args, kwargs)
             return self._operators.record(op, args, kwargs)
-
-    def _dispatch_to_subclass(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if torch.Tag.inplace_view in op.tags and self.tensors.is_input(self.tensors.stand_in(args[0])):
-            self.abort(Reason.INPUT_RESHAPED_BY, op)
-        handlers = self._handlers("__torch_dispatch__", args, kwargs)
-        was_below, self._is_below_autograd = self._is_below_autograd, True
-        try:
-            with self.seeing_calls():
-                if any(map(distributed_private.is_dtensor, handlers)):
-                    return self.dtensors.dispatch(op, _DispatchMode(self, passes_first=True), args, kwargs)
-                return self.tensors.stand_ins(
-                    self._call_handlers(handlers, _DispatchMode(self), op, args, kwargs)
-                )
-        finally:
-            self._is_below_autograd = was_below
 
     # ----- Values
 
@@ -400,37 +346,6 @@ class Recorder:
                 raise DeferredError from error
 
 
-class _FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self.recorder.handle_function(func, args, kwargs or {})
-        except _SLIPS as error:
-            self.recorder.check_for_crash(error)
-            raise
-
-
-class _DispatchMode(torch_private.DispatchMode):
-    def __init__(self, recorder: Recorder, passes_first: bool = False) -> None:
-        super().__init__()
-        self.recorder, self.passes = recorder, passes_first
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.passes:
-            self.passes = False
-            return NotImplemented  # torch goes on to the subclass, with this mode still on
-        try:
-            result = self.recorder.handle_operator(func, args, kwargs or {})
-        except _SLIPS as error:
-            self.recorder.check_for_crash(error)
-            raise
-        if func.namespace != "aten":
-            self.recorder.host.operator_returned(func, result, sys._getframe(1))
-        return result
-
-
 def _call(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
     result = older_torch.call(fn, args, kwargs)
     skipped_checks.record(symbol.name, args, kwargs)
@@ -439,8 +354,3 @@ def _call(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
 
 def _is_same_memory(a: Any, b: Any) -> bool:
     return type(a) is type(b) is TensorProxy and a.storage is b.storage and a.layout.is_same(b.layout)
-
-
-def _has_function_mode() -> bool:
-    modes = map(torch_private.torch_function_mode_at, range(torch_private.torch_function_mode_count()))
-    return any(type(mode) is _FunctionMode for mode in modes)

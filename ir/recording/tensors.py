@@ -15,16 +15,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.ir import subclasses
+from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.errors import BrokenSubclassError, Refusal
 from sferic.ir.layout import Layout
-from sferic.ir.private import distributed_private, jagged_private, torch_private
-from sferic.ir.private.jagged_private import is_jagged
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import jagged
 from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
-from sferic.ir.sizes import Symbolic, current_value
-from sferic.ir.symbolic.nodes import SYMBOLIC_TYPES, from_torch, layout_of, to_torch
+from sferic.ir.sizes import Symbolic, current_value, fixed
+from sferic.ir.symbolic.nodes import SYMBOLIC_TYPES, from_torch, to_torch
 from sferic.ir.symbolic.traced import concrete, traced
 from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.tree import leaves, map_leaves
@@ -67,7 +66,6 @@ class Tensors:
         self._checked: set[Any] = set()
         self._unrelated: list[tuple[Any, Any, Any]] = []  # symbolic wrappers, each with what it flattens to
         self._holders: list[torch.Tensor] = []  # the wrappers whose inner tensors are being added
-        self._ragged_sources: dict[int, torch.Tensor] = {}  # the offsets or lengths of jagged inputs
         self._sealed: list[range] = []  # numbers of autograd's nodes
         self._detached: dict[int, tuple[Any, Any]] = {}  # by the id of the first, which is sealed
 
@@ -102,10 +100,12 @@ class Tensors:
         if id(tensor) not in self._stand_ins:
             if is_wrapper(tensor) and self._host.is_fresh(tensor):
                 return self.add_wrapper(tensor)
-            if is_jagged(tensor):
-                self._add_jagged_input(tensor)
+            if not is_wrapper(tensor):
+                self._add_input(tensor)
+            elif adapter_of(type(tensor)).keeps_own_sizes:
+                self._add_input_from_members(tensor)
             else:
-                (self._add_wrapper_input if is_wrapper(tensor) else self._add_input)(tensor)
+                self._add_wrapper_input(tensor)
         return self._stand_ins[id(tensor)]
 
     def proxy(self, tensor: torch.Tensor) -> Any:
@@ -129,13 +129,20 @@ class Tensors:
 
     def visible(self, tree: Any) -> Any:
         """What the program gets to hold."""
-        if self._recorder.jagged.is_running:
+        if self._recorder.runners.hide_real_inputs():
             return map_leaves(traced, tree, SYMBOLIC_TYPES)
         return map_leaves(
             lambda leaf: self._real.get(id(leaf), leaf) if isinstance(leaf, torch.Tensor) else traced(leaf),
             tree,
             _LEAVES,
         )
+
+    def with_fixed_sizes(self, tree: Any) -> Any:
+        """Stand-ins and numbers for code that cannot take symbolic ones."""
+        tree = map_leaves(concrete, self.stand_ins(tree))
+        for tensor in leaves(tree, StandIn):
+            tensor.sferic_proxy.layout.evaluated(fixed)
+        return tree
 
     # ----- Values from inside a reentrant checkpoint
 
@@ -220,20 +227,17 @@ class Tensors:
         finally:
             self._holders.pop()
 
-    def _add_jagged_input(self, tensor: Any) -> None:
-        real = {name: concrete(self._host.attribute(tensor, name)) for name in jagged_private.MEMBERS}
+    def _add_input_from_members(self, tensor: Any) -> None:
+        """For a class that keeps its own sizes."""
+        adapter, runner = adapter_of(type(tensor)), self._recorder.runners.of_class(type(tensor))
+        real = {name: concrete(self._host.attribute(tensor, name)) for name in adapter.members(tensor)}
         parts = self._inner_stand_ins(tensor, real)
-        source = real[
-            jagged_private.OFFSETS if real[jagged_private.LENGTHS] is None else jagged_private.LENGTHS
-        ]
-        for other in self._ragged_sources.values():
-            self._host.keep_apart(source, other)
-        self._ragged_sources[id(source)] = source
+        runner.guard_input(real)
         inner = {name: self.proxy(part) for name, part in parts.items() if isinstance(part, torch.Tensor)}
         others = {name: part for name, part in parts.items() if name not in inner}
         with self._recorder.paused():
-            proxy = SubclassTensorProxy(type(tensor), jagged.layout_of_jagged(parts), inner, others)
-            twin = like_input(jagged.build, parts, tensor)
+            twin = like_input(runner.construct, parts, tensor)
+            proxy = SubclassTensorProxy(type(tensor), adapter.layout(twin), inner, others)
             self._declare(tensor, proxy, twin)
         self._wrappers[id(twin)] = _Wrapper(twin, proxy, is_input=True)
 
@@ -261,6 +265,13 @@ class Tensors:
             wrapper.state = self._state(tensor)
         return tensor
 
+    def with_payload(self, like: Any, payload: torch.Tensor) -> Any:
+        """A wrapper around other data, in the frame of `like`."""
+        adapter, runner = adapter_of(type(like)), self._recorder.runners.of_class(type(like))
+        assert adapter.payload is not None
+        with self._recorder.paused():
+            return runner.construct(adapter.members(like) | {adapter.payload: payload})
+
     def _state(self, tensor: Any) -> list[Any]:
         members = subclasses.members(tensor).items()
         return [
@@ -274,12 +285,7 @@ class Tensors:
         if wrapper.is_input:
             return wrapper.proxy
         with self._recorder.paused():
-            tensor = wrapper.tensor
-            layout = (
-                jagged.layout_of_jagged(subclasses.members(tensor))
-                if is_jagged(tensor)
-                else layout_of(tensor)
-            )
+            layout = adapter_of(type(wrapper.tensor)).layout(wrapper.tensor)
         state = self._state(wrapper.tensor)
         is_same = wrapper.proxy is not None and list(map(id, state)) == list(map(id, wrapper.state))
         if not is_same or not wrapper.proxy.layout.is_same(layout):  # type: ignore[union-attr]
@@ -314,7 +320,7 @@ class Tensors:
         wrapper, proxy = self._wrappers[id(tensor)], self.proxy(tensor)
         for inner in leaves(list(subclasses.members(tensor).values()), torch.Tensor):
             self.prepare_to_leave(inner)
-        if distributed_private.is_dtensor(type(tensor)) or is_jagged(tensor):
+        if adapter_of(type(tensor)).runs_natively:
             return  # `tensor_subclass_ctor` is known to rebuild these
         flattened = self._host.invoke(self._host.attribute(tensor, "__tensor_flatten__"))
         inner, context = self._refusing_broken(subclasses.checked_parts, tensor, self._host.freeze(flattened))

@@ -11,10 +11,11 @@ import torch
 
 from sferic.executors.results import conform
 from sferic.ir import subclasses
+from sferic.ir.adapters.registry import payload_of
 from sferic.ir.autograd.opaque import as_the_caller
 from sferic.ir.autograd.segments import Segment
 from sferic.ir.layout import Layout
-from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.trace import Trace
@@ -101,10 +102,7 @@ def _restored(saved: torch.Tensor, layout: Layout) -> torch.Tensor:
 def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor], layout_of: LayoutOf) -> bool:
     """Add the plain tensors in a gradient to `flat`, and tell whether it has the expected class."""
     if type(gradient) is not torch.Tensor:
-        gradient = distributed_private.awaited(gradient)
-        gradient = (
-            getattr(gradient, jagged_private.VALUES) if jagged_private.is_jagged(gradient) else gradient
-        )
+        gradient = payload_of(distributed_private.awaited(gradient))
     if not isinstance(expected, SubclassTensorProxy):
         layout = layout_of(expected)
         if gradient is None:  # only where zeros come to the same; see `grouping.py`

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
+from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.segments import Bridge, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
-from sferic.ir.private import jagged_private, torch_private
-from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy
+from sferic.ir.private import torch_private
+from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.evaluation import evaluator
 from sferic.ir.trace import Trace
@@ -135,13 +136,14 @@ class _Call:
 
     def bridge(self, proxy: Bridge, values: list[Any]) -> torch.Tensor:
         """A tensor without data, for which autograd accepts the gradients that `proxy` carries."""
-        jagged: SubclassTensorProxy | None = proxy.jagged
-        if jagged is None:
+        framed = proxy.framed
+        if framed is None:
             return _without_data(self.layout(proxy))
-        number = self.training.plan.number
-        rows = {name: values[number[p]] for name, p in jagged_private.rows(jagged.inner).items()}
-        empty = _without_data(self.layout(jagged.inner[jagged_private.VALUES]))
-        return jagged_private.build(jagged.attributes | rows | {jagged_private.VALUES: empty})
+        adapter, number = adapter_of(framed.cls), self.training.plan.number
+        assert adapter.payload is not None
+        frame = {name: values[number[p]] for name, p in proxy.frame().items()}
+        empty = _without_data(self.layout(framed.inner[adapter.payload]))
+        return adapter.construct(framed.attributes | frame | {adapter.payload: empty})
 
 
 def _without_data(layout: Layout) -> torch.Tensor:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from sferic.interpreter.native import class_dict, mro
+from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.private.distributed_private import PROCESS_GROUPS, is_description
-from sferic.ir.private.jagged_private import is_ragged_size
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 
 # Immutable, and guarded by equality.
@@ -64,7 +64,7 @@ def is_value(value: Any) -> bool:
         or is_numpy_scalar(value)
         or is_description(kind)
         or _is_numpy_dtype(kind)
-        or is_ragged_size(value)
+        or (kind is torch.SymInt and adapter_of_size([value]) is not None)
     )
 
 

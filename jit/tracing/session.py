@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from sferic.interpreter.machine import room_to_recurse
+from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.autograd.engine import edge_of
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
 from sferic.ir.location import Location
 from sferic.ir.names import Names
 from sferic.ir.private import torch_private
-from sferic.ir.private.jagged_private import is_ragged_size
 from sferic.ir.reasons import Reason
 from sferic.ir.recorded import Ending, Recorded, solver_of
 from sferic.ir.recording.numbers import NeedsConcrete
@@ -243,8 +243,8 @@ class _Session:
 
     def _check_may_leave(self, result: Any, tensors: list[torch.Tensor]) -> None:
         tracer = self._tracer
-        if any(map(is_ragged_size, leaves([result, *(call.args for call in tracer.journal.calls)]))):
-            raise Abort(Reason.NATIVE_SIZE_LEAVES, "ragged size")
+        if adapter := adapter_of_size(leaves([result, *(call.args for call in tracer.journal.calls)])):
+            raise Abort(Reason.NATIVE_SIZE_LEAVES, adapter.size_noun)
         if any(id(tensor) in tracer.new_parameters for tensor in tensors):
             raise Abort(Reason.PARAMETER_OUTLIVES)
 
@@ -253,7 +253,7 @@ class _Session:
         if tracer.recorder.failure is not None:
             raise tracer.recorder.failure
         tracer.ambient.finish()
-        tracer.recorder.dtensors.check_masks_are_spent()
+        tracer.recorder.runners.check_at_end()
         if any(edge_of(tensor) != edge for tensor, edge in tracer.hooked):
             raise Abort(Reason.HOOKED_TENSOR_CHANGED)
         for proxy, position in tracer.printed:

@@ -17,12 +17,12 @@ from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides.table import tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
+from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.private import distributed_private, torch_private
-from sferic.ir.private.jagged_private import is_jagged
+from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
@@ -119,7 +119,7 @@ class Tracer(GuardedMachine, Host):
 
     def declare_input(self, tensor: torch.Tensor, proxy: Any) -> None:
         source, sizes = self.source_of(tensor), (proxy.layout.shape, proxy.layout.strides)
-        if is_jagged(tensor):  # all else follows from its inner tensors
+        if adapter_of(type(tensor)).keeps_own_sizes:  # all else follows from its inner tensors
             self.depend_on(tensor, "requires_grad")
         else:
             check_tensor(self.provenance, tensor, source, *map(self.variation.as_operand, sizes))
@@ -144,8 +144,7 @@ class Tracer(GuardedMachine, Host):
         self.compare_identity(first, second)
 
     def is_fresh(self, wrapper: torch.Tensor) -> bool:
-        is_made_natively = distributed_private.is_dtensor(type(wrapper)) or is_jagged(wrapper)
-        return is_made_natively and self.provenance.find(wrapper) is None
+        return adapter_of(type(wrapper)).runs_natively and self.provenance.find(wrapper) is None
 
     def reshape_input(self, tensor: torch.Tensor, like: torch.Tensor, had_no_memory: bool) -> None:
         if had_no_memory:

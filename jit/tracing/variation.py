@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.ir.adapters.registry import adapter_of
+from sferic.ir.adapters.seen_gradients import SeenGradients
 from sferic.ir.control import SIZE, STRIDE, bind_reader
-from sferic.ir.distributed.gradients import SeenGradients
 from sferic.ir.layout import Layout, stride_order
-from sferic.ir.private.distributed_private import is_dtensor
-from sferic.ir.private.jagged_private import RAGGED_DIM, VALUES, carries_a_length, is_jagged, members
 from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Size, Symbolic, is_static
 from sferic.ir.symbolic.conditions import Condition
@@ -136,12 +135,12 @@ class Variation:
         `holders` are the subclasses that the tensor is inside.
         """
         layout, marks = Layout.of(tensor), marked_dims(tensor) | self._inherited_marks(tensor, holders)
-        if any(is_dtensor(type(t)) for t in (tensor, *holders)):
+        if not all(adapter_of(type(t)).takes_symbolic_sizes for t in (tensor, *holders)):
             return layout
         if not self._past.is_enabled or (isinstance(tensor, torch.nn.Parameter) and not marks):
             return layout
         name = str(source), len(layout.shape)
-        if 0 in marks and holders and carries_a_length(tensor, holders[-1]):  # which may well be 0 or 1
+        if 0 in marks and holders and adapter_of(type(holders[-1])).carries_a_number(holders[-1], tensor):
             if (key := (*name, SIZE.name, 0)) in self._fixed:
                 return layout
             return layout._replace(
@@ -182,14 +181,12 @@ class Variation:
         return tuple(strides)
 
     def _inherited_marks(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor]) -> set[int]:
-        if not holders or not is_jagged(holders[-1]):
-            return {dim for holder in holders if holder.ndim == tensor.ndim for dim in marked_dims(holder)}
-        parts, outer = members(holders[-1]), marked_dims(holders[-1])
-        if self._past.dynamic is not False:  # a jagged tensor is there because lengths vary
-            outer |= {parts[RAGGED_DIM]}
-        if tensor is parts[VALUES]:
-            return {dim - 1 for dim in outer if dim}
-        return {0} if (parts[RAGGED_DIM] if carries_a_length(tensor, holders[-1]) else 0) in outer else set()
+        if holders:
+            holder, by_nature = holders[-1], self._past.dynamic is not False
+            dims = adapter_of(type(holder)).varying_dims(holder, tensor, marked_dims(holder), by_nature)
+            if dims is not None:
+                return dims
+        return {dim for holder in holders if holder.ndim == tensor.ndim for dim in marked_dims(holder)}
 
     def _new_size(
         self, key: Hashable, reader: Symbol, tensor: Any, source: Source, dim: int, value: int, least: int

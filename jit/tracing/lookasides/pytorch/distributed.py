@@ -15,6 +15,7 @@ from torch.autograd.function import FunctionCtx
 
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.adapters.dtensor import DTensorRunner
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort
 from sferic.ir.private import distributed_private, torch_private
@@ -54,7 +55,7 @@ def call(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
     if not is_known:
         return MISSING
     if not distributed_private.takes_symbolic_sizes(fn):
-        args, kwargs = m.recorder.tensors.visible(m.recorder.dtensors.with_fixed_sizes((args, kwargs)))
+        args, kwargs = m.recorder.tensors.visible(m.recorder.tensors.with_fixed_sizes((args, kwargs)))
     m.natives.expose((args, kwargs))
     return (
         _call_natively(m, fn, args, kwargs) if all(map(_is_understood, leaves((args, kwargs)))) else MISSING
@@ -74,7 +75,7 @@ def _call_natively(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
     recorder = m.recorder
     if leaves((args, kwargs), (torch.Tensor, FunctionCtx)):
         _guard_groups(m, args, kwargs)
-        result = recorder.dtensors.call(fn, *recorder.tensors.stand_ins((args, kwargs)))
+        result = recorder.runners[DTensorRunner].call(fn, *recorder.tensors.stand_ins((args, kwargs)))
         return recorder.tensors.visible(result)
     with recorder.paused():
         result = fn(*args, **kwargs)
@@ -105,7 +106,7 @@ def _collective(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         raise Abort(Reason.COALESCING)
     _guard_groups(m, args, kwargs)
     with torch_private.no_torch_function():
-        return m.recorder.dtensors.call(fn, *m.recorder.tensors.stand_ins((args, kwargs)))
+        return m.recorder.runners[DTensorRunner].call(fn, *m.recorder.tensors.stand_ins((args, kwargs)))
 
 
 def _wait(m: Tracer, work: Any, timeout: Any = None) -> bool:

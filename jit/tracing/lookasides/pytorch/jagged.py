@@ -19,5 +19,5 @@ def call(m: Tracer, fn: Any, args: Any) -> Any:
     if role == "dummy":
         with m.recorder.paused():
             dummy = fn()
-        return m.recorder.jagged.with_traced_dummy(dummy)
+        return m.recorder.runners.substituted(dummy)
     return m.recorder.tensors.visible(m.attribute(args[0], role))  # which may be an input's stand-in

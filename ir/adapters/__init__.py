@@ -1,0 +1,1 @@
+"""Subclasses whose handlers run as they are, and not in the interpreter. `interface.py` says how."""
