@@ -13,19 +13,22 @@ from typing import Any
 import torch
 
 from sferic.ir.aten.operators import operator_name
+from sferic.ir.private.distributed_private import (
+    ALL_GATHER_INTO_TENSOR,
+    FUNCTIONAL_NAMESPACES,
+    REDUCE_SCATTER_TENSOR,
+)
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
-
-_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd")
 
 # The operators behind torch.distributed's functions, and what traces call them.
 IN_PLACE = {
     "allreduce_": "all_reduce_",
     "allreduce_coalesced_": "all_reduce_coalesced_",
     "allgather_": "all_gather_",
-    "_allgather_base_": "all_gather_into_tensor_",
+    ALL_GATHER_INTO_TENSOR: "all_gather_into_tensor_",
     "reduce_scatter_": "reduce_scatter_",
-    "_reduce_scatter_base_": "reduce_scatter_tensor_",
+    REDUCE_SCATTER_TENSOR: "reduce_scatter_tensor_",
     "alltoall_": "all_to_all_",
     "alltoall_base_": "all_to_all_single_",
     "broadcast_": "broadcast_",
@@ -43,7 +46,7 @@ def is_in_place(op: Any) -> bool:
 
 
 def is_functional(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op.namespace in _FUNCTIONAL and not is_wait(op)
+    return isinstance(op, OpOverload) and op.namespace in FUNCTIONAL_NAMESPACES and not is_wait(op)
 
 
 def is_collective(op: Any) -> bool:
@@ -51,7 +54,7 @@ def is_collective(op: Any) -> bool:
 
 
 def is_wait(op: Any) -> bool:
-    is_functional_wait = isinstance(op, OpOverload) and op.namespace in _FUNCTIONAL
+    is_functional_wait = isinstance(op, OpOverload) and op.namespace in FUNCTIONAL_NAMESPACES
     return op is wait or (is_functional_wait and operator_name(op) == "wait_tensor")
 
 

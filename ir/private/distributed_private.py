@@ -85,6 +85,9 @@ def waiting_at_once() -> Iterator[None]:
         module._maybe_wrap_tensor = original
 
 
+FUNCTIONAL_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd")
+ALL_GATHER_INTO_TENSOR, REDUCE_SCATTER_TENSOR = "_allgather_base_", "_reduce_scatter_base_"
+
 # Their schemas hide that they write to an operand.
 UNDECLARED_TRANSFERS = frozenset({"isend", "irecv", "batch_p2p_ops"})
 
@@ -96,12 +99,27 @@ _DESCRIPTIONS = {"Placement", "DeviceMesh", "DTensorSpec", "RedOpType"}
 _DESCRIBING_MODULES = {_MESH, f"{_DTENSOR}.placement_types", f"{_DTENSOR}._dtensor_spec"}
 _COMPUTING_MODULES = {
     _FUNCTIONAL,
-    *(f"{_DTENSOR}.{name}" for name in ("_redistribute", "_utils", "_collective_utils")),
+    f"{_DTENSOR}._redistribute",
+    f"{_DTENSOR}._utils",
+    f"{_DTENSOR}._collective_utils",
 }
 _MESH_QUERIES = {
-    *("size", "ndim", "shape", "device_type", "mesh_dim_names", "get_group", "get_all_groups", "get_rank"),
-    *("get_local_rank", "get_coordinate", "_sym_get_coordinate", "_is_current_rank_part_of_mesh"),
-    *("__getitem__", "__eq__", "__hash__", "__repr__"),
+    "size",
+    "ndim",
+    "shape",
+    "device_type",
+    "mesh_dim_names",
+    "get_group",
+    "get_all_groups",
+    "get_rank",
+    "get_local_rank",
+    "get_coordinate",
+    "_sym_get_coordinate",
+    "_is_current_rank_part_of_mesh",
+    "__getitem__",
+    "__eq__",
+    "__hash__",
+    "__repr__",
 }
 
 

@@ -116,6 +116,21 @@ def has_meta_kernel(op: OpOverload) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta"))
 
 
+# ----- Private functions, by the names under which a torch function mode sees them
+
+QUERIES = frozenset(
+    {"_assert", "_has_compatible_shallow_copy_type", "_is_zerotensor", "_parse_to", "_set_grad_enabled"}
+)
+MEMORY_ACCESSORS = frozenset({"_cdata", "_typed_storage"})
+TENSOR_HOOKS = "_backward_hooks"
+GRAPH_ACCESSORS = frozenset({"_base", "_is_view", "_version", TENSOR_HOOKS})
+
+# ----- Private operators
+
+read_scalar = torch.ops.aten._local_scalar_dense.default
+unsafe_view = torch.ops.aten._unsafe_view.default
+assert_async = torch.ops.aten._assert_async.msg
+
 # ----- Tensor subclasses
 
 no_subclass_function = _C.DisableTorchFunctionSubclass
@@ -262,13 +277,14 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 
 # ----- Living beside torch.compile and torch.export
 
-IS_ANOTHER_COMPILERS_TENSOR = (
+IS_ANOTHER_COMPILERS_TENSOR: tuple[Any, ...] = (
     torch._is_functional_tensor,
     _C._functorch.is_functorch_wrapped_tensor,
     _C._functorch.is_legacy_batchedtensor,
     _C._functorch.is_batchedtensor,
-    *([_C._is_fake_tensor] if hasattr(_C, "_is_fake_tensor") else []),  # new in torch 2.14
 )
+if hasattr(_C, "_is_fake_tensor"):  # new in torch 2.14
+    IS_ANOTHER_COMPILERS_TENSOR += (_C._is_fake_tensor,)
 
 
 def hidden_from_dynamo(fn: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private import torch_private
 from sferic.ir.recording.stand_in import StandIn
 
 _MATMULS = (torch.matmul, torch.Tensor.__matmul__) if torch.__version__ < "2.13" else ()
@@ -16,12 +17,12 @@ def call(fn: Any, args: Any, kwargs: Any) -> Any:
     if _MATMULS and not kwargs and _is_symbolic_by_matrix(fn, *args):
         x, weight = args[0], args[1] if fn in _MATMULS else args[1].t()
         product = torch.mm(x.flatten(0, -2), weight)
-        return torch.ops.aten._unsafe_view.default(product, (*x.shape[:-1], weight.shape[1]))
+        return torch_private.unsafe_view(product, (*x.shape[:-1], weight.shape[1]))
     if fn not in _MATMULS or kwargs or not _are_symbolic_batches(*args):
         return fn(*args, **kwargs)
     a, b = args
     product = torch.bmm(a.flatten(0, -3), b.flatten(0, -3))
-    return torch.ops.aten._unsafe_view.default(product, (*a.shape[:-1], b.shape[-1]))
+    return torch_private.unsafe_view(product, (*a.shape[:-1], b.shape[-1]))
 
 
 def _is_symbolic_by_matrix(fn: Any, x: Any = None, weight: Any = None, *bias: Any) -> bool:

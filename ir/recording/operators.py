@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -32,79 +32,112 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
+class _Learnt(NamedTuple):
+    """What is known of the layouts of an operator's results."""
+
+    observation: probing.Observation
+    counts: dict[NumberProxy, int]  # sizes from data, each with its dimension in the first result
+    needs_guard: bool  # the shapes are only those of this call
+
+
 class OperatorRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._tensors = recorder, recorder.tensors
         self._collectives = CollectiveRecorder(recorder)
 
     def record(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op is aten.lift_fresh.default:  # `torch.tensor` has filled a real tensor
-            with self._recorder.unrecorded():
-                constant = args[0].clone()
-            output = TensorProxy(Layout.of(constant))
-            self._recorder.emit(
-                operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output)
-            )
-            return self._hold(output, None)
+        if op is aten.lift_fresh.default:
+            return self._record_constant(args[0])
         if collectives.is_in_place(op):
             return self._collectives.record_in_place(op, args, kwargs)
         tensors = [self._tensors.stand_in(tensor) for tensor in leaves((args, kwargs), torch.Tensor)]
         given, (args, kwargs) = (args, kwargs), self._tensors.proxies((args, kwargs))
-        if op is aten._local_scalar_dense.default and self._recorder.numbers.can_read(tensors[0]):
-            return self._recorder.numbers.read(torch.Tensor.item, tensors[0])
         if torch.Tag.data_dependent_output in op.tags:
-            return self._recorder.guard_on(operators.bind_operator(op, args, kwargs, Proxy()))
+            return self._read_value(op, args, kwargs, tensors)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs, tensors[0])
-        is_dynamic = operators.has_data_dependent_shape(op, args, kwargs)
-        counts: dict[NumberProxy, int] = {}  # sizes from data, each with its dimension in the first result
-        if is_dynamic:
-            observation, is_dynamic = self._observe_selection(op, args, kwargs, counts)
-        else:
-            observation = self._observe(op, args, kwargs)
-        operands = [tensor.sferic_proxy for tensor in tensors]
+        learnt = self._learn_layouts(op, args, kwargs)
+        if self._replace_empty_input(learnt.observation, tensors):
+            return self.record(op, *given)
+        return self._record_results(op, args, kwargs, tensors, learnt)
+
+    def _record_constant(self, filled: torch.Tensor) -> StandIn:
+        """`torch.tensor` has filled a real tensor."""
+        with self._recorder.unrecorded():
+            constant = filled.clone()
+        output = TensorProxy(Layout.of(constant))
+        self._recorder.emit(operators.bind_operator(aten.lift_fresh_copy.default, (constant,), {}, output))
+        return self._hold(output, [])
+
+    def _read_value(self, op: OpOverload, args: Any, kwargs: Any, tensors: list[StandIn]) -> Any:
+        if op is torch_private.read_scalar and self._recorder.numbers.can_read(tensors[0]):
+            return self._recorder.numbers.read(torch.Tensor.item, tensors[0])
+        return self._recorder.guard_on(operators.bind_operator(op, args, kwargs, Proxy()))
+
+    def _replace_empty_input(self, observation: probing.Observation, tensors: list[StandIn]) -> bool:
+        """An input without memory that is to be resized gives way to a tensor of the trace's own."""
         for position in observation.reshaped:
-            if operands[position].storage.is_input and operands[position].storage.nbytes == 0:
-                self._retarget(tensors[position], self._emit(*reshaping.emptied(operands[position], (0,))))
-                return self.record(op, *given)
-        # A fake implementation that gives no layouts has asked for a size that depends on data.
-        is_dynamic |= op.namespace != "aten" and observation.needed_values
+            proxy = tensors[position].sferic_proxy
+            if proxy.storage.is_input and proxy.storage.nbytes == 0:
+                self._retarget(tensors[position], self._emit(*reshaping.emptied(proxy, (0,))))
+                return True
+        return False
+
+    # ----- Results
+
+    def _record_results(
+        self, op: OpOverload, args: Any, kwargs: Any, tensors: list[StandIn], learnt: _Learnt
+    ) -> Any:
+        observation, operands = learnt.observation, [tensor.sferic_proxy for tensor in tensors]
         output = observation.proxies(operands)
-        if not all(leaf is None or isinstance(leaf, TensorProxy) for leaf in leaves(output)):
-            if op.namespace != "aten":
-                self._recorder.abort(Reason.NOT_ONLY_TENSORS, op)
-            if not leaves(output, TensorProxy):
-                return output  # a query, such as `is_same_size`
+        if self._is_query(op, output):
+            return output
         if collectives.is_functional(op) or collectives.is_wait(op):
             output = self._collectives.functional_output(op, operands, output)
         for position, layout in observation.reshaped.items():
             output = self._resize(op, tensors[position], layout, output)
+
         bound = operators.bind_operator(op, args, kwargs, output)
         if observation.reshaped:
             bound.effects |= Effect.OPAQUE
         bound.differentiable = self._recorder.call_mode is None and _is_tracked(tensors)
         self._recorder.emit(bound)
-        for variable, dim in counts.items():
+        for variable, dim in learnt.counts.items():
             self._recorder.add(bind_reader(SIZE, bound.results[0], dim, variable))
+
         held = {tensor.sferic_proxy: tensor for tensor in tensors}
         result = map_leaves(lambda p: held[p] if p in held else self._hold(p, tensors), output, TensorProxy)
-        if is_dynamic:
+        if learnt.needs_guard:
             for proxy in bound.results:
                 self._guard_geometry(proxy)
         return result
+
+    def _is_query(self, op: OpOverload, output: Any) -> bool:
+        """Whether the operator only answers from layouts, as `is_same_size` does."""
+        if all(leaf is None or isinstance(leaf, TensorProxy) for leaf in leaves(output)):
+            return False
+        if op.namespace != "aten":
+            self._recorder.abort(Reason.NOT_ONLY_TENSORS, op)
+        return not leaves(output, TensorProxy)
 
     def _guard_geometry(self, proxy: Any) -> None:
         if self._recorder.guard_on(GEOMETRY.bind(proxy, output=Proxy())) != (proxy.shape, proxy.strides):
             self._recorder.abort(Reason.UNSTEADY_SHAPE)
 
-    def _observe_selection(
-        self, op: OpOverload, args: Any, kwargs: Any, counts: dict[NumberProxy, int]
-    ) -> tuple[probing.Observation, bool]:
-        """Also whether the shapes are only those of this call, and so need a guard."""
+    # ----- Layouts
+
+    def _learn_layouts(self, op: OpOverload, args: Any, kwargs: Any) -> _Learnt:
+        if operators.has_data_dependent_shape(op, args, kwargs):
+            return self._learn_from_data(op, args, kwargs)
+        observation = self._observe(op, args, kwargs)
+        return _Learnt(observation, {}, _asked_for_data(op, observation))
+
+    def _learn_from_data(self, op: OpOverload, args: Any, kwargs: Any) -> _Learnt:
         if not self._recorder.has_values:
             self._recorder.abort(Reason.SHAPE_WITHOUT_VALUES, op)
         seen = self._observe_values(op, *layouts.concrete_call(args, kwargs, current_value))
         numbers = self._recorder.numbers
+        counts: dict[NumberProxy, int] = {}
 
         def count(dim: int) -> Any:
             counts[variable := numbers.new_variable()] = dim
@@ -112,7 +145,7 @@ class OperatorRecorder:
 
         is_allowed = self._recorder.host.reads_symbolically
         symbolic = selections.with_selection(op, args, kwargs, seen, count) if is_allowed else None
-        return symbolic or seen, symbolic is None
+        return _Learnt(symbolic or seen, counts, symbolic is None or _asked_for_data(op, symbolic))
 
     def _observe(self, op: OpOverload, args: Any, kwargs: Any) -> probing.Observation:
         with self._recorder.unrecorded() if layouts.numbers_in((args, kwargs)) else contextlib.nullcontext():
@@ -150,6 +183,8 @@ class OperatorRecorder:
                 raise DeferredError from error
             raise
         return observation._replace(needed_values=True)
+
+    # ----- Stand-ins that change their shape, and new ones
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: Any, tensor: StandIn) -> StandIn:
         if op is aten.detach_.default:  # autograd has done all there is to do
@@ -191,9 +226,9 @@ class OperatorRecorder:
             retarget(tensor, proxy)
         self._recorder.evaluation.held_by(proxy, tensor)
 
-    def _hold(self, proxy: TensorProxy, operands: list[StandIn] | None) -> StandIn:
+    def _hold(self, proxy: TensorProxy, operands: list[StandIn]) -> StandIn:
         """The stand-in for a new result. A view is an inference tensor if its base is one."""
-        base = next((t for t in operands or () if t.sferic_proxy.storage is proxy.storage), None)
+        base = next((t for t in operands if t.sferic_proxy.storage is proxy.storage), None)
         if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(base.is_inference()):
                 tensor = stand_in_for(proxy)
@@ -201,6 +236,11 @@ class OperatorRecorder:
             tensor = stand_in_for(proxy)
         self._recorder.evaluation.held_by(proxy, tensor)
         return tensor
+
+
+def _asked_for_data(op: OpOverload, observation: probing.Observation) -> bool:
+    """A fake implementation that gives no layouts has asked for a size that depends on data."""
+    return op.namespace != "aten" and observation.needed_values
 
 
 def _is_tracked(tensors: list[StandIn]) -> bool:

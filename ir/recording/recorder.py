@@ -3,6 +3,9 @@
 A torch function mode sees each call as the user wrote it. The call then runs through torch's own
 argument parsing, autocast and autograd, and a dispatch mode sees the ATen operators that it comes
 down to. They become the call's subsymbols.
+
+`modes.py` brings both here. From here a call goes on to `functions.py` and an operator to `operators.py`,
+unless `handlers.py` finds a subclass that takes it.
 """
 
 from __future__ import annotations
@@ -24,7 +27,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import function_kinds, handlers, older_torch, skipped_checks
+from sferic.ir.recording import functions, handlers
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.modes import DispatchMode, FunctionMode, is_function_mode_on
@@ -34,15 +37,11 @@ from sferic.ir.recording.operators import OperatorRecorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors, is_wrapper
 from sferic.ir.runtime import operator_log
-from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite, numbers_in
+from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
 from sferic.ir.tree import leaves, map_leaves
 
 _MOST_OPERATIONS = 200_000
 _MOST_VALUE_GUARDS = 2_000
-
-REQUIRES_GRAD = Symbol(
-    "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
-)
 
 
 class Recorder:
@@ -118,7 +117,8 @@ class Recorder:
             yield parts
         finally:  # the program may catch an error, and what happened before it stands
             self._scope = outer
-            outer += parts if keep else ()
+            if keep:
+                outer += parts
 
     def add(self, bound: BoundSymbol) -> None:
         bound.location = self.history.locate()
@@ -167,69 +167,17 @@ class Recorder:
         if found and torch_private.is_subclass_function_enabled():
             run = functools.partial(handlers.call_function, self, found, fn, args, kwargs)
             return self.record(operators.call_symbol(fn), run, args, kwargs)
-        name = operators.function_name(fn)
-        is_tensor_method = bool(args) and isinstance(args[0], torch.Tensor)
-        if name == "_backward_hooks" and args[1:] == (None,):
-            return None  # autograd clears them on a tensor that a custom function has changed in place
-        if name in function_kinds.REFUSED:
-            self.abort(function_kinds.REFUSED[name], name)
-        if name in function_kinds.PROPERTY_GUARDS and is_tensor_method:
-            self._depend_on(args[0], function_kinds.PROPERTY_GUARDS[name])
-        args, kwargs = self.tensors.stand_ins((args, kwargs))
-        if name in function_kinds.VALUE_READS and type(args[0]) is StandIn:
-            return self._read_value(name, fn, args[0])
-        if name == "__format__":
-            if args[0].dim() or type(args[0]) is not StandIn:
-                self.abort(Reason.FORMATS_TENSOR, "format")
-            return format(self._read_value("item", torch.Tensor.item, args[0]), args[1])
-        if name == "requires_grad_" or getattr(fn, "__name__", None) == "__set__":
-            return self._set_attribute(name, args, kwargs)
-        if name in function_kinds.CONSTRUCTORS and any(
-            leaves(a, StandIn) for a in args if isinstance(a, (list, tuple))
-        ):
-            self.abort(Reason.LIST_OF_TENSORS, name)
-        if name in ("tensor", "as_tensor") and self.numbers.keys and len(args) == 1:
-            if (made := self.numbers.as_tensor(args[0], kwargs)) is not None:
-                return made
-        elif name in ("__getitem__", "__setitem__"):
-            args = (*self.numbers.subscript(*args[:2]), *args[2:])
-        elif name == "tensor_split":  # which reads the positions in a tensor without an operator
-            args = (
-                args[0],
-                *(
-                    self._read_value("tolist", torch.Tensor.tolist, a) if type(a) is StandIn else a
-                    for a in args[1:]
-                ),
-            )
-        fn = operators.canonical_function(fn) if is_tensor_method else fn
-        return self.tensors.visible(self._record_torch_call(fn, args, kwargs))
+        return functions.handle(self, fn, args, kwargs)
 
-    def _record_torch_call(self, fn: Any, args: Any, kwargs: Any) -> Any:
-        symbol = operators.call_symbol(fn)
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """The block's operators are those of one torch function, and were called in its mode."""
         outer = self.call_mode, self.call_name
+        self.call_mode, self.call_name = self._mode(), name
         try:
-            if symbol.name in function_kinds.QUERIES and symbol.name != "type":
-                return fn(*args, **kwargs)
-            self.call_mode, self.call_name = self._mode(), symbol.name
-            with self.collecting() as parts, self._keeping_out_variants_whole(args, kwargs):
-                result = self.record(symbol, functools.partial(_call, fn, symbol, args, kwargs), args, kwargs)
-        except Exception:
-            self.numbers.blame(numbers_in(self.tensors.proxies((args, kwargs))), f"`{symbol.name}`")
-            raise
+            yield
         finally:
             self.call_mode, self.call_name = outer
-        is_harmless = symbol.name == "type" or result is NotImplemented or self.tensors.has_wrappers_in(args)
-        only_tensors = result is not None and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
-        if not (parts or is_harmless or only_tensors):
-            self.abort(Reason.NOT_OPERATORS, symbol.name)
-        return result
-
-    def _keeping_out_variants_whole(self, args: Any, kwargs: Any) -> AbstractContextManager[Any]:
-        """Under a dispatch mode, some composite operators take a path that does not write to `out`."""
-        if kwargs.get("out") is None or self.tensors.has_wrappers_in((args, kwargs)):
-            return nullcontext()
-        is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in leaves((args, kwargs), StandIn))
-        return nullcontext() if is_tracked else torch_private.no_autograd()
 
     def record(self, symbol: Symbol, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Record what `run` does as a call to `symbol`, or piece by piece if no call could repeat it."""
@@ -270,30 +218,6 @@ class Recorder:
         storages = {p.storage for p in call.operands if isinstance(p, TensorProxy)}
         return any(isinstance(p, TensorProxy) and p.storage not in storages for p in tracked)
 
-    def _depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
-        proxy = self.proxy(tensor)
-        for other, real in list(self.tensors.inputs.items()):
-            is_view = (
-                isinstance(proxy, TensorProxy)
-                and isinstance(other, TensorProxy)
-                and other.storage is proxy.storage
-            )
-            if other is proxy or is_view:
-                with self.paused():
-                    self.host.depend_on(real, attribute)
-
-    def _set_attribute(self, name: str, args: Any, kwargs: Any) -> Any:
-        tensor, wanted = args[0], [*args[1:], *kwargs.values(), True][0]
-        if name == "data" and _is_same_memory(self.proxy(tensor), self.proxy(args[1])):
-            return None  # the end of `x.data -= y`
-        is_flag = name.startswith("requires_grad")
-        if not is_flag or (tensor.requires_grad != wanted and self.tensors.is_input(tensor)):
-            self.abort(Reason.TENSOR_ATTRIBUTE, name.rstrip("_"))
-        if tensor.requires_grad != wanted:
-            tensor.requires_grad_(wanted)
-            self.add(REQUIRES_GRAD.bind(self.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
-        return self.tensors.visible(tensor) if name.endswith("_") else None
-
     # ----- Operators
 
     def handle_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -313,15 +237,6 @@ class Recorder:
             return self._operators.record(op, args, kwargs)
 
     # ----- Values
-
-    def _read_value(self, name: str, fn: Any, tensor: StandIn) -> Any:
-        if name != "tolist" and (tensor.numel() != 1 or (name == "__index__" and tensor.is_floating_point())):
-            with self.unrecorded():
-                fn(torch.empty([*map(int, tensor.shape)], dtype=tensor.dtype))  # raises eager's error
-        if name in ("item", "tolist") and self.numbers.can_read(tensor):
-            return self.numbers.read(getattr(torch.Tensor, name), tensor)
-        read = Symbol("bool", bool, path="bool") if name == "__bool__" else operators.call_symbol(fn)
-        return self.guard_on(read.bind(tensor.sferic_proxy, output=Proxy()))
 
     def guard_on(self, read: BoundSymbol) -> Any:
         """Learn the Python value that `read` gives, and make the trace depend on it."""
@@ -344,13 +259,3 @@ class Recorder:
                 return self.evaluation.value(proxy)
             except Exception as error:
                 raise DeferredError from error
-
-
-def _call(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
-    result = older_torch.call(fn, args, kwargs)
-    skipped_checks.record(symbol.name, args, kwargs)
-    return result
-
-
-def _is_same_memory(a: Any, b: Any) -> bool:
-    return type(a) is type(b) is TensorProxy and a.storage is b.storage and a.layout.is_same(b.layout)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private import torch_private
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.tree import leaves
 
@@ -21,7 +22,7 @@ _CHECKS: dict[str, Callable[..., None]] = {"one_hot": _one_hot}
 
 
 def _require(holds: torch.Tensor, message: str) -> None:
-    torch.ops.aten._assert_async.msg(holds.all(), message)
+    torch_private.assert_async(holds.all(), message)
 
 
 def record(name: str, args: Any, kwargs: Any) -> None:

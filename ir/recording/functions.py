@@ -1,0 +1,203 @@
+"""Record a call of a torch function that no subclass handles.
+
+Most functions only run operators, and `_record` takes them as they are. The others have a rule here, by
+name. A rule answers the call by itself, or hands `_record` a call that does the same.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from sferic.ir.aten import operators
+from sferic.ir.private import torch_private
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.reasons import Reason
+from sferic.ir.recording import function_kinds, older_torch, skipped_checks
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.symbols import Effect, Symbol, numbers_in
+from sferic.ir.tree import leaves
+
+if TYPE_CHECKING:
+    from sferic.ir.recording.recorder import Recorder
+
+REQUIRES_GRAD = Symbol(
+    "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
+)
+
+
+class _Call(NamedTuple):
+    """Its tensors are stand-ins."""
+
+    name: str
+    fn: Any
+    args: Any
+    kwargs: Any
+
+    @property
+    def is_on_tensor(self) -> bool:
+        return bool(self.args) and isinstance(self.args[0], torch.Tensor)
+
+
+_Rule = Callable[["Recorder", _Call], Any]
+_RULES: dict[str, _Rule] = {}
+
+
+def handle(recorder: Recorder, fn: Any, args: Any, kwargs: Any) -> Any:
+    name = operators.function_name(fn)
+    if name == torch_private.TENSOR_HOOKS and args[1:] == (None,):
+        return None  # autograd clears them on a tensor that a custom function has changed in place
+    if name in function_kinds.REFUSED:
+        recorder.abort(function_kinds.REFUSED[name], name)
+    is_setter = getattr(fn, "__name__", None) == "__set__"
+    rule = _set_attribute if is_setter else _RULES.get(name, _record)
+    return rule(recorder, _Call(name, fn, *recorder.tensors.stand_ins((args, kwargs))))
+
+
+def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        for name in names:
+            assert name not in _RULES, name
+            _RULES[name] = rule
+        return rule
+
+    return register
+
+
+# ----- The usual call
+
+
+def _record(recorder: Recorder, call: _Call) -> Any:
+    tensors, args, kwargs = recorder.tensors, call.args, call.kwargs
+    fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
+    symbol = operators.call_symbol(fn)
+    try:
+        if symbol.name in function_kinds.QUERIES and symbol.name != "type":  # which may also convert
+            return tensors.visible(fn(*args, **kwargs))
+        with (
+            recorder.calling(symbol.name),
+            recorder.collecting() as parts,
+            _keeping_out_whole(recorder, call),
+        ):
+            result = recorder.record(symbol, functools.partial(_run, fn, symbol, args, kwargs), args, kwargs)
+    except Exception:
+        recorder.numbers.blame(numbers_in(tensors.proxies((args, kwargs))), f"`{symbol.name}`")
+        raise
+    is_harmless = symbol.name == "type" or result is NotImplemented or tensors.has_wrappers_in(args)
+    only_tensors = result is not None and all(isinstance(leaf, torch.Tensor) for leaf in leaves(result))
+    if not (parts or is_harmless or only_tensors):
+        recorder.abort(Reason.NOT_OPERATORS, symbol.name)
+    return tensors.visible(result)
+
+
+def _run(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
+    result = older_torch.call(fn, args, kwargs)
+    skipped_checks.record(symbol.name, args, kwargs)
+    return result
+
+
+def _keeping_out_whole(recorder: Recorder, call: _Call) -> AbstractContextManager[Any]:
+    """Under a dispatch mode, some composite operators take a path that does not write to `out`."""
+    arguments = call.args, call.kwargs
+    if call.kwargs.get("out") is None or recorder.tensors.has_wrappers_in(arguments):
+        return nullcontext()
+    is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in leaves(arguments, StandIn))
+    return nullcontext() if is_tracked else torch_private.no_autograd()
+
+
+# ----- Attributes
+
+
+@_rule(function_kinds.PROPERTY_GUARDS)
+def _depend_on_property(recorder: Recorder, call: _Call) -> Any:
+    if call.is_on_tensor:
+        proxy = recorder.proxy(call.args[0])
+        for other, real in list(recorder.tensors.inputs.items()):
+            if other is proxy or _share_memory(other, proxy):
+                with recorder.paused():
+                    recorder.host.depend_on(real, function_kinds.PROPERTY_GUARDS[call.name])
+    return _record(recorder, call)
+
+
+@_rule(["requires_grad_"])
+def _set_attribute(recorder: Recorder, call: _Call) -> Any:
+    name, tensor = call.name, call.args[0]
+    wanted = [*call.args[1:], *call.kwargs.values(), True][0]
+    if name == "data" and _is_same_view(recorder.proxy(tensor), recorder.proxy(call.args[1])):
+        return None  # the end of `x.data -= y`
+    is_flag = name.startswith("requires_grad")
+    if not is_flag or (tensor.requires_grad != wanted and recorder.tensors.is_input(tensor)):
+        recorder.abort(Reason.TENSOR_ATTRIBUTE, name.rstrip("_"))
+    if tensor.requires_grad != wanted:
+        tensor.requires_grad_(wanted)
+        recorder.add(REQUIRES_GRAD.bind(recorder.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
+    return recorder.tensors.visible(tensor) if name.endswith("_") else None
+
+
+def _share_memory(a: Any, b: Any) -> bool:
+    return isinstance(a, TensorProxy) and isinstance(b, TensorProxy) and a.storage is b.storage
+
+
+def _is_same_view(a: Any, b: Any) -> bool:
+    return _share_memory(a, b) and a.layout.is_same(b.layout)
+
+
+# ----- From a tensor to a Python value
+
+
+@_rule(function_kinds.VALUE_READS)
+def _read_value(recorder: Recorder, call: _Call) -> Any:
+    tensor = call.args[0]
+    return (
+        _value(recorder, call.name, call.fn, tensor) if type(tensor) is StandIn else _record(recorder, call)
+    )
+
+
+@_rule(["__format__"])
+def _format(recorder: Recorder, call: _Call) -> str:
+    tensor, spec = call.args
+    if tensor.dim() or type(tensor) is not StandIn:
+        recorder.abort(Reason.FORMATS_TENSOR, "format")
+    return format(_value(recorder, "item", torch.Tensor.item, tensor), spec)
+
+
+def _value(recorder: Recorder, name: str, fn: Any, tensor: StandIn) -> Any:
+    """As a variable where that is allowed, and otherwise under a guard."""
+    if name != "tolist" and (tensor.numel() != 1 or (name == "__index__" and tensor.is_floating_point())):
+        with recorder.unrecorded():
+            fn(torch.empty([*map(int, tensor.shape)], dtype=tensor.dtype))  # raises eager's error
+    if name in ("item", "tolist") and recorder.numbers.can_read(tensor):
+        return recorder.numbers.read(getattr(torch.Tensor, name), tensor)
+    read = Symbol("bool", bool, path="bool") if name == "__bool__" else operators.call_symbol(fn)
+    return recorder.guard_on(read.bind(tensor.sferic_proxy, output=Proxy()))
+
+
+# ----- Functions that would read a tensor or a symbolic number without an operator
+
+
+@_rule(function_kinds.CONSTRUCTORS)
+def _construct(recorder: Recorder, call: _Call) -> Any:
+    if any(leaves(data, StandIn) for data in call.args if isinstance(data, (list, tuple))):
+        recorder.abort(Reason.LIST_OF_TENSORS, call.name)
+    may_be_symbolic = call.name in ("tensor", "as_tensor") and recorder.numbers.keys and len(call.args) == 1
+    made = recorder.numbers.as_tensor(call.args[0], call.kwargs) if may_be_symbolic else None
+    return _record(recorder, call) if made is None else made
+
+
+@_rule(["__getitem__", "__setitem__"])
+def _subscript(recorder: Recorder, call: _Call) -> Any:
+    tensor, key, *assigned = call.args
+    return _record(recorder, call._replace(args=(*recorder.numbers.subscript(tensor, key), *assigned)))
+
+
+@_rule(["tensor_split"])
+def _split_at_positions(recorder: Recorder, call: _Call) -> Any:
+    rest = [
+        _value(recorder, "tolist", torch.Tensor.tolist, argument) if type(argument) is StandIn else argument
+        for argument in call.args[1:]
+    ]
+    return _record(recorder, call._replace(args=(*call.args[:1], *rest)))
