@@ -8,15 +8,17 @@ depends on the rest of the trace.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sferic.ir import prims
+from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.decompositions.registry import decompose, decompose_with
 from sferic.ir.decompositions.value import Value, apply, require
 from sferic.ir.layout import Layout
+from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import hint, is_one, is_zero, surely
 from sferic.ir.symbols import BoundSymbol, Level
@@ -57,12 +59,11 @@ def _mv(held: Holding, out: Layout, weight: Value, x: Value) -> Value:
     return _mm(held, out, x.along(1, 2), _transposed(weight))
 
 
-# For each product, its rule and the position of its weight.
-_PRODUCTS: dict[Any, tuple[Any, int]] = {
-    aten.mm.default: (_mm, 1),
-    aten.addmm.default: (_addmm, 2),
-    aten.bmm.default: (_bmm, 1),
-    aten.mv.default: (_mv, 0),
+_SPELLINGS: dict[Any, Callable[..., Value]] = {
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.bmm.default: _bmm,
+    aten.mv.default: _mv,
 }
 
 
@@ -77,37 +78,29 @@ def open_dequantized_products(
     The factors are widened to float32, unless they are wanted `in_own_dtype`, as by tensor cores.
     """
     producer = {p: op for bound in trace.bound_symbols for op in bound.operators() for p in op.results}
+    held = (lambda factor: factor) if in_own_dtype else Value.widened
 
-    def prims_for(product: BoundSymbol) -> tuple[BoundSymbol, ...]:
-        rule, position = _PRODUCTS[product.sym.fn]
-        weight = product.args[position]
-        if not accepts(weight):
-            return ()
+    def opened(product: BoundSymbol) -> list[BoundSymbol] | None:
+        weight = product.args[-1 if _has_two_matrices(product) else 0]
+        if product.subsymbols or not accepts(weight):
+            return None
         if not (also_single_rows and _is_streamed(product, weight)) and not _is_expanded(weight, producer):
-            return ()
-        held = (lambda factor: factor) if in_own_dtype else Value.widened
-        return decompose_with(functools.partial(rule, held), product)
+            return None
+        parts = decompose_with(functools.partial(_SPELLINGS[product.sym.fn], held), product)
+        return [product.replace(subsymbols=parts)] if parts else None
 
-    return trace.derive(_opened(trace.bound_symbols, prims_for), trace.origin)
+    rules = [Rule(OperatorPattern(op), opened) for op in _SPELLINGS]
+    return trace.derive(apply_rules(trace.bound_symbols, rules), trace.origin)
 
 
-def _opened(
-    bound_symbols: Iterable[BoundSymbol], prims_for: Callable[[BoundSymbol], tuple[BoundSymbol, ...]]
-) -> list[BoundSymbol]:
-    result = []
-    for bound in bound_symbols:
-        parts = bound.subsymbols
-        if bound.sym.level is Level.CALL:
-            parts = tuple(_opened(parts, prims_for))
-        elif bound.sym.fn in _PRODUCTS and not parts:
-            parts = prims_for(bound)
-        result.append(bound if parts == bound.subsymbols else bound.replace(subsymbols=parts))
-    return result
+def _has_two_matrices(product: BoundSymbol) -> bool:
+    """The weight is then the second. Otherwise it comes first, and multiplies a vector."""
+    return Trait.PRODUCT in traits(product.sym.fn)
 
 
 def _is_streamed(product: BoundSymbol, weight: TensorProxy) -> bool:
     """Whether each result is the sum over a row of the weight, and those are many and lie in order."""
-    along, across = (-1, -2) if product.sym.fn is aten.mv.default else (-2, -1)
+    along, across = (-2, -1) if _has_two_matrices(product) else (-1, -2)
     is_single = surely(product.output.numel(), "==", weight.shape[across])
     return is_single and is_one(weight.strides[along]) and hint(weight.shape[across]) >= _FEWEST_STREAMED_ROWS
 

@@ -6,6 +6,7 @@ from sferic.ir.errors import InvalidTraceError
 from sferic.ir.layout import Layout
 from sferic.ir.passes.nesting import outline
 from sferic.ir.passes.verifier import verify
+from sferic.ir.patterns.transform import PatternRewrite
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy
 from sferic.ir.recording.rewrite import rewrite
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
@@ -17,6 +18,7 @@ __all__ = [
     "InvalidTraceError",
     "Layout",
     "Level",
+    "PatternRewrite",
     "Proxy",
     "SubclassTensorProxy",
     "Symbol",

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
 from sferic.ir.recording.rewrite import rewrite
 from sferic.ir.sizes import are_same, hint
-from sferic.ir.symbols import BoundSymbol, Level
+from sferic.ir.symbols import BoundSymbol
 
+_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
 _SHORTEST_ROW = 64
 
 Test = Callable[[BoundSymbol], bool]
 
 
 def with_row_statistics(
-    bound_symbols: Iterable[BoundSymbol], is_fused: Test, is_replaced: Test
+    bound_symbols: Sequence[BoundSymbol], is_fused: Test, is_replaced: Test
 ) -> list[BoundSymbol]:
     """Unfused, the steps would each be a pass over memory. So only what an executor fuses is spelled out."""
-    result = []
-    for bound in bound_symbols:
-        if not any(map(_has_long_rows, bound.operators())) or is_replaced(bound):
-            result.append(bound)
-        elif bound.sym.level is Level.CALL:
-            parts = with_row_statistics(bound.subsymbols, is_fused, is_replaced)
-            result.append(bound.replace(subsymbols=tuple(parts)))
-        else:
-            result += rewrite(bound, _log_softmax) if is_fused(bound) else [bound]
-    return result
+
+    def spelled_out(op: BoundSymbol) -> list[BoundSymbol] | None:
+        return rewrite(op, _log_softmax) if is_wanted(op) and is_fused(op) else None
+
+    def is_wanted(bound: BoundSymbol) -> bool:
+        return any(map(_has_long_rows, bound.operators())) and not is_replaced(bound)
+
+    return apply_rules(bound_symbols, [Rule(OperatorPattern(_LOG_SOFTMAX), spelled_out)], enters=is_wanted)
 
 
 def _has_long_rows(op: BoundSymbol) -> bool:
-    if op.sym.fn is not torch.ops.aten._log_softmax.default:
+    if op.sym.fn is not _LOG_SOFTMAX:
         return False
     x, dim, _ = op.args
     return x.ndim > 0 and hint(x.shape[dim]) >= _SHORTEST_ROW and are_same(x.strides, op.output.strides)

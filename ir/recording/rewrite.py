@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from sferic.ir.errors import InvalidTraceError
+from sferic.ir.mode import Mode
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
@@ -16,6 +18,7 @@ from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import Symbolic
 from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import BoundSymbol
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 
@@ -24,6 +27,11 @@ def rewrite(bound: BoundSymbol, fn: Callable[..., Any]) -> list[BoundSymbol]:
 
     They can be claimed and fused like any others. The results keep their shapes, dtypes and strides.
     """
+    return rewrite_in_its_mode(bound.replace(mode=bound.mode and bound.mode._replace(autocast=())), fn)
+
+
+def rewrite_in_its_mode(bound: BoundSymbol, fn: Callable[..., Any]) -> list[BoundSymbol]:
+    """Unlike in `rewrite`, the autocast that `bound` runs under applies to `fn` as well."""
     outputs, operands = leaves(bound.output, TensorProxy), leaves(bound.operands, TensorProxy)
     if bound.writes or not outputs or any(o.storage is p.storage for o in outputs for p in operands):
         raise InvalidTraceError(f"`{bound}` cannot be rewritten, since it does not only make new tensors")
@@ -36,14 +44,25 @@ def rewrite(bound: BoundSymbol, fn: Callable[..., Any]) -> list[BoundSymbol]:
         taken = {operand.storage for operand in operands}
         return [_as_fresh(result, output, taken) for result, output in zip(results, outputs)]
 
-    with torch_private.no_autocast(), detached_trace() as recorded:
-        made = call_on_proxies(run, map_leaves(to_torch, (bound.args, bound.kwargs), Symbolic))
+    recorded = record_under(bound.mode, run, (bound.args, bound.kwargs))
     if not set(recorded.args) <= set(bound.operands):
         raise InvalidTraceError(f"`{bound}` cannot be rewritten by a function that reads other tensors")
     substitution = Substitution()
-    for result, output in zip(made, outputs):
+    for result, output in zip(recorded.output, outputs):
         substitution.replace(result, output)
     return [_in_place_of(bound, substitution.apply(part)) for part in recorded.bound_symbols[:-1]]
+
+
+def record_under(mode: Mode | None, fn: Callable[..., Any], args: Any) -> Trace:
+    """What `fn(*args)` does on proxies, with the grad mode and the autocast of `mode`."""
+    with torch_private.no_autocast(), ExitStack() as switches:
+        if mode is not None:
+            switches.enter_context(torch.set_grad_enabled(mode.grad))
+            for device, dtype in mode.autocast:
+                switches.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with detached_trace() as recorded:
+            call_on_proxies(fn, map_leaves(to_torch, args, Symbolic))
+    return recorded
 
 
 def _as_fresh(result: Any, output: TensorProxy, taken: set[Any]) -> Any:
@@ -62,7 +81,9 @@ def _in_place_of(bound: BoundSymbol, part: BoundSymbol) -> BoundSymbol:
     for proxy in part.results:
         if proxy not in bound.results:
             proxy.name = ""  # the trace that takes it in has names of its own
-    mode = bound.mode and bound.mode._replace(autocast=())
+    mode = bound.mode
+    if mode is not None and part.mode is not None:  # `fn` may have switched these itself
+        mode = mode._replace(grad=part.mode.grad, autocast=part.mode.autocast)
     parts = tuple(_in_place_of(bound, inner) for inner in part.subsymbols)
     return part.replace(
         location=bound.location, mode=mode, differentiable=bound.differentiable, subsymbols=parts
