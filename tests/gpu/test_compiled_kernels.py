@@ -45,8 +45,7 @@ def test_wide_accesses_no_spills_and_shared_memory_within_the_limit(name):
 @pytest.mark.parametrize("name", [w.name for w in WORKLOADS if w.group in (KERNELS, WITH_BACKWARD)])
 def test_a_fused_kernel_moves_each_tensor_once(name):
     ratio = gpu_report.bytes_moved(traces(name)) / gpu_report.least_bytes(traces(name))
-    # Its backward pass reads a row once to normalize it, and once more to write the gradient.
-    assert 1 <= ratio < (1.34 if name == "cross_entropy_backward" else 1.03)
+    assert 1 <= ratio < 1.03
 
 
 WEIGHTS = {
