@@ -25,7 +25,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 REGISTERING = [DOCS / "architecture.md", DOCS / "extending.md"]  # they add to tables that all calls share
 DISTRIBUTED = DOCS / "distributed.md"
-IMPORTS = "import math, torch, sferic\nimport torch.nn.functional as F\n"
+IMPORTS = "import torch, sferic\nimport torch.nn.functional as F\n"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
