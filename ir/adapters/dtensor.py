@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.adapters.interface import Adapter, Handlers, Recording, Runner
+from sferic.ir.adapters.interface import Adapter, Handlers, RecorderView, Runner
 from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private
 from sferic.ir.private.distributed_private import LOCAL, SPEC, is_dtensor
@@ -30,8 +30,8 @@ class DTensorAdapter(Adapter):
     def owns(self, cls: type) -> bool:
         return is_dtensor(cls)
 
-    def runner(self, recording: Recording) -> Runner:
-        return DTensorRunner(recording)
+    def runner(self, recorder: RecorderView) -> Runner:
+        return DTensorRunner(recorder)
 
     def guess_gradient(self, result: SubclassTensorProxy) -> SubclassTensorProxy:
         spec = distributed_private.with_partials_replicated(result.attributes[SPEC])
@@ -51,8 +51,8 @@ class DTensorAdapter(Adapter):
 class DTensorRunner(Runner):
     dispatches_in_cpp = True
 
-    def __init__(self, recording: Recording) -> None:
-        super().__init__(recording)
+    def __init__(self, recorder: RecorderView) -> None:
+        super().__init__(recorder)
         self._settings = distributed_private.dtensor_settings()
         self._masks: list[Any] = []
         self._depth = 0
@@ -67,7 +67,7 @@ class DTensorRunner(Runner):
             self._depth -= 1
         for dtensor in _dtensors(result):
             self._masks += distributed_private.mask_buffers(dtensor)
-        return self.recording.tensors.stand_ins(result)
+        return self.recorder.tensors.stand_ins(result)
 
     def bypass_function(self, fn: Any) -> Callable[..., Any] | None:
         """What runs on fake tensors only finds a result's global shape."""
@@ -83,30 +83,30 @@ class DTensorRunner(Runner):
         self, handlers: Handlers, mode: AbstractContextManager[Any], fn: Any, args: Any, kwargs: Any
     ) -> Any:
         """`fn` is an operator, since DTensor has no handler for functions."""
-        recording, tensors = self.recording, self.recording.tensors
+        recorder, tensors = self.recorder, self.recorder.tensors
         dtensors = _dtensors(tensors.stand_ins((args, kwargs)))
         if distributed_private.draws_across_ranks(fn, dtensors[0]):
-            recording.abort(Reason.RANDOM_DTENSOR, fn)
+            recorder.abort(Reason.RANDOM_DTENSOR, fn)
         inputs = [(t, getattr(t, SPEC)) for t in dtensors if tensors.is_input(t)]
         if any(distributed_private.mask_buffers(tensor) for tensor, _ in inputs):
-            recording.abort(Reason.UNREDUCED_LOOKUP)
-        recording.host.rely_on(distributed_private.dtensor_settings, self._settings)
+            recorder.abort(Reason.UNREDUCED_LOOKUP)
+        recorder.host.rely_on(distributed_private.dtensor_settings, self._settings)
         with mode:
             result = self.call(fn, *tensors.with_fixed_sizes((args, kwargs)))
         if any(getattr(tensor, SPEC) != spec for tensor, spec in inputs):
-            recording.abort(Reason.INPUT_PLACEMENTS, fn)
+            recorder.abort(Reason.INPUT_PLACEMENTS, fn)
         return result
 
     def check_at_end(self) -> None:
         if self._unspent_masks():
-            self.recording.abort(Reason.UNREDUCED_LOOKUP)
+            self.recorder.abort(Reason.UNREDUCED_LOOKUP)
 
     def clean_up(self) -> None:
         for mask in self._unspent_masks():
             mask.data, mask.refcount = None, 0
 
     def _unspent_masks(self) -> list[Any]:
-        return [mask for mask in self._masks if self.recording.tensors.is_made_here(mask.data)]
+        return [mask for mask in self._masks if self.recorder.tensors.is_made_here(mask.data)]
 
 
 def _dtensors(tree: Any) -> list[Any]:

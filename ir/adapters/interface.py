@@ -43,8 +43,8 @@ class Adapter:
         """By name, where importing the class would be slow."""
         return False
 
-    def runner(self, recording: Recording) -> Runner:
-        return Runner(recording)
+    def runner(self, recorder: RecorderView) -> Runner:
+        return Runner(recorder)
 
     # ----- Instances
 
@@ -104,8 +104,8 @@ class Runner:
     dispatches_in_cpp = False
     hides_real_inputs = False  # true while code runs that must get stand-ins where the program gets inputs
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+    def __init__(self, recorder: RecorderView) -> None:
+        self.recorder = recorder
 
     def bypass_function(self, fn: Any) -> Callable[..., Any] | None:
         """What answers a call that is the class's own business, and is not recorded."""
@@ -158,7 +158,7 @@ class _Tensors(Protocol):
     def is_made_here(self, tensor: torch.Tensor) -> bool: ...
 
 
-class Recording(Protocol):
+class RecorderView(Protocol):
     keeps_autograd: bool
 
     @property

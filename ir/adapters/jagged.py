@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sferic.ir.adapters.interface import Adapter, Handlers, Members, Recording, Runner
+from sferic.ir.adapters.interface import Adapter, Handlers, Members, RecorderView, Runner
 from sferic.ir.aten import shapes
 from sferic.ir.layout import Layout
 from sferic.ir.private import jagged_private, torch_private
@@ -58,8 +58,8 @@ class JaggedAdapter(Adapter):
     def owns(self, cls: type) -> bool:
         return jagged_private.is_jagged_class(cls)
 
-    def runner(self, recording: Recording) -> Runner:
-        return JaggedRunner(recording)
+    def runner(self, recorder: RecorderView) -> Runner:
+        return JaggedRunner(recorder)
 
     def members(self, wrapper: Any) -> Members:
         return {name: getattr(wrapper, name) for name in jagged_private.MEMBERS}
@@ -93,8 +93,8 @@ class JaggedAdapter(Adapter):
 
 
 class JaggedRunner(Runner):
-    def __init__(self, recording: Recording) -> None:
-        super().__init__(recording)
+    def __init__(self, recorder: RecorderView) -> None:
+        super().__init__(recorder)
         self._ragged_sources: dict[int, torch.Tensor] = {}  # the offsets or lengths of inputs
 
     def bypass_function(self, fn: Any) -> Callable[..., Any] | None:
@@ -113,8 +113,8 @@ class JaggedRunner(Runner):
 
     def _traced_dummy(self) -> Any:
         with torch_private.no_torch_function():
-            empty = self.recording.handle_operator(torch.ops.aten.empty.memory_format, ([2],), _ON_META)
-        with self.recording.paused():
+            empty = self.recorder.handle_operator(torch.ops.aten.empty.memory_format, ([2],), _ON_META)
+        with self.recorder.paused():
             return self.construct({VALUES: empty, OFFSETS: empty})
 
     def takes(self, handlers: Handlers) -> bool:
@@ -125,12 +125,12 @@ class JaggedRunner(Runner):
     ) -> Any:
         (handler,) = handlers.values()
         with mode:
-            return self.recording.tensors.visible(self._run_handler(handler, fn, args, kwargs))
+            return self.recorder.tensors.visible(self._run_handler(handler, fn, args, kwargs))
 
     def _run_handler(self, handler: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         is_call = handler.__name__ == "__torch_function__"
         if is_call and any(map(jagged_private.is_ragged_size, leaves((args, kwargs)))):
-            self.recording.keeps_autograd = False  # the call names this batch's ragged size
+            self.recorder.keeps_autograd = False  # the call names this batch's ragged size
         if (rule := _RULES.get(fn)) is not None:
             result = self._call(lambda args, kwargs: rule(*args, **kwargs), args, kwargs)
             if result is not None:
@@ -141,15 +141,15 @@ class JaggedRunner(Runner):
             return self._call(handler, fn, (handler.__self__,), args, kwargs)
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        with self.recording.paused():
+        with self.recorder.paused():
             jagged_private.dummy()  # or torch would make it of stand-ins, and keep it
         outer, self.hides_real_inputs = self.hides_real_inputs, True
         try:
             with jagged_private.taking_symbolic_sizes():
-                result = fn(*self.recording.tensors.stand_ins(args))
+                result = fn(*self.recorder.tensors.stand_ins(args))
         finally:
             self.hides_real_inputs = outer
-        return self.recording.tensors.stand_ins(self.substituted(result))
+        return self.recorder.tensors.stand_ins(self.substituted(result))
 
     def construct(self, members: Members) -> Any:
         with jagged_private.taking_symbolic_sizes():
@@ -159,7 +159,7 @@ class JaggedRunner(Runner):
         """Two inputs have the same ragged size exactly if one object says where their rows lie."""
         source = members[OFFSETS] if members[LENGTHS] is None else members[LENGTHS]
         for other in self._ragged_sources.values():
-            self.recording.host.keep_apart(source, other)
+            self.recorder.host.keep_apart(source, other)
         self._ragged_sources[id(source)] = source
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sferic.ir.adapters.dtensor import DTensorAdapter
-from sferic.ir.adapters.interface import Adapter, Handlers, Recording, Runner
+from sferic.ir.adapters.interface import Adapter, Handlers, RecorderView, Runner
 from sferic.ir.adapters.jagged import JaggedAdapter
 from sferic.ir.private.torch_private import OpOverload
 
@@ -41,8 +41,8 @@ def payload_of(gradient: Any) -> Any:
 class Runners:
     """One for each adapter, for one recording. `runners[SomeRunner]` gives a lookaside its own."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._by_adapter = {adapter: adapter.runner(recording) for adapter in ADAPTERS}
+    def __init__(self, recorder: RecorderView) -> None:
+        self._by_adapter = {adapter: adapter.runner(recorder) for adapter in ADAPTERS}
         self._all = tuple(self._by_adapter.values())
 
     def __getitem__(self, kind: type[_R]) -> _R:

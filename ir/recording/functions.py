@@ -30,7 +30,7 @@ REQUIRES_GRAD = Symbol(
 )
 
 
-class _Call(NamedTuple):
+class _TorchCall(NamedTuple):
     """Its tensors are stand-ins."""
 
     name: str
@@ -43,7 +43,7 @@ class _Call(NamedTuple):
         return bool(self.args) and isinstance(self.args[0], torch.Tensor)
 
 
-_Rule = Callable[["Recorder", _Call], Any]
+_Rule = Callable[["Recorder", _TorchCall], Any]
 _RULES: dict[str, _Rule] = {}
 
 
@@ -55,7 +55,7 @@ def handle(recorder: Recorder, fn: Any, args: Any, kwargs: Any) -> Any:
         recorder.abort(function_kinds.REFUSED[name], name)
     is_setter = getattr(fn, "__name__", None) == "__set__"
     rule = _set_attribute if is_setter else _RULES.get(name, _record)
-    return rule(recorder, _Call(name, fn, *recorder.tensors.stand_ins((args, kwargs))))
+    return rule(recorder, _TorchCall(name, fn, *recorder.tensors.stand_ins((args, kwargs))))
 
 
 def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
@@ -71,7 +71,7 @@ def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
 # ----- The usual call
 
 
-def _record(recorder: Recorder, call: _Call) -> Any:
+def _record(recorder: Recorder, call: _TorchCall) -> Any:
     tensors, args, kwargs = recorder.tensors, call.args, call.kwargs
     fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
     symbol = operators.call_symbol(fn)
@@ -100,7 +100,7 @@ def _run(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _keeping_out_whole(recorder: Recorder, call: _Call) -> AbstractContextManager[Any]:
+def _keeping_out_whole(recorder: Recorder, call: _TorchCall) -> AbstractContextManager[Any]:
     """Under a dispatch mode, some composite operators take a path that does not write to `out`."""
     arguments = call.args, call.kwargs
     if call.kwargs.get("out") is None or recorder.tensors.has_wrappers_in(arguments):
@@ -113,7 +113,7 @@ def _keeping_out_whole(recorder: Recorder, call: _Call) -> AbstractContextManage
 
 
 @_rule(function_kinds.PROPERTY_GUARDS)
-def _depend_on_property(recorder: Recorder, call: _Call) -> Any:
+def _depend_on_property(recorder: Recorder, call: _TorchCall) -> Any:
     if call.is_on_tensor:
         proxy = recorder.proxy(call.args[0])
         for other, real in list(recorder.tensors.inputs.items()):
@@ -124,7 +124,7 @@ def _depend_on_property(recorder: Recorder, call: _Call) -> Any:
 
 
 @_rule(["requires_grad_"])
-def _set_attribute(recorder: Recorder, call: _Call) -> Any:
+def _set_attribute(recorder: Recorder, call: _TorchCall) -> Any:
     name, tensor = call.name, call.args[0]
     wanted = [*call.args[1:], *call.kwargs.values(), True][0]
     if name == "data" and _is_same_view(recorder.proxy(tensor), recorder.proxy(call.args[1])):
@@ -150,7 +150,7 @@ def _is_same_view(a: Any, b: Any) -> bool:
 
 
 @_rule(function_kinds.VALUE_READS)
-def _read_value(recorder: Recorder, call: _Call) -> Any:
+def _read_value(recorder: Recorder, call: _TorchCall) -> Any:
     tensor = call.args[0]
     return (
         _value(recorder, call.name, call.fn, tensor) if type(tensor) is StandIn else _record(recorder, call)
@@ -158,7 +158,7 @@ def _read_value(recorder: Recorder, call: _Call) -> Any:
 
 
 @_rule(["__format__"])
-def _format(recorder: Recorder, call: _Call) -> str:
+def _format(recorder: Recorder, call: _TorchCall) -> str:
     tensor, spec = call.args
     if tensor.dim() or type(tensor) is not StandIn:
         recorder.abort(Reason.FORMATS_TENSOR, "format")
@@ -180,7 +180,7 @@ def _value(recorder: Recorder, name: str, fn: Any, tensor: StandIn) -> Any:
 
 
 @_rule(function_kinds.CONSTRUCTORS)
-def _construct(recorder: Recorder, call: _Call) -> Any:
+def _construct(recorder: Recorder, call: _TorchCall) -> Any:
     if any(leaves(data, StandIn) for data in call.args if isinstance(data, (list, tuple))):
         recorder.abort(Reason.LIST_OF_TENSORS, call.name)
     may_be_symbolic = call.name in ("tensor", "as_tensor") and recorder.numbers.keys and len(call.args) == 1
@@ -189,13 +189,13 @@ def _construct(recorder: Recorder, call: _Call) -> Any:
 
 
 @_rule(["__getitem__", "__setitem__"])
-def _subscript(recorder: Recorder, call: _Call) -> Any:
+def _subscript(recorder: Recorder, call: _TorchCall) -> Any:
     tensor, key, *assigned = call.args
     return _record(recorder, call._replace(args=(*recorder.numbers.subscript(tensor, key), *assigned)))
 
 
 @_rule(["tensor_split"])
-def _split_at_positions(recorder: Recorder, call: _Call) -> Any:
+def _split_at_positions(recorder: Recorder, call: _TorchCall) -> Any:
     rest = [
         _value(recorder, "tolist", torch.Tensor.tolist, argument) if type(argument) is StandIn else argument
         for argument in call.args[1:]

@@ -15,7 +15,7 @@ from sferic.ir.adapters.interface import Handlers
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.reasons import Reason
-from sferic.ir.recording.modes import DispatchMode, FunctionMode
+from sferic.ir.recording.modes import FunctionMode, OperatorMode
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.tree import leaves
 
@@ -49,12 +49,12 @@ def dispatch(recorder: Recorder, op: OpOverload, args: Any, kwargs: Any) -> Any:
     if torch.Tag.inplace_view in op.tags and tensors.is_input(tensors.stand_in(args[0])):
         recorder.abort(Reason.INPUT_RESHAPED_BY, op)
     handlers = find(recorder, "__torch_dispatch__", args, kwargs)
-    with recorder.below_autograd(), recorder.seeing_calls():
+    with recorder.in_dispatch_handler(), recorder.seeing_calls():
         if (runner := recorder.runners.taking(handlers)) is not None:
-            mode = DispatchMode(recorder, passes_first=runner.dispatches_in_cpp)
+            mode = OperatorMode(recorder, passes_first=runner.dispatches_in_cpp)
             return tensors.stand_ins(runner.handle(handlers, mode, op, args, kwargs))
         return tensors.stand_ins(
-            _invoke_in_turn(recorder, handlers, DispatchMode(recorder), op, args, kwargs)
+            _invoke_in_turn(recorder, handlers, OperatorMode(recorder), op, args, kwargs)
         )
 
 

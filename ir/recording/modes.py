@@ -29,7 +29,7 @@ class FunctionMode(TorchFunctionMode):
             raise
 
 
-class DispatchMode(torch_private.DispatchMode):
+class OperatorMode(torch_private.DispatchMode):
     def __init__(self, recorder: Recorder, passes_first: bool = False) -> None:
         super().__init__()
         self.recorder, self.passes = recorder, passes_first

@@ -30,7 +30,7 @@ from sferic.ir.reasons import Reason
 from sferic.ir.recording import functions, handlers
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
-from sferic.ir.recording.modes import DispatchMode, FunctionMode, is_function_mode_on
+from sferic.ir.recording.modes import FunctionMode, OperatorMode, is_function_mode_on
 from sferic.ir.recording.node_sources import History
 from sferic.ir.recording.numbers import Numbers
 from sferic.ir.recording.operators import OperatorRecorder
@@ -79,7 +79,7 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with torch_private.no_saved_tensor_hooks(), FunctionMode(self), DispatchMode(self):
+            with torch_private.no_saved_tensor_hooks(), FunctionMode(self), OperatorMode(self):
                 yield
         finally:
             self.runners.clean_up()
@@ -149,8 +149,8 @@ class Recorder:
             self._checkpoint = outer
 
     @contextmanager
-    def below_autograd(self) -> Iterator[None]:
-        """For a subclass's `__torch_dispatch__`, whose calls autograd does not see."""
+    def in_dispatch_handler(self) -> Iterator[None]:
+        """Autograd does not see the calls of a subclass's `__torch_dispatch__`."""
         outer, self._is_below_autograd = self._is_below_autograd, True
         try:
             yield
@@ -193,15 +193,13 @@ class Recorder:
                 written = [t for t in tensors if is_wrapper(t) or self.proxy(t) in call.writes]
                 results = self.tensors.stand_ins(leaves(result, torch.Tensor))
                 call.differentiable = self._is_differentiable(call, [*results, *written])
-                is_reshaped = any(
-                    self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands)
-                )
-                returns_python_value = any(p is not None and not isinstance(p, Proxy) for p in leaves(output))
-                if is_reshaped or returns_python_value or call.effects & (Effect.EXITS | Effect.NUMBERS):
-                    parts[:] = self.split(call)
-                else:
-                    parts[:] = [call]
+                parts[:] = [call] if self._can_be_repeated(call, tensors) else self.split(call)
         return result
+
+    def _can_be_repeated(self, call: BoundSymbol, tensors: list[Any]) -> bool:
+        is_reshaped = any(self.proxy(tensor) is not proxy for tensor, proxy in zip(tensors, call.operands))
+        returns_python_value = any(p is not None and not isinstance(p, Proxy) for p in leaves(call.output))
+        return not (is_reshaped or returns_python_value or call.effects & (Effect.EXITS | Effect.NUMBERS))
 
     def split(self, call: BoundSymbol) -> list[BoundSymbol]:
         """The parts that take the place of a call in the first trace."""
@@ -229,7 +227,7 @@ class Recorder:
         with torch_private.no_torch_function():
             if torch_private.is_composite(op):  # these arrive whole where autograd is off
                 if not (outs := torch_private.out_arguments(op)):
-                    with DispatchMode(self):
+                    with OperatorMode(self):
                         return torch_private.call_composite(op, args, kwargs)
                 for tensor in leaves([kwargs[name] for name in outs], StandIn):
                     torch_private.increment_version(tensor)
