@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from sferic.executors.api import FusionExecutor, Region
 from sferic.executors.results import describe_work
+from sferic.ir.passes.views import Views
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import hint
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
@@ -36,7 +37,7 @@ Fuse = Callable[[FusionExecutor, Region], Sequence[BoundSymbol]]
 
 
 @dataclasses.dataclass(eq=False)
-class _Group:
+class _OpenRegion:
     fuser: FusionExecutor
     is_inference: bool
     members: list[BoundSymbol]
@@ -51,22 +52,21 @@ class _Planner:
         self._assignments, self._fuse = assignments, fuse
         self._position = {assignment.bound: i for i, assignment in enumerate(assignments)}
         self._planned: list[BoundSymbol] = []
-        self._group_of: dict[Proxy, _Group] = {}  # the results that wait
-        self._view_making: dict[Proxy, BoundSymbol] = {}
+        self._group_of: dict[Proxy, _OpenRegion] = {}  # the results that wait
+        self._views = Views()  # those that wait
         self._postponed: list[BoundSymbol] = []
-        self._made_views: set[BoundSymbol] = set()
         self._readers: dict[Proxy, set[BoundSymbol]] = collections.defaultdict(set)  # through views too
         for bound, *_ in assignments:
             can_wait = bound.is_view and bound.sym.executor is None and not bound.differentiable
-            if can_wait and len(self._views_to(bound.operands[0])) < _LONGEST_VIEW_CHAIN:
-                self._view_making.update(dict.fromkeys(bound.results, bound))
+            if can_wait and len(self._views.chain(bound.operands[0])) < _LONGEST_VIEW_CHAIN:
+                self._views.add(bound)
             else:
                 for operand in bound.operands:
-                    self._readers[self._base(operand)].add(bound)
+                    self._readers[self._views.base(operand)].add(bound)
 
     def plan(self) -> list[BoundSymbol]:
         for bound, fuser, _ in self._assignments:
-            if bound.results and bound.results[0] in self._view_making:
+            if bound in self._views:
                 continue
             # An operation that is there only for its error has nothing to fuse into.
             if fuser is not None and any(self._readers[result] for result in bound.results):
@@ -106,50 +106,35 @@ class _Planner:
             for reader in self._readers[result]
         )
 
-    def _awaited_by(self, bound: BoundSymbol) -> list[_Group]:
-        return [self._group_of[base] for base in map(self._base, bound.operands) if base in self._group_of]
+    def _awaited_by(self, bound: BoundSymbol) -> list[_OpenRegion]:
+        bases = map(self._views.base, bound.operands)
+        return [self._group_of[base] for base in bases if base in self._group_of]
 
     def _fuser_of(self, bound: BoundSymbol) -> FusionExecutor | None:
         return self._assignments[self._position[bound]].fuser
 
-    def _base(self, proxy: Proxy) -> Proxy:
-        while proxy in self._view_making:
-            (proxy,) = self._view_making[proxy].operands
-        return proxy
-
-    def _views_to(self, proxy: Proxy) -> list[BoundSymbol]:
-        """The operations that lead from the proxy's base to the proxy."""
-        views = []
-        while proxy in self._view_making:
-            views.append(self._view_making[proxy])
-            (proxy,) = views[-1].operands
-        return views[::-1]
-
     def _demand(self, proxy: Proxy, reader: BoundSymbol) -> None:
-        if group := self._group_of.get(self._base(proxy)):
+        if group := self._group_of.get(self._views.base(proxy)):
             self._run(group, f"{describe_work(reader)} needs its result")
-        for view in self._views_to(proxy):
-            if view not in self._made_views:
-                self._made_views.add(view)
-                self._planned.append(view)
+        self._planned += self._views.demand(proxy)
 
     def _defer(self, bound: BoundSymbol, fuser: FusionExecutor) -> None:
-        group = _Group(fuser, bool(bound.mode and bound.mode.inference), [bound])
+        group = _OpenRegion(fuser, bool(bound.mode and bound.mode.inference), [bound])
         for operand in bound.operands:
-            if not all(map(fuser.can_fuse, self._views_to(operand))):
+            if not all(map(fuser.can_fuse, self._views.chain(operand))):
                 self._demand(operand, bound)
         # If not all operands can join, the largest have most to gain.
         for operand in sorted(
             bound.operands, key=lambda p: -hint(p.numel()) if isinstance(p, TensorProxy) else 0
         ):
-            other = self._group_of.get(self._base(operand))
+            other = self._group_of.get(self._views.base(operand))
             if other is None or other is group:
                 continue
             if (obstacle := self._join(group, other)) is not None:
                 self._run(other, obstacle, alone=True)
         self._group_of.update(dict.fromkeys(bound.results, group))
 
-    def _join(self, group: _Group, other: _Group) -> str | None:
+    def _join(self, group: _OpenRegion, other: _OpenRegion) -> str | None:
         """Move the other group's members into a group, or say why that cannot be."""
         if (other.fuser, other.is_inference) != (group.fuser, group.is_inference):
             return "its reader has another executor, or another inference mode"
@@ -159,12 +144,12 @@ class _Planner:
         self._group_of.update((result, group) for member in other.members for result in member.results)
         return None
 
-    def _largest_inputs(self, group: _Group) -> set[Proxy]:
-        bases = {self._base(operand) for member in group.members for operand in member.operands}
+    def _largest_inputs(self, group: _OpenRegion) -> set[Proxy]:
+        bases = {self._views.base(operand) for member in group.members for operand in member.operands}
         sizes = {p: hint(p.numel()) for p in bases if isinstance(p, TensorProxy) and p not in self._group_of}
         return {proxy for proxy, size in sizes.items() if size == max(sizes.values())}
 
-    def _join_siblings(self, group: _Group) -> None:
+    def _join_siblings(self, group: _OpenRegion) -> None:
         """Groups that read the same large tensor can do so in one pass.
 
         One that a later operation could still join stays behind, or its result would have to reach memory.
@@ -179,11 +164,11 @@ class _Planner:
                 if all(self._fuser_of(r) is None for r in later - {*other.members}):
                     self._join(group, other)
 
-    def _run(self, group: _Group, cause: str, alone: bool = False) -> None:
+    def _run(self, group: _OpenRegion, cause: str, alone: bool = False) -> None:
         if group.fuser.joins_siblings and not alone:
             self._join_siblings(group)
         members = set(group.members)
-        chains = [self._views_to(operand) for member in members for operand in member.operands]
+        chains = [self._views.chain(operand) for member in members for operand in member.operands]
         views = {view for chain in chains if all(map(group.fuser.can_fuse, chain)) for view in chain}
         ordered = sorted(members | views, key=self._position.__getitem__)
         defined = {result for bound in ordered for result in bound.results}

@@ -3,11 +3,14 @@
 from sferic.executors.dequantized import open_dequantized_products
 from sferic.executors.launchers import Launcher
 from sferic.executors.results import KernelIndexError, backed, conform, restride
+from sferic.executors.torch_executor import torch_executor
 from sferic.ir.aten.operators import named_arguments
+from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.decompositions.value import compute_dtype, number_as
 from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
+from sferic.ir.passes.views import Views
 from sferic.ir.symbols import composite
 from sferic.ir.tree import leaves, map_leaves, signature
 
@@ -15,6 +18,8 @@ __all__ = [
     "LONG_REDUCTION",
     "KernelIndexError",
     "Launcher",
+    "Trait",
+    "Views",
     "backed",
     "composite",
     "compute_dtype",
@@ -29,4 +34,6 @@ __all__ = [
     "restride",
     "signature",
     "stride_order",
+    "torch_executor",
+    "traits",
 ]

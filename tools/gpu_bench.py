@@ -153,7 +153,8 @@ def main():
             problems += [f"{workload.name}: {name} failed" for name in ours if name not in seconds]
             best = _best(seconds, ours)
             ratio = [theirs / own for theirs, own in zip(_best(seconds, PEERS), best)]
-            ratios += [ratio] if ratio else []
+            if ratio:
+                ratios.append(ratio)
             cells = [
                 *(_pair([each * 1e6 for each in seconds.get(name, ())], "{:.0f}") for name in names),
                 _pair(ratio, "{:.2f}x"),

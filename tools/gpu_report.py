@@ -19,6 +19,7 @@ import sferic
 from sferic.executors.triton import TritonExecutor
 from sferic.executors.triton.compiling import compile_for
 from sferic.executors.triton.expressions import TYPES
+from sferic.ir.symbols import DELETE
 
 MOST_SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # of one program
 _LEAST_STREAMED_BYTES = 2**20  # less takes no longer than the launch, however it is accessed
@@ -84,7 +85,7 @@ def least_bytes(traces):
     """If the kernels moved once what they get from or give to anything else, and nothing besides."""
     least = 0
     for trace in traces:
-        others = [b for b in trace.bound_symbols if not _is_ours(b) and not b.is_view and b.sym.name != "del"]
+        others = [b for b in trace.bound_symbols if not _is_ours(b) and not b.is_view and b.sym is not DELETE]
         outside = [*trace.args, *(proxy for bound in others for proxy in (*bound.operands, *bound.results))]
         shared = dict.fromkeys((getattr(proxy, "storage", None) for proxy in outside), 0)
         for bound in filter(_is_ours, trace.bound_symbols):

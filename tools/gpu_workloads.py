@@ -72,8 +72,9 @@ def _kernel(fn, needs_grad, sizes, device, dtype):
         ),
     }[fn]()
     learned = args[:1] if fn is workloads.rotary else args
-    for arg in learned if needs_grad else ():
-        arg.requires_grad_(arg.is_floating_point())
+    if needs_grad:
+        for arg in learned:
+            arg.requires_grad_(arg.is_floating_point())
     return fn, args
 
 

@@ -17,7 +17,7 @@ _FUNCTIONS = (
 )
 
 
-class Arrays:
+class LocalArrays:
     """Each thread allocates the heap's share once, when it starts on its part of the kernel."""
 
     def __init__(self, spell: Callable[[Size], str]) -> None:
@@ -36,7 +36,7 @@ class Arrays:
         return f"{kind} (*restrict {name}){''.join(rest)} = {block};"
 
     def library(self) -> str:
-        return _FUNCTIONS * bool(self._on_heap)
+        return _FUNCTIONS if self._on_heap else ""
 
     def allocating(self) -> list[str]:
         lines = [

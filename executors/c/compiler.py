@@ -21,11 +21,10 @@ import torch
 from sferic.executors.c import sanitizer
 from sferic.executors.kernels.cache import mark_as_used
 
-_FLAGS = (
-    *("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-pipe"),
-    # No flag here changes a value: these only drop errno and floating-point traps, and define overflow.
-    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv"),
-)
+_BUILD_FLAGS = ("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-pipe")
+# No flag here changes a value: these only drop errno and floating-point traps, and define overflow.
+_ARITHMETIC_FLAGS = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off", "-fwrapv")
+_FLAGS = _BUILD_FLAGS + _ARITHMETIC_FLAGS
 # Peeling unrolls a vectorized loop over lanes, which keeps a reduction's partial results in registers.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns", "-fpeel-loops")
 _DIGEST_SIZE = hashlib.sha256().digest_size

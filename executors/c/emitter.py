@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sferic.executors.c.arrays import Arrays
+from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES
-from sferic.executors.c.nests import ByBands, ByColumns, ByRows, summed
+from sferic.executors.c.nests import Body, ByBands, ByColumns, ByRows, summed
 from sferic.executors.c.products import ByTiles, InRegisters, fits_registers, library
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
 from sferic.executors.kernels.form import Kernel, Nest
 from sferic.executors.kernels.loops import EXPENSIVE
-from sferic.executors.kernels.text import Lines, Source
+from sferic.executors.kernels.text import KernelText, Lines
 from sferic.ir.sizes import Size, is_one, is_static, is_zero
 
 _WORK_PER_THREAD = 3 * 2**15  # cheap statements; fewer are not worth waking a thread for
@@ -24,13 +24,8 @@ def emit(kernel: Kernel) -> str:
     It gives 0, an error's number, or -1 if it is out of memory. `step` is the same, with its arguments in an
     array of words.
     """
-    body, room = Lines(depth=1), Arrays(kernel.spell)
-    body.add("int error = 0;", *["i64 zero = unknown_zero;"] * bool(kernel.errors))
-    for nest in kernel.nests:
-        _emitter_for(kernel, nest)(kernel, nest, body, room).emit()
-    is_interleaved = "INTERLEAVE(" in str(body)
-    body.add(*["END_INTERLEAVING;"] * is_interleaved, *["END_STREAMS;"] * (" stream(" in str(body)))
-    body.add(*room.freeing(), "return error;")
+    room = LocalArrays(kernel.spell)
+    body = _body(kernel, room)
     work = sum(map(_work, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
     threads = (
         min(1024, max(1, work // _WORK_PER_THREAD))
@@ -38,7 +33,7 @@ def emit(kernel: Kernel) -> str:
         else f"between(1, {kernel.spell(work)} / {_WORK_PER_THREAD}, 1024)"
     )
     pointers = {
-        name: f"{'const ' * (t in kernel.inputs)}{TYPES[t.dtype][1]} *restrict"
+        name: f"{'const ' if t in kernel.inputs else ''}{TYPES[t.dtype][1]} *restrict"
         for t, name in kernel.names.items()
     }
     shared = {"queues": "Queue *"} if any(map(summed, kernel.nests)) else {}
@@ -54,8 +49,9 @@ def emit(kernel: Kernel) -> str:
     with lines.indented(
         f"int kernel({_declare(dict.fromkeys(pointers, 'void *') | numbers)}int threads) {{", "}"
     ):
+        if shared:
+            lines.add(f"Queue queues[{len(kernel.nests)}] = {{0}};")
         lines.add(
-            *[f"Queue queues[{len(kernel.nests)}] = {{0}};"] * bool(shared),
             f"void *const arguments[] = {{{', '.join(addresses)}}};",
             f"return run(compute_part, arguments, threads, {threads});",
         )
@@ -65,9 +61,26 @@ def emit(kernel: Kernel) -> str:
         "", f"int step(const i64 *words, int threads) {{ return kernel({', '.join(words)}, threads); }}"
     )
     opening = f"NOT_INLINE int compute({_declare(pointers | shared | numbers)}i64 part, i64 parts) {{\n"
-    opening += "".join(f"    {line}\n" for line in (*room.allocating(), *["INTERLEAVING;"] * is_interleaved))
+    opening += "".join(f"    {line}\n" for line in room.allocating())
+    if body.is_interleaved:
+        opening += "    INTERLEAVING;\n"
     before = library(kernel.nests[0]) if kernel.product else ""
-    return Source.joined([before, room.library(), opening, str(body), str(lines)], "")
+    return KernelText.joined([before, room.library(), opening, str(body), str(lines)], "")
+
+
+def _body(kernel: Kernel, room: LocalArrays) -> Body:
+    body = Body(depth=1)
+    body.add("int error = 0;")
+    if kernel.errors:
+        body.add("i64 zero = unknown_zero;")
+    for nest in kernel.nests:
+        _emitter_for(kernel, nest)(kernel, nest, body, room).emit()
+    if body.is_interleaved:
+        body.add("END_INTERLEAVING;")
+    if body.is_streaming:
+        body.add("END_STREAMS;")
+    body.add(*room.freeing(), "return error;")
+    return body
 
 
 def _declare(parameters: dict[str, str]) -> str:

@@ -109,10 +109,8 @@ def literal(number: Any, dtype: torch.dtype) -> str:
     return f"(-{text})" if math.copysign(1, number) < 0 else text
 
 
-_PASSING_NANS_ON = (
-    *("cast", "add", "sub", "mul", "div", "neg", "abs", "sqrt", "where", "maximum", "minimum", "reduce"),
-    *("exp", "tanh", "erf"),
-)
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "tanh", "erf")
+_PASSING_NANS_ON = (*_ARITHMETIC, "cast", "where", "maximum", "minimum", "reduce")
 
 
 def _is_narrow(dtype: torch.dtype) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from sferic.executors.c import expressions
-from sferic.executors.c.arrays import Arrays
+from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
 from sferic.executors.c.streaming import CACHE_LINE, is_streamed
@@ -32,8 +32,15 @@ _FEWEST_BANDS, _MOST_BANDS, _ROWS_PER_BAND = 8, 64, 256
 _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 
 
+class Body(Lines):
+    """The statements of a kernel's function, and which features of prelude.h they use that need closing."""
+
+    is_interleaved = False
+    is_streaming = False
+
+
 class NestEmitter:
-    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines, room: Arrays) -> None:
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Body, room: LocalArrays) -> None:
         self.nest, self.lines, self.room, self.spell = nest, lines, room, kernel.spell
         self._kernel, self._tensors, self._errors = kernel, kernel.names, kernel.errors
         self._chunk_of: dict[Store, str] = {}  # the buffers of the open chunk's streamed stores
@@ -89,7 +96,8 @@ class NestEmitter:
             f"for (i64 task = {count} * part / parts, end = {count} * (part + 1) / parts; task < end; task++)"
         ):
             self.unflatten("task" if tiles is None else f"task / {tiles}", variables)
-            self.lines.add(*[f"i64 tile = task{f' % {tiles}' * bool(variables)};"] * (tiles is not None))
+            if tiles is not None:
+                self.lines.add(f"i64 tile = task % {tiles};" if variables else "i64 tile = task;")
             yield
 
     def streamed(self, body: Sequence[Any], var: Var) -> list[Store]:
@@ -128,8 +136,10 @@ class NestEmitter:
                 yield
                 if lanes == _LANES and _has_long_chains(body):
                     self.lines.add("INTERLEAVE(lane);")
+                    self.lines.is_interleaved = True
             for store, chunk in self._chunk_of.items():
                 self.lines.add(f"stream({chunk_in(store.tensor, store.index)}, {chunk}, sizeof {chunk});")
+                self.lines.is_streaming = True
             self._chunk_of = {}
         if rest != "0":
             with self.block(f"for (i64 lane = 0; lane < {rest}; lane++)"):
@@ -138,14 +148,14 @@ class NestEmitter:
 
     def statement(self, statement: Expr | Store) -> None:
         if isinstance(statement, Store):
-            element = f"{self._tensors[statement.tensor]}[{self.address(statement.index)}]"
+            tensor, address = self._tensors[statement.tensor], self.address(statement.index)
             value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
             if statement in self._chunk_of:
                 self.lines.add(f"{self._chunk_of[statement]}[lane] = {value};", about=statement.tensor)
             elif statement.accumulates:
-                self.lines.add(f"{element.replace('[', '_part[', 1)} += {value};", about=statement.tensor)
+                self.lines.add(f"{tensor}_part[{address}] += {value};", about=statement.tensor)
             else:
-                self.lines.add(f"{element} = {value};", about=statement.tensor)
+                self.lines.add(f"{tensor}[{address}] = {value};", about=statement.tensor)
         elif statement.op != "const":
             self.define(statement, self._value(statement))
 
@@ -321,7 +331,8 @@ class ByColumns(NestEmitter):
 
     def _straight(self, statements: list[Expr | Store]) -> None:
         if statements:
-            self._hold_for_each_lane(statements if self.nest.loops else [])
+            if self.nest.loops:
+                self._hold_for_each_lane(statements)
             for _ in self._each_lane(statements):
                 for statement in statements:
                     self.statement(statement)

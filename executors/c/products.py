@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from sferic.executors.c.arrays import Arrays
+from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import is_rounding
-from sferic.executors.c.nests import ByRows
+from sferic.executors.c.nests import Body, ByRows
 from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var
-from sferic.executors.kernels.text import Lines
 from sferic.ir.layout import dtype_name
 from sferic.ir.sizes import hint, is_static
 
@@ -40,7 +39,7 @@ _OPERATORS = {
 
 
 class _ProductEmitter(ByRows):
-    def __init__(self, kernel: Kernel, nest: Nest, lines: Lines, room: Arrays) -> None:
+    def __init__(self, kernel: Kernel, nest: Nest, lines: Body, room: LocalArrays) -> None:
         super().__init__(kernel, nest, lines, room)
         assert kernel.product is not None
         self.product = product = kernel.product
@@ -100,7 +99,8 @@ def _widest_vector(nest: Nest) -> int:
 def library(nest: Nest) -> str:
     """What comes before the kernel's own function."""
     may_be_wide = not fits_registers(nest) or _widest_vector(nest) == _MOST_LANES
-    return "#define MAY_BE_WIDE\n" * may_be_wide + header("product.h") + "\n"
+    options = "#define MAY_BE_WIDE\n" if may_be_wide else ""
+    return options + header("product.h") + "\n"
 
 
 def _has_vector_form(statement: Expr | Store, fast: Var) -> bool:
@@ -149,7 +149,9 @@ class InRegisters(_ProductEmitter):
         )
         with self.block(f"for (i64 m0 = 0; m0 < {whole}; m0 += BLOCK)"):
             self._block("BLOCK")
-        for rest in range(1, block * (left != "0")):
+        if left == "0":
+            return
+        for rest in range(1, block):
             with self.block(f"if ({left} == {rest})"):
                 self.lines.add(f"i64 m0 = {whole};")
                 self._block(str(rest))
@@ -215,7 +217,8 @@ class InRegisters(_ProductEmitter):
         if expr.op != "cast":
             value = f" {_OPERATORS[expr.op]} ".join(map(self.name, expr.args))
             can_overflow = expr.op in ("add", "sub", "mul", "shift_left")
-            return f"{_INTEGERS.get(expr.dtype, '') * can_overflow}({value})"
+            wrap = _INTEGERS.get(expr.dtype, "") if can_overflow else ""
+            return f"{wrap}({value})"
         (source,) = expr.args
         if expr.dtype in _INTEGERS:
             return f"{_INTEGERS[expr.dtype]}({self.name(source)})"

@@ -11,14 +11,13 @@ import torch
 
 from sferic.executors.c.compiler import Compiler, header
 from sferic.executors.c.steps import Step, words_to_bytes
-from sferic.executors.toolkit import backed, leaves, map_leaves, named_arguments, stride_order
-from sferic.ir import BoundSymbol, Layout, TensorProxy
+from sferic.executors.toolkit import Trait, backed, leaves, map_leaves, named_arguments, stride_order, traits
+from sferic.ir import BoundSymbol, Layout, Level, TensorProxy
 from sferic.ir.sizes import are_same, hint, identity, is_one, is_static, surely
 
 aten = torch.ops.aten
 
 _DTYPES = (torch.float32, torch.bfloat16)
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 
 # In multiplications. Below the first, calling a library costs about as much as its work.
@@ -46,7 +45,10 @@ def _is_plain(bound: BoundSymbol) -> bool:
 
 
 def _is_product(bound: BoundSymbol) -> bool:
-    if bound.sym.fn not in _PRODUCTS or bound.kwargs or not _is_plain(bound):
+    if bound.sym.level is not Level.ATEN or Trait.PRODUCT not in traits(bound.sym.fn):
+        return False
+    has_options = bound.kwargs or not all(isinstance(arg, TensorProxy) for arg in bound.args)
+    if has_options or bound.writes or not _is_plain(bound):
         return False
     out = bound.output.layout
     moving = [stride for size, stride in zip(out.shape, out.strides) if not is_one(size)]
@@ -99,7 +101,7 @@ def chosen_among(operators: list[BoundSymbol], find_compiler: Callable[[], Compi
     compiler = find_compiler()
     large = [bound for bound in large if is_faster_here(compiler, bound)]
     small = [bound for bound in possible if _is_small(bound, compiler)]
-    return [*large, *small * (len(small) >= FEWEST_SMALL)]
+    return large + small if len(small) >= FEWEST_SMALL else large
 
 
 def _padded(values: Sequence[Any], filler: int) -> list[Any]:
@@ -148,7 +150,7 @@ def _has_few_rows(a: TensorProxy, b: TensorProxy) -> bool:
     return is_static(a.shape[-2]) and a.shape[-2] <= most
 
 
-class _Traced(NamedTuple):
+class _Expected(NamedTuple):
     """What a routine relies on in an operand. It reads the other strides from the tensor."""
 
     dtype: torch.dtype
@@ -156,7 +158,7 @@ class _Traced(NamedTuple):
     unit_strides: list[int]  # the dimensions that have one
 
     @classmethod
-    def of(cls, tensor: TensorProxy) -> _Traced:
+    def of(cls, tensor: TensorProxy) -> _Expected:
         units = [dim for dim, stride in enumerate(tensor.strides) if is_one(stride)]
         return cls(tensor.dtype, [*map(identity, tensor.shape)], units)
 
@@ -189,7 +191,7 @@ class Routine:
         headers = ("product.h", "elements.h", "matmul.h" if is_product else "attention.h")
         self.source = "\n".join([*options, *map(header, headers)])
         self._orders = [stride_order(t.shape, t.strides)[::-1] for t in leaves(bound.output)]
-        self._traced = [_Traced.of(tensor) for tensor in leaves((bound.args, bound.kwargs), TensorProxy)]
+        self._expected = [_Expected.of(tensor) for tensor in leaves((bound.args, bound.kwargs), TensorProxy)]
 
     def load(self, library: ctypes.CDLL) -> None:
         self.native_step = library.step
@@ -208,7 +210,7 @@ class Routine:
         args, kwargs = map_leaves(backed, (args, kwargs), torch.Tensor)
         sizes: dict[Any, int] = {}
         tensors = leaves((args, kwargs), torch.Tensor)
-        if not all(traced.fits(tensor, sizes) for traced, tensor in zip(self._traced, tensors)):
+        if not all(expected.fits(tensor, sizes) for expected, tensor in zip(self._expected, tensors)):
             return self.operator(*args, **kwargs)  # a library has given something else than when traced
         if self.operator is _ATTENTION:
             outlines = [(args[0].shape, args[0].dtype), (args[0].shape[:3], torch.float32)]

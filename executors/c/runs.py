@@ -20,7 +20,7 @@ from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.steps import Step, as_word, words_to_bytes
 from sferic.executors.kernels.launcher import raise_for_index
-from sferic.executors.toolkit import Launcher, composite
+from sferic.executors.toolkit import Launcher, Views, composite, torch_executor
 from sferic.ir import BoundSymbol, Proxy, TensorProxy
 from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
 
@@ -48,49 +48,30 @@ class Linker:
         self._bound_symbols, self._driver = bound_symbols, driver
         self._steps = {bound: step for bound in bound_symbols if (step := step_of(bound)) is not None}
         self._trusted = {result for bound in self._steps for result in bound.results}
-        self._views = {
-            p: bound for bound in bound_symbols if _is_only_an_address(bound) for p in bound.results
-        }
-        self._bases: dict[Proxy, Proxy] = {}
-        for view, bound in self._views.items():
-            self._bases[view] = self.base(bound.operands[0])
+        self._views = Views(filter(_is_only_an_address, bound_symbols))
         self._returned = {getattr(proxy, "storage", None) for proxy in bound_symbols[-1].operands}
         self._last_reader: dict[Proxy, int] = {}
         self._position = {bound: position for position, bound in enumerate(bound_symbols)}
         for bound, position in self._position.items():
-            if not self._is_view(bound):
-                self._last_reader.update(dict.fromkeys(map(self.base, bound.operands), position))
+            if bound not in self._views:
+                self._last_reader.update(dict.fromkeys(map(self._views.base, bound.operands), position))
         self._linked: list[BoundSymbol] = []
-        self._made_views: set[BoundSymbol] = set()
         self._run = _Run()
-
-    def _is_view(self, bound: BoundSymbol) -> bool:
-        return bool(bound.results) and bound.results[0] in self._views
-
-    def base(self, proxy: Any) -> Any:
-        return self._bases.get(proxy, proxy)
 
     def link(self) -> list[BoundSymbol]:
         for bound in self._bound_symbols:
             if bound in self._steps:
                 self._add(bound)
-            elif not self._is_view(bound):
+            elif bound not in self._views:
                 self._close()
                 for operand in bound.operands:
-                    self._make_view(operand)
+                    self._linked += self._views.demand(operand)
                 self._linked.append(bound)
         return self._linked
 
-    def _make_view(self, proxy: Proxy) -> None:
-        chain = []
-        while proxy in self._views and self._views[proxy] not in self._made_views:
-            chain.append(self._views[proxy])
-            (proxy,) = chain[-1].operands
-        self._made_views.update(chain)
-        self._linked += chain[::-1]
-
     def _add(self, bound: BoundSymbol) -> None:
-        touched: list[Any] = [*map(self.base, bound.operands), *bound.results]
+        bases = [*map(self._views.base, bound.operands)]
+        touched: list[Any] = [*bases, *bound.results]
         tensors = [tensor for tensor in touched if not tensor.storage.is_input]
         bounded = [t for t in tensors if is_static(t.storage.nbytes) or t.storage not in self._returned]
         is_large = any(hint(tensor.storage.nbytes) > _LARGEST_TENSOR for tensor in bounded)
@@ -103,7 +84,7 @@ class Linker:
             if tensor not in run.made and tensor not in run.given:
                 run.held_bytes += hint(tensor.storage.nbytes) * (tensor not in bound.results)
                 run.unbounded += not is_static(tensor.storage.nbytes)
-        run.given.update((base, None) for base in map(self.base, bound.operands) if base not in run.made)
+        run.given.update((base, None) for base in bases if base not in run.made)
         run.made.update(bound.results)
         if is_large:
             self._close()
@@ -113,16 +94,13 @@ class Linker:
         if not run.members:
             return
         *_, last = members = list(run.members)
-        if (
-            len(members) == 1
-            and not any(p in self._views for p in last.operands)
-            and isinstance(last.sym.fn, CLauncher)
-        ):
+        reads_views = any(self._views.base(operand) is not operand for operand in last.operands)
+        if len(members) == 1 and not reads_views and isinstance(last.sym.fn, CLauncher):
             self._linked.append(last)  # its own launcher is as quick
             return
         results = [result for member in members for result in member.results]
         outputs = [p for p in results if self._last_reader.get(p, 0) > self._position[last]]
-        launcher = _RunLauncher(list(run.given), self._trusted, self.base)
+        launcher = _RunLauncher(list(run.given), self._trusted, self._views.base)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):
             ends[self._last_reader.get(result)].append(result)
@@ -142,11 +120,10 @@ class Linker:
 
 def _is_only_an_address(bound: BoundSymbol) -> bool:
     """`as_strided` may reach memory that its operand does not cover, and an address has no lazy bits."""
-    is_torchs = bound.sym.executor is not None and bound.sym.executor.name == "torch"
-    if not (is_torchs and bound.is_view) or bound.differentiable:
+    if bound.sym.executor is not torch_executor or not bound.is_view or bound.differentiable:
         return False
     is_lazy = any(t.layout.neg or t.layout.conj for t in bound.operands if isinstance(t, TensorProxy))
-    return not is_lazy and all(op.sym.name != "as_strided" for op in bound.operators())
+    return not is_lazy and all(op.sym.fn is not torch.ops.aten.as_strided.default for op in bound.operators())
 
 
 class _RunLauncher(Launcher):

@@ -12,10 +12,14 @@ import os
 # Building takes far longer than a test's kernel runs, so nothing is optimized. The checks that are left out
 # double the time of a build, and AddressSanitizer reports the accesses that they would.
 FLAGS = (
-    *("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
-    *("-fno-sanitize=pointer-overflow,null,object-size", "-fno-sanitize-address-use-after-scope"),
+    "-O0",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    "-fno-sanitize=pointer-overflow,null,object-size",
+    "-fno-sanitize-address-use-after-scope",
     "--param=asan-instrumentation-with-call-threshold=0",  # a call builds sooner than a check in place
-    *("-nostdlib", "-fno-use-linker-plugin"),  # the process has every library already
+    "-nostdlib",  # the process has every library already
+    "-fno-use-linker-plugin",
 )
 
 

@@ -26,7 +26,7 @@ _OWN_NAMES = {
 }
 
 
-class _Entry(NamedTuple):
+class _CachedFile(NamedTuple):
     last_use: float
     size: int
     path: Path
@@ -80,13 +80,13 @@ def _trim(root: Path, most_bytes: float) -> None:
         excess -= size
 
 
-def _entries(folder: Path) -> list[_Entry]:
+def _entries(folder: Path) -> list[_CachedFile]:
     entries = []
     for path in (path for path in folder.glob("*") if _OWN_NAMES[folder.name].fullmatch(path.name)):
         with contextlib.suppress(OSError):
             status = path.stat()
             size = sum(part.stat().st_size for part in path.iterdir()) if path.is_dir() else status.st_size
-            entries.append(_Entry(status.st_mtime, size, path))
+            entries.append(_CachedFile(status.st_mtime, size, path))
     return entries
 
 

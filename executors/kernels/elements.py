@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from sferic.executors.kernels.form import Expr, Exprs
-from sferic.executors.kernels.index import Affine, Atom, NotAffine, Split, Var, divide, is_below
+from sferic.executors.kernels.index import Affine, IndexAtom, NotAffine, Split, Var, divide, is_below
+from sferic.executors.toolkit import Views
 from sferic.ir import prims
 from sferic.ir.layout import stride_order
 from sferic.ir.proxies import TensorProxy
@@ -42,17 +43,12 @@ class Dataflow:
     def __init__(self, parts: Sequence[BoundSymbol]) -> None:
         self.producer: dict[TensorProxy, BoundSymbol] = {}  # in order of execution, without views
         self.ancestors: dict[TensorProxy, set[TensorProxy]] = {}
-        self._base: dict[TensorProxy, TensorProxy] = {}
+        self.base = Views(part for part in parts if part.sym.fn is prims.view).base
         for part in parts:
-            if part.sym.fn is prims.view:
-                self._base[part.output] = self.base(part.args[0])
-            else:
+            if part.sym.fn is not prims.view:
                 self.producer[part.output] = part
                 sources = self.sources(part.output)
                 self.ancestors[part.output] = set(sources).union(*(self.ancestors[s] for s in sources))
-
-    def base(self, tensor: Any) -> TensorProxy:
-        return self._base.get(tensor, tensor)
 
     def sources(self, tensor: TensorProxy) -> list[TensorProxy]:
         """The tensors of the region that a tensor is directly made from."""
@@ -62,8 +58,9 @@ class Dataflow:
         """For each tensor that leads to this one, the number of prims on the longest way there."""
         distances = {tensor: 0}
         for later in reversed(self.producer):
-            for source in self.sources(later) if later in distances else ():
-                distances[source] = max(distances.get(source, 0), distances[later] + 1)
+            if later in distances:
+                for source in self.sources(later):
+                    distances[source] = max(distances.get(source, 0), distances[later] + 1)
         return distances
 
 
@@ -81,7 +78,7 @@ def fresh_index(shape: Sequence[int]) -> Index:
 
 def _restricted(index: Index, var: Var, piece: Affine) -> Index:
     """The index over one piece of a variable. Its other variables are new too, as no two loops share any."""
-    renaming: dict[Atom, Affine] = {other: Affine.of(Var(other.extent)) for other in variables_of(index)}
+    renaming: dict[IndexAtom, Affine] = {other: Affine.of(Var(other.extent)) for other in variables_of(index)}
     return tuple(part.substitute(renaming | {var: piece}) for part in index)
 
 

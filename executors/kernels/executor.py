@@ -24,6 +24,9 @@ from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves, signature
 
+aten = torch.ops.aten
+
+_AS_STRIDED = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
 _MOST_NAMES = 4
 _UNREMARKABLE = {"to_copy", "clone", "copy", "scalar_tensor", "lift_fresh_copy"}
 _UNREAD = Symbol("empty_strided", torch.empty_strided, path="torch.empty_strided")
@@ -37,7 +40,7 @@ def prims_of(bound: BoundSymbol) -> list[BoundSymbol]:
 
 def may_reach_outside(bound: BoundSymbol) -> bool:
     """Whether it may read memory beyond its operand's. Torch checks that against the storage of each call."""
-    free = (op for op in bound.operators() if op.sym.name.startswith("as_strided"))
+    free = (op for op in bound.operators() if getattr(op.sym.fn, "overloadpacket", None) in _AS_STRIDED)
     views: list[Any] = [prim for op in free for prim in prims_of(op) if prim.sym.fn is prims.view]
     return not all(
         can_rely_on(view.args[3], ">=", 0)

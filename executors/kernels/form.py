@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from sferic.executors.kernels.index import Affine, Atom, Var, iterations
+from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, simplified
 
 TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erf")
 
 
-class Expr(Atom):
+class Expr(IndexAtom):
     """A scalar. `op` is the name of an elementwise prim, applied to `args`, or one of these:
 
     const    `detail` is the number, which may be Symbolic

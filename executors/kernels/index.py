@@ -12,7 +12,7 @@ from sferic.ir.sizes import Size, exact_quotient, hint, is_one, is_static, is_ze
 _serial_numbers = itertools.count()
 
 
-class Atom:
+class IndexAtom:
     """An integer from 0 to `extent` - 1. `free` holds the loop variables that it depends on."""
 
     free: frozenset[Var]
@@ -22,7 +22,7 @@ class Atom:
         self.serial = next(_serial_numbers)
 
 
-class Var(Atom):
+class Var(IndexAtom):
     def __init__(self, extent: Size, name: str = "") -> None:
         super().__init__(extent)
         self.name = name
@@ -35,16 +35,16 @@ def iterations(variables: Iterable[Var]) -> Size:
 
 class Affine(NamedTuple):
     offset: Size = 0
-    terms: tuple[tuple[Atom, Size], ...] = ()
+    terms: tuple[tuple[IndexAtom, Size], ...] = ()
 
     @staticmethod
-    def of(atom: Atom) -> Affine:
+    def of(atom: IndexAtom) -> Affine:
         return Affine(0, () if is_static(atom.extent) and atom.extent <= 1 else ((atom, 1),))
 
     @staticmethod
     def combine(parts: Iterable[tuple[Affine, Size]], offset: Size = 0) -> Affine:
         """The sum of the parts, each times its factor."""
-        terms: dict[Atom, Size] = {}
+        terms: dict[IndexAtom, Size] = {}
         for part, factor in parts:
             offset += part.offset * factor
             for atom, stride in part.terms:
@@ -55,10 +55,10 @@ class Affine(NamedTuple):
     def shifted(self, distance: Size) -> Affine:
         return Affine(self.offset + distance, self.terms)
 
-    def stride(self, atom: Atom) -> Size:
+    def stride(self, atom: IndexAtom) -> Size:
         return next((stride for term, stride in self.terms if term is atom), 0)
 
-    def substitute(self, replacements: Mapping[Atom, Affine]) -> Affine:
+    def substitute(self, replacements: Mapping[IndexAtom, Affine]) -> Affine:
         parts = ((replacements.get(atom, Affine(0, ((atom, 1),))), stride) for atom, stride in self.terms)
         return Affine.combine(parts, self.offset)
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Exprs, Loop, Nest, Store, reachable
-from sferic.executors.kernels.index import Affine, Atom, Var, iterations
+from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
 from sferic.ir.sizes import can_rely_on, hint, is_one, is_static, is_zero, surely
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
@@ -45,7 +45,7 @@ class LoopBuilder:
     def _normalize(self, piece: Piece) -> tuple[tuple[Var, ...], list[Store]]:
         exprs = reachable(store.value for store in piece.stores)
         indices = [*(store.index for store in piece.stores), *(e.index for e in exprs if e.index is not None)]
-        renaming: dict[Atom, Affine] = {}
+        renaming: dict[IndexAtom, Affine] = {}
         if piece.outer is None:
             runs = _runs(piece.variables, indices)
             split = len(runs) - (len(runs) > 1 and hint(iterations(runs[-1])) <= _LONGEST_INNER_LOOP)
@@ -73,7 +73,9 @@ class LoopBuilder:
             for s in piece.stores
         ]
 
-    def _rename(self, letter: str, runs: list[list[Var]], renaming: dict[Atom, Affine]) -> tuple[Var, ...]:
+    def _rename(
+        self, letter: str, runs: list[list[Var]], renaming: dict[IndexAtom, Affine]
+    ) -> tuple[Var, ...]:
         extents = tuple(map(iterations, runs))
         fresh = tuple(Var(extent, f"{letter}{position}") for position, extent in enumerate(extents))
         variables = self._variables.setdefault((letter, extents), fresh)

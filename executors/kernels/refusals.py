@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
+
 from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.proxies import TensorProxy
@@ -13,6 +15,17 @@ from sferic.ir.symbols import BoundSymbol, Effect, Level
 if TYPE_CHECKING:
     from sferic.executors.kernels.executor import KernelExecutor
 
+aten = torch.ops.aten
+
+_ALLOCATIONS = (
+    aten.empty,
+    aten.empty_like,
+    aten.empty_permuted,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+)
+
 
 def refusal(executor: KernelExecutor, op: BoundSymbol) -> str | None:
     """`op` is an ATen operator or a prim that cannot be fused. None if all is on another device."""
@@ -21,7 +34,7 @@ def refusal(executor: KernelExecutor, op: BoundSymbol) -> str | None:
     name = f"`{op.sym.name}`"
     if len(foreign) == len(tensors) and not any(t.dtype.is_complex for t in tensors):
         return None
-    if "empty" in op.sym.name:  # which computes nothing
+    if getattr(op.sym.fn, "overloadpacket", None) in _ALLOCATIONS:  # which compute nothing
         return None
     if any(is_zero(tensor.numel()) for tensor in tensors):
         return "it has no kernels for empty tensors"

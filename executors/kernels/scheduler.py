@@ -71,7 +71,9 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
 def _products_later(dataflow: Dataflow, ordered: list[TensorProxy]) -> list[TensorProxy]:
     """What is made from other products is planned before a product, so that they can share its kernel."""
     products = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.product}
-    for tensor in reversed(ordered) if ordered[-1] in products else ():
+    if ordered[-1] not in products:
+        return ordered
+    for tensor in reversed(ordered):
         is_last = not any(tensor in dataflow.ancestors[other] for other in ordered)
         if is_last and tensor not in products and not products.isdisjoint(dataflow.ancestors[tensor]):
             return [*(other for other in ordered if other is not tensor), tensor]

@@ -13,13 +13,13 @@ from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.ir.sizes import Size, hint, is_one, is_zero
 
 
-class Source(str):
+class KernelText(str):
     """Generated code. `subjects` has, by the number of a line, the tensor that the line works on."""
 
     subjects: dict[int, Any]
 
     @classmethod
-    def joined(cls, parts: Iterable[str], separator: str = "\n") -> Source:
+    def joined(cls, parts: Iterable[str], separator: str = "\n") -> KernelText:
         parts, first = list(parts), 0
         subjects: dict[int, Any] = {}
         for part in parts:
@@ -29,8 +29,8 @@ class Source(str):
         source.subjects = subjects
         return source
 
-    def __radd__(self, header: str) -> Source:
-        return Source.joined([header, self], "")
+    def __radd__(self, header: str) -> KernelText:
+        return KernelText.joined([header, self], "")
 
 
 class Lines:
@@ -54,7 +54,7 @@ class Lines:
             self.add(closing)
 
     def __str__(self) -> str:
-        source = Source("\n".join(self._lines) + "\n")
+        source = KernelText("\n".join(self._lines) + "\n")
         source.subjects = self._subjects
         return source
 

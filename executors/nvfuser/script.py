@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.executors.nvfuser.views import find_window, moving_dims
+from sferic.executors.toolkit import Views
 from sferic.ir import prims
 from sferic.ir.decompositions.value import compute_dtype, number_as
 from sferic.ir.layout import Layout
@@ -42,12 +43,11 @@ TYPES = {
 DISABLED_OPTIONS = ["fma"]
 
 _SAME_NAME = (
-    *("neg", "abs", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tanh"),
-    *("erf", "floor", "ceil", "trunc", "round", "add", "sub", "mul", "div", "fmod", "pow", "atan2"),
-    *("maximum", "minimum", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
-    *("eq", "ne", "lt", "le", "where"),
+    "neg abs exp exp2 expm1 log log2 log10 log1p sqrt sin cos tanh erf floor ceil trunc round "
+    "add sub mul div fmod pow atan2 maximum minimum bitwise_not bitwise_and bitwise_or bitwise_xor "
+    "eq ne lt le where"
 )
-_ON_FLOATS = {name: name for name in _SAME_NAME}
+_ON_FLOATS = {name: name for name in _SAME_NAME.split()}
 _ON_INTEGERS = _ON_FLOATS | {
     "quotient": "div",
     "fmod": "mod",
@@ -105,12 +105,10 @@ class Script:
         self.inputs: list[View | Symbolic] = []
         self._lines: list[str] = []
         self._names: dict[Any, str] = {}
-        self._bases: dict[TensorProxy, TensorProxy] = {}
+        self._views = Views(part for part in parts if part.sym.fn is prims.view)
         self._producers: dict[TensorProxy, BoundSymbol] = {}
         for part in parts:
-            if part.sym.fn is prims.view:
-                self._bases[part.output] = self._base(part.args[0])
-            else:
+            if part not in self._views:
                 self._producers[part.output] = part
                 self._names[part.output] = self._translate(part)
         for output in outputs:
@@ -136,9 +134,6 @@ class Script:
             f"    print(fd.execute(inputs, device=device, _disable_options={DISABLED_OPTIONS}))\n"
         )
 
-    def _base(self, tensor: Any) -> TensorProxy:
-        return self._bases.get(tensor, tensor)
-
     def _may_alias(self, outputs: Sequence[TensorProxy]) -> bool:
         """nvFuser returns a view where it sees that nothing is computed, though eager makes a copy."""
         if any(self._producers[output].sym.fn in (prims.copy, prims.cat) for output in outputs):
@@ -147,7 +142,7 @@ class Script:
         return len(set(origins)) < len(origins) or not all(origin in self._producers for origin in origins)
 
     def _origins(self, tensor: Any) -> set[Any]:
-        part = self._producers.get(tensor := self._base(tensor))
+        part = self._producers.get(tensor := self._views.base(tensor))
         if part is None or part.sym.fn not in _MOVEMENTS or not part.operands:
             return {tensor}
         return {origin for operand in part.operands for origin in self._origins(operand)}
@@ -182,7 +177,7 @@ class Script:
         return f"fd.define_scalar({text}, {TYPES[dtype]})"
 
     def _tensor(self, tensor: TensorProxy) -> str:
-        base, view = self._base(tensor), tensor.layout
+        base, view = self._views.base(tensor), tensor.layout
         numbers = tuple(map(identity, (*view.shape, *view.strides, view.offset)))
         key = base if view.is_same(base.layout) else (base, numbers)
         if key not in self._names:
@@ -256,7 +251,7 @@ class Script:
         dtype = torch.int32 if x.dtype is torch.bool else compute_dtype(x.dtype)
         wide = self._converted(self._tensor(x), x.dtype, dtype)
         result = self._op(_REDUCTIONS[part.sym.name], wide, list(dims), "keepdim=True")
-        is_promoted = part.sym.name in ("sum", "prod") and not dtype.is_floating_point
+        is_promoted = part.sym.fn in (prims.sum, prims.prod) and not dtype.is_floating_point
         return self._converted(result, torch.int64 if is_promoted else dtype, x.dtype)
 
     def _cast(self, out: TensorProxy, x: TensorProxy, dtype: torch.dtype) -> str:

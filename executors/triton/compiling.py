@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
-import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from sferic.executors.kernels.parallel import in_parallel
-from sferic.executors.triton import library
-from sferic.executors.triton.function import CONSTANTS, Blocks, Function, Variant, language_lock
+from sferic.executors.triton import library, standalone
+from sferic.executors.triton.function import Blocks, Function, Variant, language_lock
 
 OPTIONS = {
     "enable_fp_fusion": False,  # fused multiply-adds would round differently from eager
@@ -29,21 +27,11 @@ class Request(NamedTuple):
     target: GPUTarget
 
 
-def constants(blocks: Blocks, variant: Variant) -> tuple[Any, ...]:
-    """The values of CONSTANTS."""
-    return blocks.rows, blocks.columns, blocks.stages, tl.int64 if variant.is_wide else tl.int32
-
-
 def _compile(request: Request) -> Any:
     function, blocks, variant, target = request
-    source = ASTSource(
-        triton.jit(function.define(library.for_target(target))),
-        function.signature(variant.is_wide) | dict.fromkeys(CONSTANTS, "constexpr"),
-        constexprs=dict(zip(CONSTANTS, constants(blocks, variant))),
-        attrs={(i,): [["tt.divisibility", 16]] for i, is_aligned in enumerate(variant.aligned) if is_aligned},
-    )
-    options = {"num_warps": blocks.warps, "num_stages": blocks.stages, **OPTIONS}
-    return triton.compile(source, target=target, options=options)
+    jitted = triton.jit(function.define(library.for_target(target)))
+    signature = function.signature(variant.is_wide)
+    return standalone.compile_variant(jitted, signature, blocks, variant, OPTIONS, target=target)
 
 
 def compile_all(requests: Sequence[Request]) -> list[Any]:

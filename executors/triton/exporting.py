@@ -31,12 +31,11 @@ def export(launcher: TritonLauncher, name: str, gpu: int | None) -> dict[str, st
 
 
 def _function(function: Function, variable: str, gpu: int | None) -> str:
-    candidates = [*function.candidates, function.candidates[-1]._replace(stages=1)]
     arguments = (
         function.schedule,
         f"lambda {', '.join(function.signature(False))}, XBLOCK, RBLOCK: {function.programs}",
         f"signatures={(function.signature(False), function.signature(True))}",
-        f"candidates={list(dict.fromkeys(map(tuple, candidates)))}",
+        f"candidates={list(map(tuple, function.blocks_to_try))}",
         f"likely={tuple(function.likely_variant)}",
         f"options={OPTIONS}",
         f"device={gpu}",

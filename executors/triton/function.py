@@ -56,6 +56,11 @@ class Function:
     likely_variant: Variant
     traffic: tuple[tuple[TensorProxy, int], ...]  # for each load and store, how many elements it moves
 
+    @property
+    def blocks_to_try(self) -> list[Blocks]:
+        """Smaller GPUs have too little shared memory for some blocks, and for deep pipelines."""
+        return list(dict.fromkeys([*self.candidates, self.candidates[-1]._replace(stages=1)]))
+
     def define(self, library: Mapping[str, Any]) -> Callable[..., None]:
         """The Python function. Triton reads its source back through `linecache`."""
         return define_function(self.source, "triton", {**library, "__name__": __name__})

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from sferic.executors.triton import compiling, library
-from sferic.executors.triton.function import Blocks, Function, Variant, language_lock
+from sferic.executors.triton import library, standalone
+from sferic.executors.triton.function import Blocks, Function, language_lock
 
 _convert_float = interpreter._convert_float
 _patch_lang_tensor = interpreter._patch_lang_tensor
@@ -113,7 +113,8 @@ class InterpretedFunction:
         self._blocks, self._grid = blocks, self._function.grid(blocks)
 
     def _check_index(self, is_fine: Any, error: int) -> None:
-        self._failures += [] if is_fine.handle.data.all() else [error]
+        if not is_fine.handle.data.all():
+            self._failures.append(error)
 
     def __call__(self, is_wide: bool, *arguments: Any) -> None:
         kinds = self._function.signature(is_wide).values()
@@ -127,7 +128,7 @@ class InterpretedFunction:
             warnings.catch_warnings(action="ignore"),
         ):
             self._failures.clear()
-            constants = compiling.constants(self._blocks, Variant(is_wide, ()))
+            constants = standalone.constants(self._blocks, is_wide).values()
             self._kernel[(self._grid(*arguments),)](*map(_scalar, arguments, kinds), *constants)
             for error in self._failures[:1]:
                 self._fail(self._errors[error])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
-from sferic.executors.kernels.text import Source
+from sferic.executors.kernels.text import KernelText
 from sferic.executors.triton.function import MOST_NARROW_EXTENT, Function
 from sferic.executors.triton.partials import Plan
 from sferic.ir.sizes import hint, is_static
@@ -23,7 +23,7 @@ class TritonLauncher(KernelLauncher):
             for tensor, name in plan.scratch.items()
         ]
         launch += [f"{name}({_arguments(kernel, function)})" for function, name in self.variables.items()]
-        super().__init__(kernel, Source.joined(function.source for function in plan.functions), launch)
+        super().__init__(kernel, KernelText.joined(function.source for function in plan.functions), launch)
 
     def unloaded(self) -> list[Function]:
         return [function for function, name in self.variables.items() if name not in self.namespace]

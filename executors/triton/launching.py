@@ -8,29 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from sferic.executors.triton import compiling, tuning
+from sferic.executors.triton import compiling, standalone, tuning
 from sferic.executors.triton.compiling import Request
 from sferic.executors.triton.function import Blocks, Function, Variant
 
 Launch = Callable[..., None]
-
-
-@contextlib.contextmanager
-def _on(device: int) -> Iterator[None]:
-    driver = triton.runtime.driver.active
-    before = driver.get_current_device()
-    driver.set_current_device(device)
-    try:
-        yield
-    finally:
-        driver.set_current_device(before)
 
 
 @functools.cache
@@ -48,7 +37,7 @@ class GpuFunction:
         self.function, self._device = function, device
         self._current_device, self._current_stream = driver.get_current_device, driver.get_current_stream
         self._alignments = _alignments(len(function.likely_variant.aligned))
-        with _on(device):
+        with standalone.on(device):
             self._target = driver.get_current_target()
         is_tuned = tuning.is_wanted(function)
         self.blocks = tuning.recall(function, device) if is_tuned else function.candidates[0]
@@ -57,7 +46,7 @@ class GpuFunction:
 
     def __call__(self, is_wide: bool, *arguments: Any) -> None:
         if self._current_device() != self._device:
-            with _on(self._device):
+            with standalone.on(self._device):
                 return self(is_wide, *arguments)
         key = is_wide, self._alignments(*arguments)
         launch = self._settled.get(key) or self._choose(Variant(*key), arguments)
@@ -87,18 +76,17 @@ class GpuFunction:
                 tuning.remember(self.function, self._device, self.blocks)
 
     def _first_that_fits(self, variant: Variant) -> Launch:
-        """Smaller GPUs have too little shared memory for some blocks, and for deep pipelines."""
-        candidates = [*filter(None, [self.blocks]), *self.function.candidates]
-        for blocks in (*candidates, candidates[-1]._replace(stages=1)):
+        for blocks in (*filter(None, [self.blocks]), *self.function.blocks_to_try):
             _load([(self, blocks, variant)])
             if callable(found := self._loaded[blocks, variant]):
                 return found
         raise RuntimeError(f"no block sizes of `{self.function.schedule}` fit this GPU: {found}")
 
     def _launcher(self, compiled: Any, blocks: Blocks, variant: Variant) -> Launch:
-        with _on(self._device):
+        with standalone.on(self._device):
             run = compiled.run  # loads the code onto the current device
-        grid, constants = self.function.grid(blocks), compiling.constants(blocks, variant)
+        grid = self.function.grid(blocks)
+        constants = tuple(standalone.constants(blocks, variant.is_wide).values())
         stream, device, no_hooks = self._current_stream, self._device, (None,) * 3
 
         def launch(*arguments: Any) -> None:

@@ -174,9 +174,11 @@ def _plan_split_rows(plan: Plan, nest: Nest, part: Var, is_column_major: bool) -
         program = "tl.program_id(0)" if loop is None else writer.program_digit(part, "tl.program_id(0)")
         writer.count(nest.outer, 0, "XBLOCK", program)
         for statement in before:
-            for reduction in statement.reductions if isinstance(statement, Loop) else ():
-                writer.define(reduction, partials[reduction].combined(writer, reduction.detail[0]))
-            writer.statements([] if isinstance(statement, Loop) else [statement])
+            if isinstance(statement, Loop):
+                for reduction in statement.reductions:
+                    writer.define(reduction, partials[reduction].combined(writer, reduction.detail[0]))
+            else:
+                writer.statements([statement])
         programs = writer.block_count(nest.rows, "XBLOCK")
         if loop is None:
             candidates = blocks.for_partial_results(rows, part.extent)

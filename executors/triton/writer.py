@@ -13,7 +13,7 @@ import torch
 
 from sferic.executors.kernels.form import Expr, Kernel, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
-from sferic.executors.kernels.text import Lines, Source
+from sferic.executors.kernels.text import KernelText, Lines
 from sferic.executors.triton import blocks, expressions
 from sferic.executors.triton.accesses import Access
 from sferic.executors.triton.expressions import TYPES
@@ -55,7 +55,7 @@ class Writer:
         is_wide = max(map(hint, extents)) > MOST_NARROW_EXTENT
         return Function(
             schedule,
-            Source.joined([header, str(self._lines)], ""),
+            KernelText.joined([header, str(self._lines)], ""),
             self._tensors,
             sizes,
             values,
@@ -113,7 +113,8 @@ class Writer:
         """Let one axis run over a block of the variables' iterations. Returns the name of its counter."""
         length = iterations(variables)
         self._extents.append(length)
-        self._on_columns.update(variables if axis else ())
+        if axis:
+            self._on_columns.update(variables)
         self._longest[width] = max(hint(length), self._longest.get(width, 0))
         lanes = f"tl.arange(0, {width})[{('None, :' if axis else ':, None')}]"
         first = f"tl.cast({block}, INDEX) * {width} + {lanes}" if block else f"{lanes}.to(INDEX)"
