@@ -135,6 +135,7 @@ class _NativeHost(Host):
         recorder, tensors = self._recorder, self._recorder.tensors
         if recorder.failure is not None:
             raise recorder.failure
+        recorder.runners.check_at_end()
         for leaf in leaves(result):
             if not isinstance(leaf, _RETURNABLE):
                 raise UnsupportedError(
