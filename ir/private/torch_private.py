@@ -1,4 +1,4 @@
-"""Every private torch name that Sferic uses, so that a torch upgrade touches one file."""
+"""The private names of torch that belong to no subject of another file in this folder."""
 
 from __future__ import annotations
 
