@@ -200,9 +200,6 @@ class Reason(enum.Enum):
         "a tensor subclass, or an expanded or conjugated view, is deep-copied", _CLONE
     )
     SUBCLASS_AROUND_MEMORY = _tensor("a {} is made around another tensor's memory", _PASS_IT_IN)
-    ARRAY_IN_INDEXING = _tensor(
-        "a NumPy array is assigned to a tensor, or is in a list that indexes one", _MAKE_A_TENSOR
-    )
     NATIVE_SIZE_LEAVES = _tensor(
         "a {} leaves the call", "Return the tensor, and read its shape after the call."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -274,6 +275,18 @@ def no_saved_tensor_hooks() -> Iterator[None]:
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
+
+# ----- Names by which the tracer knows torch's code
+
+OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft", "nested")}
+FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank"}
+# Functions such as F.max_pool2d are made here, and only claim to be from one of the above.
+BORROWING_MODULE = "torch._jit_internal"
+MEMBER_TABLES = {"_modules", "_parameters", "_buffers"}  # where an nn.Module keeps its attributes
+ADAM_STEP = "_single_tensor_adam"  # the function that updates one parameter at a time
+DEFAULT_DEVICE_MODE = "DeviceContext"
+# What the functions in C are called that only read a setting.
+QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[a-zA-Z]")
 
 # ----- Living beside torch.compile and torch.export
 

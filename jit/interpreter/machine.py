@@ -11,28 +11,20 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from sferic.interpreter import attributes, generators, mirrors, opcodes
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.lookasides.table import lookaside
-from sferic.interpreter.native import (
-    BOUND_NATIVE_KINDS,
-    class_dict,
-    is_builtin_class,
-    is_native,
-    mro,
-    unbind,
-    unbind_from_class,
-)
+from sferic.interpreter.lookasides.table import CALL, DECLINED, Lookasides, lookaside
+from sferic.interpreter.native import class_dict, is_builtin_class, is_native, mro
 from sferic.ir.errors import Abort
 
 Kwargs = dict[str, Any]
 
-_HOST_FRAMES_PER_FRAME = 12  # the most that one interpreted call takes, through operators and attributes
+_HOST_FRAMES_PER_FRAME = 14  # the most that one interpreted call takes, through operators and attributes
 _limit_lock = threading.Lock()
 _limits: list[int] = []
 
@@ -56,10 +48,11 @@ def room_to_recurse() -> Iterator[int]:
 class Machine:
     # Exceptions that the program's handlers must not see.
     uncatchable: tuple[type[BaseException], ...] = (Abort,)
+    tables: tuple[Lookasides, ...] = (lookaside,)
 
     def __init__(self, depth_limit: int) -> None:
         self.frame: Frame | None = None
-        self.lookasides: dict[int, Callable[..., Any]] = dict(lookaside.by_id)
+        self.lookasides = Lookasides(*self.tables)
         self._depth, self.depth_limit = 0, depth_limit
         self.is_halted = False
         self.callers_exception = sys.exception()
@@ -169,20 +162,15 @@ class Machine:
     def invoke(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(fn, args, kwargs)
 
-    def call(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs, only_rules: bool = False) -> Any:
+        """With `only_rules`, this one call passes by the lookasides for `fn` itself."""
         kind = type(fn)
         if kind is MethodType:
             return self.call(fn.__func__, (fn.__self__, *args), kwargs)
-        if (lookaside := self.lookasides.get(id(fn))) is not None:
-            return lookaside(self, *args, **kwargs)
+        if (result := self.lookasides.answer(CALL, self, fn, args, kwargs, only_rules)) is not DECLINED:
+            return result
         if kind is FunctionType:
-            if (lookaside := self.lookasides.get(id(fn.__code__))) is not None:  # for all of its closures
-                return lookaside(self, fn, *args, **kwargs)
             return self.call_function(fn, args, kwargs)
-        if kind in BOUND_NATIVE_KINDS and (method := unbind(fn)) is not None:
-            return self.call(method, (fn.__self__, *args), kwargs)
-        if kind in BOUND_NATIVE_KINDS and (lookaside := self.lookasides.get(id(unbind_from_class(fn)))):
-            return lookaside(self, fn.__self__, *args, **kwargs)
         return self.call_object(fn, args, kwargs)
 
     def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import types
 from typing import Any
 
@@ -16,8 +15,7 @@ _NATIVE_KINDS = frozenset(
         types.ClassMethodDescriptorType,
     }
 )
-# The last is a subclass of the first, for methods that are told which class defines them.
-BOUND_NATIVE_KINDS = frozenset({types.BuiltinMethodType, types.MethodWrapperType, type(re.compile("").sub)})
+BOUND_NATIVE_KINDS = (types.BuiltinMethodType, types.MethodWrapperType)
 _IMMUTABLE_TYPE = 1 << 8
 
 mro, class_dict = tree.mro, tree.class_dict
@@ -31,6 +29,26 @@ def is_native(fn: Any) -> bool:
 def is_builtin_class(cls: type) -> bool:
     """Whether the class is written in C and cannot be patched."""
     return bool(class_flags(cls) & _IMMUTABLE_TYPE)
+
+
+def is_permanent(fn: Any) -> bool:
+    """Whether it is written in C and lasts as long as its module, which a bound method does not."""
+    kind = type(fn)
+    if kind is types.BuiltinFunctionType:
+        owner = fn.__self__
+        return (
+            owner is None
+            or type(owner) is types.ModuleType
+            or (fn.__name__ == "__new__" and is_permanent(owner))
+        )
+    return kind in _NATIVE_KINDS or (issubclass(kind, type) and is_builtin_class(fn))
+
+
+def describe(fn: Any) -> str:
+    name = getattr(fn, "__qualname__", None) or type(fn).__name__
+    name = name.rpartition(".")[2] if name.startswith("pybind11_") else name
+    module = getattr(fn, "__module__", None)
+    return f"{module}.{name}" if module and module != "builtins" else name
 
 
 def unbind(method: Any) -> Any:
@@ -47,10 +65,12 @@ def unbind(method: Any) -> Any:
 
 
 def unbind_from_class(method: Any) -> Any:
-    """`dict.__dict__["fromkeys"]` for `defaultdict.fromkeys`, or else the method as it is."""
+    """`dict.__dict__["fromkeys"]` for `defaultdict.fromkeys`. None for any but a class method."""
     owner = method.__self__
-    for cls in mro(owner) if isinstance(owner, type) else ():
+    if not isinstance(owner, type):
+        return None
+    for cls in mro(owner):
         descriptor = class_dict(cls).get(method.__name__)
         if type(descriptor) is types.ClassMethodDescriptorType and descriptor.__get__(None, owner) == method:
             return descriptor
-    return method
+    return None

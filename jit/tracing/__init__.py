@@ -1,10 +1,13 @@
 """Interpret a call once, and make a prologue of guards, a computation and an epilogue of effects."""
 
-# Importing a module of lookasides registers them.
+# Importing a module of lookasides registers them. Rules that apply to one callee are asked in this order.
+from sferic.tracing import natives  # noqa: F401
 from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     autograd,
+    calls,
     checkpoints,
     distributed,
+    jagged,
     misc,
     module_hooks,
     optimizers,
@@ -19,6 +22,7 @@ from sferic.tracing.lookasides.stdlib import (  # noqa: F401
     generators,
     library,
     locks,
+    numbers,
     numpy_arrays,
     output,
     warnings,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.mode import AUTOCAST_DEVICES, Mode, current_autocast
 from sferic.ir.private import modes_private, torch_private
@@ -109,23 +109,7 @@ class Ambient:
             self._tracer.rely_on(setting.getter, setting.getter())
         return setting.getter() != self._originals[setting, ()]
 
-    def lookasides(self) -> dict[Any, Any]:
-        table: dict[Any, Any] = {
-            torch_private.InferenceMode: self._start_inference_mode,
-            torch_private.InferenceMode.__enter__.__func__: lambda m, guard: None,
-            torch_private.InferenceMode.__exit__.__func__: lambda m, guard, *error: self.leave(guard),
-            torch.is_inference_mode_enabled: lambda m: torch.is_inference_mode_enabled(),
-            torch_private.is_any_autocast_enabled: lambda m: torch_private.is_any_autocast_enabled(),
-            torch.autocast_increment_nesting: lambda m: self._nest_autocast(1),
-            torch.autocast_decrement_nesting: lambda m: self._nest_autocast(-1),
-            torch.clear_autocast_cache: lambda m: torch.clear_autocast_cache(),
-        }
-        for setting in SETTINGS:
-            table[setting.getter] = functools.partial(self._get, setting)
-            table[setting.setter] = functools.partial(self._set, setting)
-        return table
-
-    def _get(self, setting: Setting, m: Tracer, *args: Any, **kwargs: Any) -> Any:
+    def read(self, setting: Setting, *args: Any, **kwargs: Any) -> Any:
         args = (*args, *kwargs.values())
         if setting in ATTENTION:
             self.is_changed(setting)
@@ -134,19 +118,14 @@ class Ambient:
             return setting.getter(*args)
         return self._provenance.poll(setting.getter, args, {})
 
-    def _set(self, setting: Setting, m: Tracer, *args: Any) -> None:
-        self._originals.setdefault((setting, args[:-1]), self._get(setting, m, *args[:-1]))
+    def write(self, setting: Setting, *args: Any) -> None:
+        self._originals.setdefault((setting, args[:-1]), self.read(setting, *args[:-1]))
         with torch_private.no_torch_function():
             setting.setter(*args)
 
-    def _nest_autocast(self, step: int) -> int:
+    def nest_autocast(self, step: int) -> int:
         self._autocast_nesting += step
         return (torch.autocast_increment_nesting if step > 0 else torch.autocast_decrement_nesting)()
-
-    def _start_inference_mode(self, m: Tracer, enabled: bool) -> Any:
-        """This guard takes effect when it is made, and tracing may stop before the program enters it."""
-        self.enter(guard := torch_private.InferenceMode(enabled))
-        return guard
 
     def enter(self, guard: Any) -> None:
         """Enter a context manager written in C, which must be left however tracing ends."""
@@ -172,7 +151,32 @@ class Ambient:
         while self._entered:
             self._entered.pop().__exit__(None, None, None)
         while self._autocast_nesting > 0:
-            self._nest_autocast(-1)
+            self.nest_autocast(-1)
         torch.clear_autocast_cache()  # it may hold casts of stand-ins
         for (setting, args), original in self._originals.items():
             setting.setter(*args, original)
+
+
+def _follow(setting: Setting) -> None:
+    lookaside(setting.getter)(lambda m, /, *args, **kwargs: m.ambient.read(setting, *args, **kwargs))
+    lookaside(setting.setter)(lambda m, *args: m.ambient.write(setting, *args))
+
+
+for _setting in SETTINGS:
+    _follow(_setting)
+
+
+@lookaside(torch_private.InferenceMode)
+def _start_inference_mode(m: Tracer, enabled: bool) -> Any:
+    """This guard takes effect when it is made, and tracing may stop before the program enters it."""
+    m.ambient.enter(guard := torch_private.InferenceMode(enabled))
+    return guard
+
+
+lookaside(torch_private.InferenceMode.__enter__.__func__)(lambda m, guard: None)
+lookaside(torch_private.InferenceMode.__exit__.__func__)(lambda m, guard, *error: m.ambient.leave(guard))
+lookaside(torch.is_inference_mode_enabled)(lambda m: torch.is_inference_mode_enabled())
+lookaside(torch_private.is_any_autocast_enabled)(lambda m: torch_private.is_any_autocast_enabled())
+lookaside(torch.autocast_increment_nesting)(lambda m: m.ambient.nest_autocast(1))
+lookaside(torch.autocast_decrement_nesting)(lambda m: m.ambient.nest_autocast(-1))
+lookaside(torch.clear_autocast_cache)(lambda m: torch.clear_autocast_cache())

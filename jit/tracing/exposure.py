@@ -54,7 +54,7 @@ def _unguardable(value: Any) -> Abort:
 class Exposure:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._provenance = tracer, tracer.provenance
-        self.tripwire = Tripwire()
+        self.tripwire = Tripwire(tracer.lookasides.modules_in_c)
         self._rehearsed: dict[tuple[int, str], Any] = {}
 
     def shallowly(self, values: Any) -> None:
@@ -99,6 +99,12 @@ class Exposure:
             parts = self._state_of(value, formats)
         for part in parts:
             self.deeply(part, formats, seen)
+
+    def key(self, key: Any) -> None:
+        """For C that hashes the value, and compares it with other keys."""
+        self.deeply(key)
+        for part in key if type(key) is tuple else (key,):
+            self._provenance.distinguish(part)
 
     def lazily(self, value: Any) -> Any:
         """An iterator's items and a callback's results cannot be exposed before they exist."""

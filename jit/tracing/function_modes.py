@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sferic.interpreter import attributes, operations
 from sferic.interpreter.frame import MISSING
-from sferic.interpreter.lookasides.table import Lookaside
+from sferic.interpreter.lookasides.table import DECLINED, Lookasides
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private, torch_private
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def is_default_device(mode: Any) -> bool:
-    return type(mode).__name__ == "DeviceContext"
+    return type(mode).__name__ == torch_private.DEFAULT_DEVICE_MODE
 
 
 def callers_modes() -> tuple[Any, ...]:
@@ -87,19 +87,27 @@ class FunctionModes:
             raise Abort(Reason.FUNCTION_MODE_UNPAIRED)
         self.stack.clear()  # eager's backward pass runs inside a handler, with the mode off
 
-    def shown_to_modes(self, fn: Any, stand_in: Lookaside) -> Lookaside:
-        """For a function that modes see, and that the tracer does not pass on to torch."""
 
-        def call(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-            return self.handle(fn, (), args, kwargs) if self.stack else stand_in(m, *args, **kwargs)
-
-        return call
-
-
-SEEN_BY_MODES = (
-    *(torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward, torch_private.set_grad_enabled),
-    *(torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.Tensor.__deepcopy__, torch.Tensor.addcdiv_),
+# Modes see these, and their lookasides do not pass them on to torch.
+_SEEN_BY_MODES = (
+    torch.autograd.backward,
+    torch.autograd.grad,
+    torch.Tensor.backward,
+    torch.Tensor.register_hook,
+    torch.Tensor.retain_grad,
+    torch.Tensor.__deepcopy__,
+    torch.Tensor.addcdiv_,
+    torch_private.set_grad_enabled,
 )
+
+
+def add_lookasides(table: Lookasides) -> None:
+    """These go in front of the rows that the table already has."""
+
+    @table(*_SEEN_BY_MODES, with_original=True)
+    def show_to_modes(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+        return m.function_modes.handle(fn, (), args, kwargs) if m.function_modes.stack else DECLINED
+
 
 lookaside(modes_private.push_function_mode)(lambda m, mode: m.function_modes.stack.append(mode))
 lookaside(torch_private.torch_function_mode_count)(lambda m: len(_whole_stack(m)))

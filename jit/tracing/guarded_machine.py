@@ -59,6 +59,9 @@ class GuardedMachine(Machine):
             self._lookups[cls, name] = super().lookup(cls, name)
         return self._lookups[cls, name]
 
+    def forget_lookups(self) -> None:
+        self._lookups.clear()
+
     def instance_dict(self, value: Any) -> dict[str, Any] | None:
         own = attributes.real_dict(value)
         if own is not None:

@@ -14,21 +14,24 @@ import torch
 from sferic.interpreter.native import class_dict, mro
 from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.private.distributed_private import PROCESS_GROUPS, is_description
-from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
+from sferic.ir.private.torch_private import (
+    BORROWING_MODULE,
+    FUNCTION_MODULES,
+    OPERATOR_MODULES,
+    OpOverload,
+    OpOverloadPacket,
+    TensorBase,
+    VariableFunctions,
+)
 
+TORCH_VALUES = (torch.Size, torch.device, torch.finfo, torch.iinfo)
 # Immutable, and guarded by equality.
-VALUES = frozenset(
-    {int, float, complex, str, bytes, range, torch.Size, torch.device, torch.finfo, torch.iinfo, re.Pattern}
-)
+VALUES = frozenset({int, float, complex, str, bytes, range, re.Pattern, *TORCH_VALUES})
+_UNBOUND_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
 # Immutable, and guarded by identity.
-SINGLETONS = frozenset(
-    {
-        *(bool, type(None), type(...), type(NotImplemented), types.CodeType),
-        *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme),
-        *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
-        *(types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType),
-    }
-)
+SINGLETONS = frozenset({bool, type(None), type(...), type(NotImplemented), types.CodeType, *_UNBOUND_METHODS})
+SINGLETONS |= {torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
+SINGLETONS |= {types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType}
 # An instance of a subclass of one of these is a value that has attributes too.
 SCALAR_BASES = (int, float, complex, str, bytes)
 # Written in C, yet compared and printed by what their `__dict__` holds.
@@ -49,7 +52,9 @@ PARTS: dict[type, tuple[str, ...]] = {
     collections.deque: ("maxlen",),
 }
 
-_TORCH_FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank"}
+_METHOD_KINDS = (*_UNBOUND_METHODS, types.MethodWrapperType)
+_OPERATOR_CLASSES = (OpOverload, OpOverloadPacket, type(torch.FloatTensor))
+TORCH_OPERATOR_KINDS = (types.BuiltinFunctionType, *_METHOD_KINDS, *_OPERATOR_CLASSES)
 # These hold a program of the user's, or are the default of a hook that a subclass overrides.
 _INTERPRETED_ANYWAY = {"__torch_function__", "triplet_margin_with_distance_loss"}
 
@@ -97,13 +102,21 @@ def is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
+def is_torch_operator(fn: Any) -> bool:
+    """Whether it is one of torch's functions on tensors that are not written in Python."""
+    kind = type(fn)
+    if kind is types.BuiltinFunctionType:
+        is_function = getattr(VariableFunctions, fn.__name__, None) is fn
+        return (is_function and fn.__self__ is not object) or fn.__module__ in OPERATOR_MODULES
+    return fn.__objclass__ is TensorBase if kind in _METHOD_KINDS else issubclass(kind, _OPERATOR_CLASSES)
+
+
 def is_torch_python_function(fn: Any) -> bool:
     """Such a function hands itself to `__torch_function__`, and is recorded as one call."""
     if type(fn) is not types.FunctionType or fn.__name__ in _INTERPRETED_ANYWAY:
         return False
     module = fn.__globals__.get("__name__")
-    # Functions such as F.max_pool2d are made in torch._jit_internal, and only claim to be from elsewhere.
-    return (fn.__module__ if module == "torch._jit_internal" else module) in _TORCH_FUNCTION_MODULES
+    return (fn.__module__ if module == BORROWING_MODULE else module) in FUNCTION_MODULES
 
 
 def is_pinned(value: Any) -> bool:

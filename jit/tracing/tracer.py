@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import types
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ import torch
 
 from sferic.interpreter import attributes, handlers
 from sferic.interpreter.frame import MISSING, Frame
-from sferic.interpreter.lookasides.table import tracing_lookaside
+from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, lookaside, tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
 from sferic.ir.adapters.registry import adapter_of
@@ -22,8 +21,6 @@ from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.private import torch_private
-from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule, Host
@@ -33,15 +30,15 @@ from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.runtime import operator_log
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import leaves
-from sferic.tracing import kinds, places
+from sferic.tracing import function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
-from sferic.tracing.function_modes import SEEN_BY_MODES, FunctionModes
+from sferic.tracing.exposure import Exposure
+from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
 from sferic.tracing.interrupts import Interrupted
 from sferic.tracing.lookasides import replaced_functions, user
-from sferic.tracing.lookasides.pytorch import distributed, jagged, registered_gradients, triton_kernels
-from sferic.tracing.lookasides.stdlib import generators, library, numbers
-from sferic.tracing.natives import Natives, is_torch_operator
+from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kernels
+from sferic.tracing.lookasides.stdlib import generators, numbers
 from sferic.tracing.provenance import Provenance, check_tensor
 from sferic.tracing.sources import Source
 from sferic.tracing.variation import FixedVariables, PastCalls, Variation
@@ -53,8 +50,14 @@ class Transparent:
     __slots__ = ()
 
 
+@tracing_lookaside(of_class=Transparent)
+def _see_through(fn: Transparent, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
+
+
 class Tracer(GuardedMachine, Host):
     uncatchable = (Abort, Crash, DeferredError, Interrupted, KeyboardInterrupt, MemoryError)
+    tables = (lookaside, tracing_lookaside)
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Tracer(GuardedMachine, Host):
         super().__init__(depth_limit, Provenance(self.variation.number, self.location))
         self.reads_symbolically, self._fixed = past.is_enabled, fixed
         self.recorder = Recorder(self, outcomes, log=log)
-        self.natives = Natives(self)
+        self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
         self.roles: dict[Proxy, str] = {}
@@ -79,7 +82,6 @@ class Tracer(GuardedMachine, Host):
         self.opaque_backwards = opaque_backwards
         self.spent_nodes: set[Any] = set()
         self.results_of_effects: dict[int, Any] = {}  # by position in the journal
-        self._trusted: list[Any] = []
         self.printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
         self.catches_operator_errors = False
         self.reshapes_an_input = False
@@ -88,13 +90,11 @@ class Tracer(GuardedMachine, Host):
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
         self._parameter_names: dict[int, str] = {}
         self._relied_on: set[Any] = set()
-        self.lookasides |= tracing_lookaside.by_id
-        self.lookasides |= {id(fn): lookaside for fn, lookaside in self.ambient.lookasides().items()}
-        self.lookasides |= triton_kernels.lookasides() | replaced_functions.lookasides(replaced)
-        for fn in SEEN_BY_MODES:
-            self.lookasides[id(fn)] = self.function_modes.shown_to_modes(fn, self.lookasides[id(fn)])
-        for fn, replacement in user.REPLACEMENTS.values():
-            self.lookasides[id(fn)] = functools.partial(_call_replacement, fn, replacement)
+        self.journal.on_undo(self.halt)
+        triton_kernels.add_lookasides(self.lookasides)
+        replaced_functions.add_lookasides(self.lookasides, replaced)
+        function_modes.add_lookasides(self.lookasides)
+        user.add_lookasides(self.lookasides)
 
     # ----- For the recorder
 
@@ -183,8 +183,7 @@ class Tracer(GuardedMachine, Host):
         return copy.deepcopy(value)
 
     def trusted(self, fn: Any) -> Any:
-        self._trusted.append(fn)
-        self.lookasides[id(fn)] = lambda m, *args, **kwargs: fn(*args, **kwargs)
+        self.lookasides(fn)(lambda m, /, *args, **kwargs: fn(*args, **kwargs))
         return fn
 
     def gradient_rule(self, fn: Any, args: Any, kwargs: Any) -> GradientRule | None:
@@ -218,37 +217,7 @@ class Tracer(GuardedMachine, Host):
         is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None
         return is_outside_array or generators.is_outside_iterator(self, iterable)
 
-    def call_function(self, fn: types.FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        # A trace cannot keep an object of options as an argument, so then the function's body is traced.
-        if kinds.is_torch_python_function(fn) and not any(map(_is_record, (*args, *kwargs.values()))):
-            return self.call_torch(fn, args, kwargs)
-        if torch_private.is_dynamos_bookkeeping(fn):
-            return None
-        if (result := jagged.call(self, fn, args)) is not MISSING:
-            return result
-        if torch_private.hidden_from_dynamo(fn):
-            return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
-        result = distributed.call(self, fn, args, kwargs)
-        return super().call_function(fn, args, kwargs) if result is MISSING else result
-
-    def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        if isinstance(fn, Transparent):
-            return self.call(attributes.get(self, fn, "__wrapped__"), args, kwargs)
-        if isinstance(fn, (OpOverload, OpOverloadPacket)) or is_torch_operator(fn) or fn is torch.Tensor:
-            return self.call_torch(fn, args, kwargs)
-        if isinstance(fn, torch.library.CustomOpDef):
-            return self.call_torch(
-                self.provenance.poll(torch_private.custom_op_overload, (fn,), {}), args, kwargs
-            )
-        if (lookaside := library.BY_CLASS.get(type(fn))) is not None:
-            return lookaside(fn, self, *args, **kwargs)
-        return super().call_object(fn, args, kwargs)
-
     def instantiate(self, cls: type, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        if cls in (torch.finfo, torch.iinfo, torch.device, torch.Size):
-            return self.call_native(cls, args, kwargs)
-        if (result := distributed.call(self, cls, args, kwargs)) is not MISSING:
-            return result
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
             raise Abort(Reason.FINALIZER, cls.__name__)
         run = functools.partial(super().instantiate, cls, args, kwargs)
@@ -259,17 +228,20 @@ class Tracer(GuardedMachine, Host):
         )
 
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        if fn is type.__setattr__ or fn is type.__delattr__:
-            self._lookups.clear()
         try:
-            if fn is object.__init__ and args and kinds.is_tensor(args[0]):
-                return None
-            return numbers.call_native(self, fn, args, kwargs)
+            if (result := self.lookasides.answer(BEFORE_C, self, fn, args, kwargs)) is not DECLINED:
+                return result
+            has_tensor = any(map(kinds.is_tensor, args))  # as `operator.mul` may
+            with self.exposure.tripwire.around_call(), self.function_modes.relaying(has_tensor):
+                return self.lookasides.answer(IN_C, self, fn, args, kwargs)
+        except TypeError:  # which the program must not catch, if a real number would have done
+            numbers.blame_symbolic(self, args, kwargs)
+            raise
         finally:
             self._raise_swallowed_abort()
 
     def call_torch(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        self.natives.expose((args, kwargs))
+        self.exposure.deeply((args, kwargs))
         for leaf in leaves((args, kwargs)):
             if not (_is_operand(leaf) or kinds.is_pinned(leaf)) or callable(leaf):
                 self._check_foreign_argument(fn, leaf)
@@ -294,15 +266,3 @@ class Tracer(GuardedMachine, Host):
 
 def _is_operand(value: Any) -> bool:
     return kinds.is_tensor(value) or kinds.is_value(value) or is_traced(value)
-
-
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(type(value)) and not kinds.is_tensor(value)
-
-
-def _call_replacement(fn: Any, replacement: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    lookaside = m.lookasides.pop(id(fn))
-    try:
-        return m.call(m.provenance.pin(replacement).value, args, kwargs)
-    finally:
-        m.lookasides[id(fn)] = lookaside

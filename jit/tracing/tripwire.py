@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,34 +17,27 @@ from sferic.interpreter.operations import BINARY
 from sferic.ir.errors import Abort
 from sferic.ir.reasons import Reason
 
+_PROTOCOLS = (
+    "iter next reversed len bool contains missing getitem setitem index int float bytes hash array "
+    "divmod rdivmod round abs"
+)
 _CALLED_BY_C = (
-    *("__iter__", "__next__", "__reversed__", "__len__", "__bool__", "__contains__", "__missing__", "keys"),
-    *(
-        "__getitem__",
-        "__setitem__",
-        "__index__",
-        "__int__",
-        "__float__",
-        "__bytes__",
-        "__hash__",
-        "__array__",
-    ),
-    *("__divmod__", "__rdivmod__", "__round__", "__abs__"),
+    "keys",
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
     *(name for op in BINARY.values() for name in (op.method, op.reflected) if name),
 )
 
 
 class Tripwire:
-    def __init__(self) -> None:
+    def __init__(self, callers: Collection[str]) -> None:
+        """`callers` are the names of the modules that call C, whose frames are the last before C's."""
+        self._callers = callers
         self.allowed: set[types.CodeType] = set()
         self._methods: dict[type, set[types.CodeType]] = {}
         self._watched: set[types.CodeType] | None = None
-        self._caller: dict[str, Any] | None = None
 
     @contextmanager
-    def around_call(self, caller: dict[str, Any]) -> Iterator[None]:
-        """`caller` is the globals of the module that calls C, whose frame is the last before C's."""
-        self._caller = caller
+    def around_call(self) -> Iterator[None]:
         outer, self._watched, previous = self._watched, set(), sys.gettrace()
         try:
             yield
@@ -66,6 +59,6 @@ class Tripwire:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> None:
         code, caller = frame.f_code, frame.f_back
-        is_from_c = caller is not None and caller.f_globals is self._caller
+        is_from_c = caller is not None and caller.f_globals.get("__name__") in self._callers
         if is_from_c and self._watched and code in self._watched and code not in self.allowed:
             raise Abort(Reason.C_CALLS_BACK, code.co_qualname)

@@ -12,13 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter import attributes, operations
 from sferic.interpreter.frame import MISSING
-from sferic.interpreter.lookasides.table import ONE, THREE, TWO, lookaside
+from sferic.interpreter.lookasides.table import DECLINED, ONE, THREE, TWO, lookaside
+from sferic.interpreter.native import BOUND_NATIVE_KINDS, is_permanent, unbind, unbind_from_class
 from sferic.interpreter.operations import BINARY, binary, truth
 
 if TYPE_CHECKING:
     from sferic.interpreter.machine import Machine
 
 _fn: Any
+
+
+@lookaside(of_class=BOUND_NATIVE_KINDS, when=lambda fn: not is_permanent(fn))
+def _bound_method(fn: Any, m: Machine, /, *args: Any, **kwargs: Any) -> Any:
+    """Rows know a method by what its class holds: `list.append`, and not `[].append`."""
+    if (method := unbind(fn)) is None and not m.lookasides.has_row_for(method := unbind_from_class(fn)):
+        return DECLINED
+    return m.call(method, (fn.__self__, *args), kwargs)
+
 
 # ----- Special methods
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sferic.executors.api import OperatorExecutor
-from sferic.interpreter.lookasides.table import Lookaside
+from sferic.interpreter.lookasides.table import Lookasides
 from sferic.ir.aten.operators import function_name
 from sferic.ir.autograd.engine import backward_mode
 from sferic.ir.errors import Refusal
-from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import stand_in_for
@@ -22,7 +20,6 @@ from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.tree import leaves, map_leaves
 from sferic.tracing import kinds
-from sferic.tracing.natives import is_torch_operator
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -30,14 +27,11 @@ if TYPE_CHECKING:
 Replaced = Mapping[Any, Sequence[OperatorExecutor]]  # for each function, in order of priority
 
 
-def lookasides(replaced: Replaced) -> dict[int, Lookaside]:
+def add_lookasides(table: Lookasides, replaced: Replaced) -> None:
     """For the functions that are not torch's. The recorder sees those as one call anyway."""
-    return {
-        id(fn): functools.partial(_call, fn, executors)
-        for fn, executors in replaced.items()
-        if not (kinds.is_torch_python_function(fn) or is_torch_operator(fn))
-        and not isinstance(fn, (OpOverload, OpOverloadPacket))
-    }
+    for fn, executors in replaced.items():
+        if not (kinds.is_torch_python_function(fn) or kinds.is_torch_operator(fn)):
+            table(fn)(functools.partial(_call, fn, executors))
 
 
 def gradient_rule(replaced: Replaced, fn: Any, args: Any, kwargs: Any) -> GradientRule | None:
@@ -47,8 +41,8 @@ def gradient_rule(replaced: Replaced, fn: Any, args: Any, kwargs: Any) -> Gradie
 
 def _call(fn: Any, executors: Sequence[OperatorExecutor], m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     recorder = m.recorder
-    step_into = functools.partial(_step_into, m, fn, args, kwargs)
-    m.natives.expose((args, kwargs))
+    step_into = functools.partial(m.call, fn, args, kwargs, only_rules=True)
+    m.exposure.deeply((args, kwargs))
     if not all(
         kinds.is_tensor(leaf) or kinds.is_value(leaf) or is_traced(leaf) for leaf in leaves((args, kwargs))
     ):
@@ -67,16 +61,6 @@ def _call(fn: Any, executors: Sequence[OperatorExecutor], m: Tracer, /, *args: A
     recorder.keeps_autograd &= not is_tracked
     emit = functools.partial(_emit_whole, m, symbol, meta, args, kwargs)
     return recorder.history.run_call(symbol, emit, proxies[0], proxies[1], tensors)
-
-
-def _step_into(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
-    if type(fn) is types.FunctionType:
-        return m.call_function(fn, args, kwargs)
-    lookaside = m.lookasides.pop(id(fn))
-    try:
-        return m.call(fn, args, kwargs)
-    finally:
-        m.lookasides[id(fn)] = lookaside
 
 
 def _emit_whole(m: Tracer, symbol: Symbol, meta: Any, args: Any, kwargs: Any) -> Any:

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sferic.interpreter.lookasides.table import Lookasides
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
 
 Replacement = TypeVar("Replacement", bound=Callable[..., Any])
 
@@ -24,3 +30,13 @@ def register_lookaside(fn: Callable[..., Any]) -> Callable[[Replacement], Replac
         return replacement
 
     return register
+
+
+def add_lookasides(table: Lookasides) -> None:
+    for fn, replacement in REPLACEMENTS.values():
+        table(fn, with_original=True)(functools.partial(_call, replacement))
+
+
+def _call(replacement: Any, fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    with m.lookasides.without_rows_for(fn):
+        return m.call(m.provenance.pin(replacement).value, args, kwargs)

@@ -264,6 +264,9 @@ class Live:
 
     __divmod__ = __rmul__
 
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.numbers)
+
 
 def _assigned_to_a_slice(live):
     items = []
@@ -282,6 +285,7 @@ def _assigned_to_a_slice(live):
         (falls_back("written in C calls"), _assigned_to_a_slice),
         (falls_back("written in C calls"), lambda live: divmod(live, 1)),
         (falls_back("written in C calls"), lambda live: math.prod([live])),
+        (falls_back("written in C calls"), lambda live: len(np.asarray(live))),
     ],
 )
 def test_protocols_that_c_uses(expectation, read):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import FunctionCtx
 
-from sferic.interpreter.frame import MISSING
+from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.adapters.dtensor import DTensorRunner
 from sferic.ir.distributed import collectives
@@ -38,27 +38,31 @@ _COLLECTIVES = (
 )
 
 
-def call(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
-    """What a function or a class of torch.distributed gives, or MISSING if it must be interpreted."""
-    if not distributed_private.is_distributed_code(fn):
-        return MISSING
-    if isinstance(fn, type):
-        if fn.__name__ == "DeviceMesh":
-            raise Abort(Reason.MESH_MADE)
-        is_known = distributed_private.is_dtensor(fn) or distributed_private.is_description(fn)
-    elif distributed_private.is_fsdp_code(fn):
+@lookaside(of_class=type, when=distributed_private.is_distributed_code)
+def _make(cls: type, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if cls.__name__ == "DeviceMesh":
+        raise Abort(Reason.MESH_MADE)
+    is_known = distributed_private.is_dtensor(cls) or distributed_private.is_description(cls)
+    return _call_known(m, cls, args, kwargs) if is_known else DECLINED
+
+
+@lookaside(of_class=types.FunctionType, when=distributed_private.is_distributed_code)
+def _call(fn: types.FunctionType, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if distributed_private.is_fsdp_code(fn):
         raise Abort(Reason.FSDP_HOOKS)
-    else:
-        is_known = distributed_private.depends_only_on_arguments(fn)
-        if not is_known and distributed_private.is_meshs_method(fn):
-            raise Abort(Reason.MESH_METHOD, fn.__name__)
-    if not is_known:
-        return MISSING
+    if distributed_private.depends_only_on_arguments(fn):
+        return _call_known(m, fn, args, kwargs)
+    if distributed_private.is_meshs_method(fn):
+        raise Abort(Reason.MESH_METHOD, fn.__name__)
+    return DECLINED
+
+
+def _call_known(m: Tracer, fn: Any, args: Any, kwargs: Any) -> Any:
     if not distributed_private.takes_symbolic_sizes(fn):
         args, kwargs = m.recorder.tensors.visible(m.recorder.tensors.with_fixed_sizes((args, kwargs)))
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     return (
-        _call_natively(m, fn, args, kwargs) if all(map(_is_understood, leaves((args, kwargs)))) else MISSING
+        _call_natively(m, fn, args, kwargs) if all(map(_is_understood, leaves((args, kwargs)))) else DECLINED
     )
 
 
@@ -91,13 +95,13 @@ def _guard_groups(m: Tracer, args: Any, kwargs: Any) -> None:
 
 def _query(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     m.provenance.poll(distributed_private.default_group, (), {})
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     with m.recorder.paused():
         return fn(*args, **kwargs)
 
 
 def _collective(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     if (strange := next((v for v in leaves((args, kwargs)) if not _is_understood(v)), None)) is not None:
         raise Abort(Reason.COLLECTIVE_ARGUMENT, fn.__name__, type(strange).__name__)
     if m.recorder.tensors.has_wrappers_in((args, kwargs)):

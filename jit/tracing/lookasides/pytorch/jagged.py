@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import types
 from typing import TYPE_CHECKING, Any
 
-from sferic.interpreter.frame import MISSING
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import jagged_private
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
 
-def call(m: Tracer, fn: Any, args: Any) -> Any:
-    """What a Python function gives, or MISSING if it must be interpreted."""
+@lookaside(of_class=types.FunctionType, when=jagged_private.role_of)
+def _by_role(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     role = jagged_private.role_of(fn)
-    if role is None:
-        return MISSING
+    assert role is not None
     if role == "dummy":
         with m.recorder.paused():
             dummy = fn()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @lookaside(torch_private.group_by_device_and_dtype)
 def _group_tensors(m: Tracer, *args: Any) -> Any:
-    m.natives.expose(args)
+    m.exposure.deeply(args)
     return m.recorder.tensors.visible(
         torch_private.group_by_device_and_dtype(*m.recorder.tensors.stand_ins(args))
     )
@@ -24,7 +24,7 @@ def _group_tensors(m: Tracer, *args: Any) -> Any:
 @lookaside(torch_private.optimizer_step_value())
 def _step_count(m: Tracer, step: Any) -> Any:
     """Adam's count stays a tensor, or every step would be another trace. Doubles match Python's floats."""
-    is_adam = m.frame is not None and m.frame.code.co_name == "_single_tensor_adam"
+    is_adam = m.frame is not None and m.frame.code.co_name == torch_private.ADAM_STEP
     return (step.double() if is_adam else step.item()) if isinstance(step, torch.Tensor) else step
 
 

@@ -27,7 +27,7 @@ _OPERATORS = {
 @lookaside(torch.nn.functional.interpolate, with_original=True)
 def _interpolate(original: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = bool(args) and m.type_of(args[0]) is torch.Tensor and m.reads_symbolically
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     call = _as_operator(m, *args, **kwargs) if is_plain and len(args) < 6 else None
     return m.call_torch(original, args, kwargs) if call is None else m.call_torch(call[0], call[1:], {})
 

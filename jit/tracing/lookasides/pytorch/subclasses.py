@@ -30,7 +30,7 @@ _LAYOUT_OPTIONS = {
 def _make_wrapper(m: Tracer, cls: type, *args: Any, **options: Any) -> Any:
     if unknown := [name for name, value in options.items() if name not in _LAYOUT_OPTIONS and value]:
         raise Abort(Reason.WRAPPER_OPTION, cls.__name__, unknown[0])
-    m.natives.expose((args, options))
+    m.exposure.deeply((args, options))
     m.recorder.tensors.traceable(cls)
     with torch_private.no_torch_function():
         return m.recorder.tensors.add_wrapper(torch_private.make_wrapper_subclass(cls, *args, **options))

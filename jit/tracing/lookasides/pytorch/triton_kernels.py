@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sferic.interpreter.lookasides.table import Lookaside
+from sferic.interpreter.lookasides.table import Lookasides
 from sferic.ir.errors import Abort
 from sferic.ir.printer import Constant, Printer
 from sferic.ir.proxies import TensorProxy
@@ -26,11 +26,10 @@ if TYPE_CHECKING:
 Settings = tuple[tuple[str, Any], ...]  # of one of an autotuner's configurations
 
 
-def lookasides() -> dict[int, Lookaside]:
+def add_lookasides(table: Lookasides) -> None:
     """None unless the user has imported Triton. `kernel[grid](...)` comes down to the kernel's `run`."""
-    if "triton.runtime" not in sys.modules:
-        return {}
-    return {id(cls.run): _launch for cls in sys.modules["triton.runtime"].KernelInterface.__subclasses__()}
+    if (runtime := sys.modules.get("triton.runtime")) is not None:
+        table(*(cls.run for cls in runtime.KernelInterface.__subclasses__()))(_launch)
 
 
 class _NotCompiledYet:

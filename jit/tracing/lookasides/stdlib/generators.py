@@ -19,7 +19,7 @@ import torch
 
 from sferic.interpreter import operations
 from sferic.interpreter.frame import MISSING
-from sferic.interpreter.lookasides.table import ONE
+from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir import tree
 from sferic.ir.errors import Abort
@@ -138,7 +138,10 @@ def is_outside_iterator(m: Tracer, value: Any) -> bool:
     return type(value) in _ITERATORS and _is_outside(m, value)
 
 
-def advance(m: Tracer, iterator: Any) -> Any:
+@lookaside(next, stage=BEFORE_C, arity=ONE)
+def _advance(m: Tracer, iterator: Any) -> Any:
+    if not is_outside_iterator(m, iterator):
+        return DECLINED
     if (item := m.ambient.tracker(_Streams).draw(next, iterator, MISSING)) is MISSING:
         raise StopIteration
     return item
@@ -178,13 +181,16 @@ def _sample(fn: Any, m: Tracer, generator: Any, /, *args: Any, **kwargs: Any) ->
 # ----- NumPy's generators
 
 
-def is_numpy_generator(value: Any) -> bool:
-    cls = type(value)
-    return cls.__name__ in ("RandomState", "Generator") and cls.__module__.startswith("numpy.random")
+def _is_generators_method(fn: Any, cls: type) -> bool:
+    is_generator = cls.__name__ in ("RandomState", "Generator") and cls.__module__.startswith("numpy.random")
+    return is_generator and getattr(cls, getattr(fn, "__name__", ""), None) is fn
 
 
-def sample_from_numpy(m: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`args` begin with the generator."""
+@lookaside(of_class=object, stage=BEFORE_C)
+def _sample_from_numpy(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Cython's methods do not say which class they are from, so this goes by the first argument."""
+    if not args or not _is_generators_method(fn, type(args[0])):
+        return DECLINED
     if not _is_outside(m, args[0]) or fn.__name__ in ("seed", "spawn") or fn.__name__.startswith("_"):
         raise Abort(Reason.NUMPY_GENERATOR, fn.__name__)
     value = m.ambient.tracker(_Streams).draw(fn, *args, **kwargs)

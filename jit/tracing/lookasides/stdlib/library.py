@@ -117,7 +117,7 @@ def _import(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
     with_original=True,
 )
 def _on_values(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     return fn(*(callback(m, arg) for arg in args), **{key: callback(m, arg) for key, arg in kwargs.items()})
 
 
@@ -132,7 +132,7 @@ def _format(fn: Any, m: Tracer, template: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 @lookaside(functools.singledispatch(len).dispatch.__code__)
-def _dispatch(m: Tracer, dispatch: Any, cls: type) -> Any:
+def _dispatch(dispatch: Any, m: Tracer, cls: type) -> Any:
     if m.provenance.find(dispatch) is None:
         raise Abort(Reason.GENERIC_FUNCTION_MADE)
     return poll(dispatch, m, cls)
@@ -155,7 +155,7 @@ def _signature(fn: Any, m: Tracer, target: Any, **options: Any) -> Any:
     function = target.__func__ if type(target) is types.MethodType else target
     while type(function) is types.FunctionType:
         m.enter(function)
-        m.natives.expose([m.read_field(function, name) for name in ("__defaults__", "__kwdefaults__")])
+        m.exposure.deeply([m.read_field(function, name) for name in ("__defaults__", "__kwdefaults__")])
         if (function := attributes.find(m, function, "__wrapped__")) is MISSING:
             return fn(target, **options)
     return m.call_function(fn, (target,), options)
@@ -175,7 +175,7 @@ _PATH_FUNCTIONS = [
 @lookaside(*_PATH_FUNCTIONS, sys.intern, str.maketrans, bytes.maketrans, bytearray, with_original=True)
 @lookaside(_json_encoder.encode_basestring, _json_encoder.encode_basestring_ascii, with_original=True)
 def _pure(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    m.natives.expose((args, kwargs))
+    m.exposure.deeply((args, kwargs))
     return fn(*args, **kwargs)
 
 
@@ -210,6 +210,15 @@ def _getter(fetch: Any) -> Lookaside:
     return call
 
 
+def _dotted(m: Tracer, value: Any, path: str) -> Any:
+    return functools.reduce(functools.partial(attributes.get, m), path.split("."), value)
+
+
+lookaside(of_class=operator.itemgetter)(_getter(operations.get_item))
+lookaside(of_class=operator.attrgetter)(_getter(_dotted))
+
+
+@lookaside(of_class=operator.methodcaller)
 def _call_method(caller: Any, m: Tracer, value: Any) -> Any:
     maker, args = _parts(m, caller)
     if isinstance(maker, functools.partial):  # it has keywords
@@ -217,6 +226,7 @@ def _call_method(caller: Any, m: Tracer, value: Any) -> Any:
     return m.invoke(attributes.get(m, value, args[0]), *args[1:])
 
 
+@lookaside(of_class=type(functools.lru_cache(len)))
 def _call_cached(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """The cache answers the prologue's call, so the body and its effects run as often as in eager."""
     if m.provenance.find(fn) is None:
@@ -243,15 +253,3 @@ def is_cached(fn: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], .
     if fn.cache_parameters()["typed"]:
         key += (*map(type, args), *(type(value) for _, value in keywords))
     return (key[0] if len(key) == 1 and type(key[0]) in (int, str) else key) in table
-
-
-def _dotted(m: Tracer, value: Any, path: str) -> Any:
-    return functools.reduce(functools.partial(attributes.get, m), path.split("."), value)
-
-
-BY_CLASS: dict[type, Lookaside] = {
-    type(functools.lru_cache(len)): _call_cached,
-    operator.methodcaller: _call_method,
-    operator.itemgetter: _getter(operations.get_item),
-    operator.attrgetter: _getter(_dotted),
-}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.interpreter import operations
+from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import torch_private
 from sferic.ir.recording.stand_in import StandIn
@@ -50,35 +51,55 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _in_math(name, nodes.is_finite) for name in ("sin", "cos", "tan")},
     **{getattr(math, name): _in_math(name) for name in ("tanh", "atan", "erf", "fabs")},
 }
-_BY_ID = {id(function): symbolic for function, symbolic in _FUNCTIONS.items()}
 # These take only real ints and floats, or would treat any other object as just that.
 _WANT_REAL_NUMBERS = ("numpy", "_struct", "_json", "_decimal", "_datetime")
 
+# Functions without a row here get at a symbolic number through its special methods, which add the guards.
 
-def call_native(m: Tracer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Other functions get at a symbolic number through its special methods, which add the guards."""
-    if (fn is int or fn is float) and len(args) == 1 and not kwargs and _is_readable(m, args[0]):
-        args = (m.call_torch(torch.Tensor.item, args, {}),)
-    if not m.recorder.numbers.keys:
-        return m.natives.call(fn, args, kwargs)
-    if len(args) == 1 and not kwargs and id(fn) in _BY_ID and is_traced(args[0]):
-        return traced(_BY_ID[id(fn)](nodes.from_torch(args[0])))
-    if fn is torch.Size.numel and len(args) == 1:
-        return math.prod(args[0])
+
+@lookaside(*_FUNCTIONS, stage=BEFORE_C, arity=ONE, with_original=True)
+def _stay_symbolic(fn: Any, m: Tracer, value: Any) -> Any:
+    return traced(_FUNCTIONS[fn](nodes.from_torch(value))) if is_traced(value) else DECLINED
+
+
+@lookaside(torch.Size.numel, stage=BEFORE_C, arity=ONE)
+def _count_elements(m: Tracer, size: Any) -> Any:
+    return math.prod(size) if m.recorder.numbers.keys else DECLINED
+
+
+@lookaside(when=lambda fn: getattr(fn, "__objclass__", None) in (int, float), stage=BEFORE_C)
+def _method_of_number(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if not args or not is_traced(args[0]):
+        return DECLINED
+    if hasattr(type(args[0]), fn.__name__) and fn.__name__.startswith("__"):
+        return getattr(args[0], fn.__name__)(*args[1:], **kwargs)
+    return m.call_native(fn, tuple(map(concrete, args)), kwargs)
+
+
+def _wants_real_numbers(fn: Any) -> bool:
+    return str(getattr(fn, "__module__", None) or type(fn).__module__).startswith(_WANT_REAL_NUMBERS)
+
+
+@lookaside(when=_wants_real_numbers, stage=BEFORE_C)
+def _with_real_numbers(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    if not m.recorder.numbers.keys or not any(map(is_traced, leaves((args, kwargs)))):
+        return DECLINED
+    return m.call_native(fn, *map_leaves(concrete, (args, kwargs)))
+
+
+def blame_symbolic(m: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """C has refused these arguments. Tracing begins again without the symbolic numbers among them."""
     given = [value for arg in args for value in (arg if type(arg) in (tuple, torch.Size) else [arg])]
-    if getattr(fn, "__objclass__", None) in (int, float) and args and is_traced(args[0]):
-        if hasattr(type(args[0]), fn.__name__) and fn.__name__.startswith("__"):
-            return getattr(args[0], fn.__name__)(*args[1:], **kwargs)
-        args = tuple(map(concrete, args))
-    module = getattr(fn, "__module__", None) or type(fn).__module__
-    if module.startswith(_WANT_REAL_NUMBERS) and any(map(is_traced, leaves((args, kwargs)))):
-        args, kwargs = map_leaves(concrete, (args, kwargs))
-    try:
-        return m.natives.call(fn, args, kwargs)
-    except TypeError:  # which the program must not catch, if a real number would have done
-        numbers = (value.node.content for value in (*given, *kwargs.values()) if is_traced(value))
-        m.recorder.numbers.blame([n for n in numbers if type(n) is Symbolic], "a function written in C")
-        raise
+    numbers = (value.node.content for value in (*given, *kwargs.values()) if is_traced(value))
+    if symbolic := [number for number in numbers if type(number) is Symbolic]:
+        m.recorder.numbers.blame(symbolic, "a function written in C")
+
+
+@lookaside(int, float, stage=BEFORE_C, arity=ONE, with_original=True)
+def _read_tensor(fn: Any, m: Tracer, value: Any) -> Any:
+    if not _is_readable(m, value):
+        return DECLINED
+    return m.call_native(fn, (m.call_torch(torch.Tensor.item, (value,), {}),), {})
 
 
 def _is_readable(m: Tracer, value: Any) -> bool:
@@ -89,7 +110,7 @@ def _is_readable(m: Tracer, value: Any) -> bool:
         return type(tensor) is StandIn and m.recorder.numbers.can_read(tensor) and tensor.numel() == 1
 
 
-@lookaside(len, arity=range(1, 2))
+@lookaside(len, arity=ONE)
 def _length(m: Tracer, value: Any) -> Any:
     is_plain_tensor = kinds.is_tensor(value) and m.lookup(m.type_of(value), "__len__") is torch.Tensor.__len__
     return (

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir import tree
 from sferic.ir.errors import Abort
@@ -161,6 +162,17 @@ class Arrays(Tracker):
                     raise Abort(Reason.ARRAYS_TENSOR_CHANGED)
 
 
+@lookaside(when=lambda fn: getattr(fn, "__name__", "") == "__len__", stage=BEFORE_C)
+def _length(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Needs no guard on the contents."""
+    return shape[0] if args and is_array(args[0]) and (shape := m.read_field(args[0], "shape")) else DECLINED
+
+
+def call_function(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    m.exposure.deeply((args, kwargs))
+    return m.ambient.tracker(Arrays).call(fn, args, kwargs)
+
+
 def _converted(m: Tracer, array: Any, must_share: bool = True) -> torch.Tensor:
     return m.ambient.tracker(Arrays).as_tensor(array, must_share)
 
@@ -183,10 +195,3 @@ def _copy(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         torch.Tensor.to, (tensor, device, kwargs.get("dtype") or tensor.dtype), {"copy": True}
     )
     return tensor.requires_grad_(True) if kwargs.get("requires_grad") else tensor
-
-
-def as_indices(m: Tracer, key: Any) -> Any:
-    """Torch reads an array in a subscript as it does a tensor."""
-    if type(key) is tuple:
-        return tuple(as_indices(m, part) for part in key)
-    return _converted(m, key, must_share=False) if is_array(key) and key.ndim else key

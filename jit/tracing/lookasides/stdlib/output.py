@@ -59,7 +59,7 @@ def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     if type(value) is dict:
         return {key: inner(item) for key, item in m.invoke(dict.items, value)}
     if m.provenance.find(value) is not None:  # the epilogue repeats the changes to it in order
-        m.natives.expose(value)
+        m.exposure.deeply(value)
         for tensor in leaves(value, torch.Tensor):
             inner(tensor)
         return value

@@ -64,7 +64,7 @@ def _leave_block(fn: Any, m: Tracer, block: Any, *error: Any) -> None:
 
 @lookaside(_python_warnings._add_filter, with_original=True)
 def _add_filter(fn: Any, m: Tracer, /, *item: Any, append: bool) -> None:
-    m.natives.expose((item, append))
+    m.exposure.deeply((item, append))
     if item[0] == "error":
         raise Abort(Reason.WARNINGS_ARE_ERRORS)
     filters = m.ambient.tracker(_Filters)

@@ -1,0 +1,53 @@
+"""Which of torch's callables are recorded as one call, and which the tracer sees through."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sferic.interpreter.lookasides.table import DECLINED
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.private import torch_private
+from sferic.tracing import kinds
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+@lookaside(of_class=kinds.TORCH_OPERATOR_KINDS, when=kinds.is_torch_operator)
+@lookaside(of_class=type, when=lambda cls: cls is torch.Tensor)
+def _operator(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call_torch(fn, args, kwargs)
+
+
+@lookaside(of_class=torch.library.CustomOpDef)
+def _custom_operator(definition: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call_torch(m.provenance.poll(torch_private.custom_op_overload, (definition,), {}), args, kwargs)
+
+
+@lookaside(of_class=types.FunctionType, when=kinds.is_torch_python_function)
+def _function(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """A trace cannot keep an object of options as an argument, so then the function's body is traced."""
+    return DECLINED if any(map(_is_record, (*args, *kwargs.values()))) else m.call_torch(fn, args, kwargs)
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not kinds.is_tensor(value)
+
+
+@lookaside(of_class=type, when=lambda cls: cls in kinds.TORCH_VALUES)
+def _make_value(cls: type, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call_native(cls, args, kwargs)
+
+
+@lookaside(of_class=types.FunctionType, when=torch_private.is_dynamos_bookkeeping)
+def _skip(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> None:
+    pass
+
+
+@lookaside(of_class=types.FunctionType, when=torch_private.hidden_from_dynamo)
+def _unwrap(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
