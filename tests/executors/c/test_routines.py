@@ -78,6 +78,14 @@ def test_a_weight_that_is_updated_is_read_again(always_chosen):
         weight.data.mul_(-2)
 
 
+def test_a_product_that_writes_stays_with_torch(always_chosen):
+    def fn(total, out, a, b):
+        return total.addmm_(a, b), torch.mm(a, b, out=out), a @ a
+
+    jitted = check(fn, lambda: [torch.randn(16, 16) for _ in range(4)], always_chosen)
+    assert ran_by(jitted, "c") == ["c_mm"] and ran_by(jitted, "torch") == ["addmm_", "mm"]
+
+
 def test_a_few_small_products_stay_with_torch():
     assert ran_by(check(F.linear, lambda: (torch.randn(4, 64), torch.randn(64, 64))), "torch") == ["linear"]
 
