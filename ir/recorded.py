@@ -115,14 +115,14 @@ class Ending:
         recorder = self._recorder
         if recorder.tensors.rewrites_history():
             return Abort(Reason.TRACKED_INPUT_CHANGED)
-        count = recorder.host.effect_count()
+        count = recorder.host.side_effect_count()
         try:
             backward = trace_backward(recorder, self._results, self._spent)
         except (UntraceableBackward, Refusal, NeedsConcrete):
             raise
         except Abort as abort:
             return abort
-        if recorder.host.effect_count() != count:
+        if recorder.host.side_effect_count() != count:
             raise Abort(Reason.HANDLER_EFFECTS)
         if isinstance(recorder.failure, Crash):
             raise recorder.failure

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
-from sferic.ir.recording.node_sources import Formula, History
+from sferic.ir.recording.node_sources import Formula, NodeSources
 
 Node = Any
 
@@ -127,7 +127,7 @@ def accumulate(gradients: dict[Edge, Any], edge: Edge, gradient: Any) -> None:
         gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
 
 
-def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], history: History) -> list[Edge]:
+def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], sources: NodeSources) -> list[Edge]:
     """Replace the gradients that wait for these nodes by those that the nodes give.
 
     Returns the edges along which a node gave none.
@@ -138,7 +138,7 @@ def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], history: Histor
         given: list[tuple[Edge, Any]] = []
         # Eager runs a user's backward whenever it reaches the node, even with no gradient at all.
         if any(gradient is not None for gradient in incoming) or custom_backward(node):
-            with history.differentiating(node) as formula:
+            with sources.differentiating(node) as formula:
                 given = (formula and _substitute(formula, node, incoming)) or _call(node, incoming)
                 given = [pair for pair in given if pair[0].node is not None and pair[1] is not None]
                 for edge, gradient in given:

@@ -53,9 +53,9 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
     traced: Any = type(cls.__name__, (Function,), {"forward": staticmethod(run_forward)})
 
     def run() -> Any:
-        effects = host.effect_count()
+        before = host.side_effect_count()
         result = traced.apply(*(_stand_in(recorder, arg) for arg in args))
-        recorder.keeps_autograd &= host.effect_count() == effects  # calling it again would repeat them
+        recorder.keeps_autograd &= host.side_effect_count() == before  # calling it again would repeat them
         return tensors.visible(result) if isinstance(result, (tuple, torch.Tensor)) else result
 
     if all(map(is_constant, leaves(args))):
@@ -90,14 +90,14 @@ def complete_context(recorder: Recorder, ctx: Any, custom: CustomBackward, resul
 def interpret_backward(recorder: Recorder, key: Any, backward: Any, ctx: Any, gradients: Any) -> Any:
     """After the call has returned, a backward may neither have effects nor read values."""
     host, tensors = recorder.host, recorder.tensors
-    effects, is_after_the_call = host.effect_count(), not recorder.has_values
+    before, is_after_the_call = host.side_effect_count(), not recorder.has_values
     try:
         result = host.invoke(backward, ctx, *tensors.visible(gradients))
     except Abort:
         if not is_after_the_call:
             raise
         raise UntraceableBackward(key) from None
-    if is_after_the_call and host.effect_count() != effects:
+    if is_after_the_call and host.side_effect_count() != before:
         raise UntraceableBackward(key)
     return tensors.stand_ins(result)
 

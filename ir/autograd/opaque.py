@@ -41,7 +41,7 @@ def record(recorder: Recorder, node: Node, gradients: dict[Edge, Any]) -> list[t
         isinstance(value, (list, dict)) or not all(map(is_constant, leaves(value))) for value in kept.values()
     ):
         recorder.abort(Reason.OBJECT_IN_CTX)
-    with recorder.history.differentiating(node):
+    with recorder.node_sources.differentiating(node):
         incoming = [gradients.get(Edge(node, slot)) for slot in range(torch_private.slot_count(node))]
         incoming, saved = engine.with_zeros(node, incoming), node.saved_tensors
         if recorder.tensors.has_wrappers_in((kept, saved, incoming)):

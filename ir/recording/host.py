@@ -91,10 +91,10 @@ class Host:
     def class_created(self, cls: Any) -> None:
         """The class exists only for this trace, so nothing about it needs a guard."""
 
-    def effect_count(self) -> int:
-        """How many effects the program's Python has had so far."""
+    def side_effect_count(self) -> int:
+        """How often the program's Python has changed something outside the call so far."""
         return 0
 
-    def without_effects(self) -> AbstractContextManager[Any]:
-        """Whatever Python effects the block has are not the program's, and do not happen when it runs."""
+    def without_side_effects(self) -> AbstractContextManager[Any]:
+        """The block's side effects in Python are not the program's, and do not happen when it runs."""
         return nullcontext()

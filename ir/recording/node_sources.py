@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Formula = Callable[[Sequence[Any]], list[tuple[Any, Any]] | None]
 
 
-class History:
+class NodeSources:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         # Nodes numbered below `_ends[i]`, and not below the end before it, were made at `_locations[i]`.
@@ -91,11 +91,11 @@ class History:
         recorder, versions, structure = self._recorder, _versions(tensors), []
 
         def forward(ctx: Any, *_: Any) -> Any:
-            effects = recorder.host.effect_count()
+            before = recorder.host.side_effect_count()
             with recorder.collecting() as parts:
                 structure.append(recorder.tensors.stand_ins(run()))
             call = composite(symbol, args, kwargs, recorder.tensors.proxies(structure[0]), parts)
-            if recorder.host.effect_count() != effects or not _only_makes_new_tensors(call):
+            if recorder.host.side_effect_count() != before or not _only_makes_new_tensors(call):
                 raise UntraceableBackward(symbol.fn)
             return tuple(leaves(structure[0], torch.Tensor))
 

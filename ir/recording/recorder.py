@@ -31,7 +31,7 @@ from sferic.ir.recording import functions, handlers
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.modes import FunctionMode, OperatorMode, is_function_mode_on
-from sferic.ir.recording.node_sources import History
+from sferic.ir.recording.node_sources import NodeSources
 from sferic.ir.recording.numbers import Numbers
 from sferic.ir.recording.operators import OperatorRecorder
 from sferic.ir.recording.stand_in import StandIn
@@ -66,7 +66,7 @@ class Recorder:
         self.evaluation = EvaluationSoFar({} if log is None else log)
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
-        self.history = History(self)
+        self.node_sources = NodeSources(self)
         self.runners = Runners(self)
         self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
@@ -121,7 +121,7 @@ class Recorder:
                 outer += parts
 
     def add(self, bound: BoundSymbol) -> None:
-        bound.location = self.history.locate()
+        bound.location = self.node_sources.locate()
         self._scope.append(bound)
 
     def emit(self, bound: BoundSymbol) -> None:
@@ -184,11 +184,11 @@ class Recorder:
         tensors = self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor))
         (args, kwargs), mode = self.tensors.proxies((args, kwargs)), self._mode()
         with self.collecting() as parts:
-            result = self.history.run_call(symbol, run, args, kwargs, tensors)
+            result = self.node_sources.run_call(symbol, run, args, kwargs, tensors)
             output = self.tensors.proxies(result)
             if parts:
                 call = composite(
-                    symbol, args, kwargs, output, parts, mode=mode, location=self.history.locate()
+                    symbol, args, kwargs, output, parts, mode=mode, location=self.node_sources.locate()
                 )
                 written = [t for t in tensors if is_wrapper(t) or self.proxy(t) in call.writes]
                 results = self.tensors.stand_ins(leaves(result, torch.Tensor))
@@ -231,7 +231,7 @@ class Recorder:
                         return torch_private.call_composite(op, args, kwargs)
                 for tensor in leaves([kwargs[name] for name in outs], StandIn):
                     torch_private.increment_version(tensor)
-            self.history.before_operator(op, args, kwargs)
+            self.node_sources.before_operator(op, args, kwargs)
             return self._operators.record(op, args, kwargs)
 
     # ----- Values

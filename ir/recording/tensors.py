@@ -40,7 +40,7 @@ class _Wrapper:
     proxy: SubclassTensorProxy | None = None
     state: Any = None  # what its attributes were when `proxy` was made
     is_input: bool = False
-    constructor_has_effects: bool = False
+    constructor_has_side_effects: bool = False
 
 
 def is_wrapper(tensor: Any) -> bool:
@@ -299,14 +299,14 @@ class Tensors:
 
     def construct(self, cls: type, run: Any, args: Any, kwargs: Any) -> Any:
         """Run `cls(*args, **kwargs)`, and note whether the same call could make the instance again."""
-        effects = self._host.effect_count()
+        before = self._host.side_effect_count()
         with self._recorder.collecting() as parts:
             tensor = run()
         if id(tensor) not in self._wrappers or id(tensor) in self._real:
             return tensor
         proxy = self.proxy(tensor)
-        if self._host.effect_count() != effects:
-            self._wrappers[id(tensor)].constructor_has_effects = True
+        if self._host.side_effect_count() != before:
+            self._wrappers[id(tensor)].constructor_has_side_effects = True
         elif all(part.sym is subclasses.CTOR for part in parts):
             args, kwargs = self.proxies(self._host.freeze((args, kwargs)))
             proxy.construction = BoundSymbol(Symbol(cls.__name__, cls), args, kwargs, proxy)
@@ -324,7 +324,7 @@ class Tensors:
             return  # `tensor_subclass_ctor` is known to rebuild these
         flattened = self._host.invoke(self._host.attribute(tensor, "__tensor_flatten__"))
         inner, context = self._refusing_broken(subclasses.checked_parts, tensor, self._host.freeze(flattened))
-        if wrapper.constructor_has_effects:
+        if wrapper.constructor_has_side_effects:
             return
         other, arguments = self._rebuilt(tensor, inner, context)
         if (
@@ -339,7 +339,7 @@ class Tensors:
         layout = self.proxy(tensor).layout.evaluated(traced)
         size, stride = torch.Size(layout.shape), layout.strides
         arguments = self.proxies((inner, self._host.freeze(context), size, stride))
-        with self._recorder.collecting(keep=False), self._host.without_effects():
+        with self._recorder.collecting(keep=False), self._host.without_side_effects():
             unflatten = self._host.attribute(type(tensor), "__tensor_unflatten__")
             rebuilt = self._host.invoke(unflatten, dict(inner), context, size, stride)
             self._refusing_broken(subclasses.check_rebuilt, tensor, rebuilt, inner)

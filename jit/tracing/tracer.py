@@ -189,12 +189,12 @@ class Tracer(GuardedMachine, Host):
     def gradient_rule(self, fn: Any, args: Any, kwargs: Any) -> GradientRule | None:
         return replaced_functions.gradient_rule(self._replaced, fn, args, kwargs)
 
-    def effect_count(self) -> int:
+    def side_effect_count(self) -> int:
         return len(self.journal.calls)
 
     @contextlib.contextmanager
-    def without_effects(self) -> Iterator[None]:
-        count = self.effect_count()
+    def without_side_effects(self) -> Iterator[None]:
+        count = self.side_effect_count()
         yield
         del self.journal.calls[count:]
 

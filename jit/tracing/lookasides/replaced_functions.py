@@ -60,7 +60,7 @@ def _call(fn: Any, executors: Sequence[OperatorExecutor], m: Tracer, /, *args: A
         return recorder.record(symbol, step_into, args, kwargs)
     recorder.keeps_autograd &= not is_tracked
     emit = functools.partial(_emit_whole, m, symbol, meta, args, kwargs)
-    return recorder.history.run_call(symbol, emit, proxies[0], proxies[1], tensors)
+    return recorder.node_sources.run_call(symbol, emit, proxies[0], proxies[1], tensors)
 
 
 def _emit_whole(m: Tracer, symbol: Symbol, meta: Any, args: Any, kwargs: Any) -> Any:

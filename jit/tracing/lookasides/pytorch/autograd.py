@@ -50,7 +50,7 @@ def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) ->
     stand_in = m.recorder.tensors.stand_in(tensor)
     m.hooked.append((stand_in, engine.edge_of(stand_in)))
     m.journal.record(method, tensor, *args)
-    return m.results_of_effects.setdefault(m.effect_count() - 1, _Handle()) if args else None
+    return m.results_of_effects.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
 
 
 for _method in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
@@ -103,7 +103,7 @@ def _backpropagate(
             captured.update(
                 (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
             )
-            engine.propagate([node], gradients, m.recorder.history)
+            engine.propagate([node], gradients, m.recorder.node_sources)
     m.spent_nodes.update(() if (create_graph if retain_graph is None else retain_graph) else needed)
     return gradients | captured
 

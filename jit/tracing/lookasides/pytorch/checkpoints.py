@@ -54,12 +54,12 @@ def _checkpoint(
 
 
 def _recomputed(m: Tracer, function: Any, args: Any, kwargs: Any, keeps_random_state: bool) -> Any:
-    effects = m.effect_count()
+    before = m.side_effect_count()
     with m.recorder.checkpointing(), m.recorder.collecting() as parts:
         result = m.call(function, args, kwargs)
     writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
     draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
-    if torch.is_grad_enabled() and (writes or draws or m.effect_count() != effects):
+    if torch.is_grad_enabled() and (writes or draws or m.side_effect_count() != before):
         raise Abort(Reason.CHECKPOINT_EFFECTS)
     return result
 

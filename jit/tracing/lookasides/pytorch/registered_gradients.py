@@ -31,10 +31,10 @@ def follow(m: Tracer, op: torch_private.OpOverload, result: Any, caller: Any) ->
         )
 
     def trace_setup(**arguments: Any) -> None:
-        effects = m.effect_count()
+        before = m.side_effect_count()
         with recorder.seeing_calls():
             m.call(setup, (), recorder.tensors.visible(arguments))
-        recorder.keeps_autograd &= m.effect_count() == effects  # a second run would repeat them
+        recorder.keeps_autograd &= m.side_effect_count() == before  # a second run would repeat them
         complete()
 
     def complete() -> None:
