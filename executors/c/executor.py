@@ -16,7 +16,7 @@ from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, 
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.runs import Linker
-from sferic.executors.c.steps import Step
+from sferic.executors.c.steps import NativeStep
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
@@ -105,7 +105,7 @@ class CExecutor(KernelExecutor):
             return bound_symbols
         return Linker(bound_symbols, self._step, self._driver).link()
 
-    def _step(self, bound: BoundSymbol) -> Step | None:
+    def _step(self, bound: BoundSymbol) -> NativeStep | None:
         launcher = bound.sym.fn
         is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | routines.Routine)
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sferic.executors.c import sanitizer
 from sferic.executors.c.compiler import find_compiler
-from sferic.executors.c.steps import Step
+from sferic.executors.c.steps import NativeStep
 from sferic.executors.kernels.cache import cache_folder
 from sferic.ir import TensorProxy
 from sferic.ir.sizes import is_zero
@@ -28,9 +28,9 @@ def gap() -> int:
     return _GAP if sanitizer.is_on() else 0
 
 
-def fence(tensor: TensorProxy, place_size: int, is_alive: bool) -> list[Step]:
+def fence(tensor: TensorProxy, place_size: int, is_alive: bool) -> list[NativeStep]:
     """The steps that put a tensor's place out of bounds, except for the tensor itself while it lives."""
     if not sanitizer.is_on():
         return []
     used = tensor.layout.span * tensor.dtype.itemsize if is_alive and not is_zero(tensor.numel()) else 0
-    return [Step(find_compiler().load(_SOURCE, cache_folder("c")).step, [tensor, place_size, used])]
+    return [NativeStep(find_compiler().load(_SOURCE, cache_folder("c")).step, [tensor, place_size, used])]

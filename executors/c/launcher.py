@@ -9,7 +9,7 @@ import torch
 
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import header
-from sferic.executors.c.steps import Step
+from sferic.executors.c.steps import NativeStep
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import BoundSymbol
@@ -38,9 +38,11 @@ class CLauncher(KernelLauncher):
         self.namespace |= {"native": library.kernel, "threads": torch.get_num_threads}
         self.native_step = library.step
 
-    def step(self, bound: BoundSymbol) -> Step:
+    def step(self, bound: BoundSymbol) -> NativeStep:
         count = len(self.inputs)
-        return Step(self.native_step, [*bound.args[:count], *bound.results, *bound.args[count:]], self.errors)
+        return NativeStep(
+            self.native_step, [*bound.args[:count], *bound.results, *bound.args[count:]], self.errors
+        )
 
     def export(self, name: str) -> dict[str, str]:
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.executors.c.compiler import Compiler, header
-from sferic.executors.c.steps import Step, words_to_bytes
+from sferic.executors.c.steps import NativeStep, words_to_bytes
 from sferic.executors.toolkit import Trait, backed, leaves, map_leaves, named_arguments, stride_order, traits
 from sferic.ir import BoundSymbol, Layout, Level, TensorProxy
 from sferic.ir.sizes import are_same, hint, identity, is_one, is_static, surely
@@ -200,9 +200,9 @@ class Routine:
         """An export calls torch's operator, since the routine was chosen for this processor."""
         return {f"{name}.py": f"import torch\n\nrun = torch.ops.{self.operator}\n"}
 
-    def step(self, bound: BoundSymbol) -> Step:
+    def step(self, bound: BoundSymbol) -> NativeStep:
         arguments = named_arguments(self.operator, bound.args, bound.kwargs)
-        return Step(
+        return NativeStep(
             self.native_step, self._words(arguments, leaves(bound.output), lambda proxy: proxy.layout)
         )
 

@@ -18,7 +18,7 @@ import torch
 from sferic.executors.c import fences
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.launcher import CLauncher
-from sferic.executors.c.steps import Step, as_word, words_to_bytes
+from sferic.executors.c.steps import NativeStep, as_word, words_to_bytes
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.toolkit import Launcher, Views, composite, torch_executor
 from sferic.ir import BoundSymbol, Proxy, TensorProxy
@@ -32,7 +32,7 @@ _ALIGNMENT = 64
 
 @dataclasses.dataclass
 class _Run:
-    members: dict[BoundSymbol, Step] = dataclasses.field(default_factory=dict)
+    members: dict[BoundSymbol, NativeStep] = dataclasses.field(default_factory=dict)
     made: set[Proxy] = dataclasses.field(default_factory=set)
     given: dict[Any, None] = dataclasses.field(default_factory=dict)
     held_bytes: int = 0
@@ -40,10 +40,13 @@ class _Run:
 
 
 class Linker:
-    """`step_of` gives the Step for a bound symbol that is a C kernel. `driver` is driver.h's function."""
+    """`step_of` gives the NativeStep for a bound symbol that is a C kernel. `driver` is driver.h's function."""
 
     def __init__(
-        self, bound_symbols: list[BoundSymbol], step_of: Callable[[BoundSymbol], Step | None], driver: Any
+        self,
+        bound_symbols: list[BoundSymbol],
+        step_of: Callable[[BoundSymbol], NativeStep | None],
+        driver: Any,
     ) -> None:
         self._bound_symbols, self._driver = bound_symbols, driver
         self._steps = {bound: step for bound in bound_symbols if (step := step_of(bound)) is not None}
@@ -145,7 +148,7 @@ class _RunLauncher(Launcher):
             if tensor not in trusted:
                 self.check(tensor)
 
-    def launch(self, step: Step, results: list[Any], outputs: list[Proxy]) -> None:
+    def launch(self, step: NativeStep, results: list[Any], outputs: list[Proxy]) -> None:
         for tensor in results:
             size = _size_in_buffer(tensor)
             if tensor in outputs or size is None:
@@ -163,7 +166,7 @@ class _RunLauncher(Launcher):
             for step in fences.fence(tensor, _size_in_buffer(tensor), is_alive):  # type: ignore[arg-type]
                 self._append(step)
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: NativeStep) -> None:
         address = ctypes.cast(step.native, ctypes.c_void_p).value
         self._table += [address, len(step.words)]  # type: ignore[list-item]
         for expression, constant in map(self._word, step.words):

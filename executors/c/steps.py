@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
+class NativeStep(NamedTuple):
     """`native` is `int step(const i64 *words, int threads)`.
 
     A word is a tensor's proxy for its address, None for a null pointer, or a number, symbolic or not.
