@@ -40,7 +40,7 @@ class _Run:
 
 
 class Linker:
-    """`step_of` gives the NativeStep for a bound symbol that is a C kernel. `driver` is driver.h's function."""
+    """`step_of` gives the step for a bound symbol that is a C kernel. `driver` is driver.h's function."""
 
     def __init__(
         self,
