@@ -44,7 +44,7 @@ def test_constructor_prints_as_a_prim_first_and_as_the_call_last():
     jitted = check(lambda x, scale: ScaleTensorSubclass(x, scale), plain_pair)
     first, *_, last = sferic.last_traces(jitted)
     assert "prims.tensor_subclass_ctor(ScaleTensorSubclass, " in str(first)
-    assert 't0 = ScaleTensorSubclass(x, scale)  # t0: "cpu f32[2, 2]"' in str(last)
+    assert 't0 = ScaleTensorSubclass(x, scale)  # t0: "ScaleTensorSubclass cpu f32[2, 2]"' in str(last)
 
 
 @pytest.mark.parametrize(

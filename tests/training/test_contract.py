@@ -528,3 +528,20 @@ def test_the_gradient_of_sgn_is_a_zero_tensor_without_memory(inside, after):
 
     jitted = same_as_eager(scenario)
     assert ran_by(jitted, "c", sferic.last_backward_traces(jitted)[-1])
+
+
+@pytest.mark.parametrize("inside", [lambda t: (t[-1:], t * 2), lambda t: ((u := t.sin()), u.view(-1))])
+def test_results_of_a_reentrant_checkpoint_share_memory_as_in_eager(inside):
+    def observe(fn):
+        x = torch.ones(2, 3, requires_grad=True)
+        tensors = [x, *fn(x)]
+        memories = [t.untyped_storage().data_ptr() for t in tensors]
+        sum(t.sum() for t in tensors).backward()
+        return [*map(memories.index, memories)], [t.storage_offset() for t in tensors], x.grad
+
+    def f(x):
+        return checkpoint(inside, x, use_reentrant=True)
+
+    jitted = sferic.jit(f, strict=True)
+    for _ in range(2):
+        assert_same(observe(jitted), observe(f))

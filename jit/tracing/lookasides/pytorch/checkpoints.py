@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,9 +14,11 @@ from sferic.ir.autograd.functions import apply_function
 from sferic.ir.autograd.reentrant import ReentrantResults
 from sferic.ir.errors import Abort
 from sferic.ir.private.torch_private import next_sequence_number
+from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.symbols import Effect
+from sferic.ir.sizes import is_zero
+from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.tracing import kinds
 
 if TYPE_CHECKING:
@@ -46,9 +49,10 @@ def _checkpoint(
         with engine.backward_mode(create_graph=False, keep_autocast=True):
             return m.call(function, args, {})
     first = next_sequence_number()
-    result = _recomputed(m, function, args, {}, preserve_rng_state)
+    with m.recorder.collecting() as parts:
+        result = _recomputed(m, function, args, {}, preserve_rng_state)
     inside = range(first, next_sequence_number())
-    result = _as_one_function(m, result, tracked[0])
+    result = _as_one_function(m, result, tracked[0], _storages_made(parts))
     m.recorder.tensors.seal(inside)
     return result
 
@@ -64,12 +68,12 @@ def _recomputed(m: Tracer, function: Any, args: Any, kwargs: Any, keeps_random_s
     return result
 
 
-def _as_one_function(m: Tracer, result: Any, argument: torch.Tensor) -> Any:
+def _as_one_function(m: Tracer, result: Any, argument: torch.Tensor, made: set[Storage]) -> Any:
     """Autograd sees a function's result, or the items of a tuple. It does not look deeper."""
     items = m.invoke(list, result) if isinstance(result, tuple) else [result]
     positions = [position for position, item in enumerate(items) if _can_have_gradient(item)]
     if positions:
-        results = [_apart_from_saved(items[position]) for position in positions]
+        results = _apart_from_saved([items[position] for position in positions], made)
         anchor = None if any(tensor.requires_grad for tensor in results) else argument
         tracked = apply_function(m.recorder, ReentrantResults, (anchor, *results), {})
         for position, tensor in zip(positions, tracked):
@@ -81,6 +85,20 @@ def _can_have_gradient(value: Any) -> bool:
     return kinds.is_tensor(value) and (value.is_floating_point() or value.is_complex())
 
 
-def _apart_from_saved(result: torch.Tensor) -> torch.Tensor:
-    """The program may overwrite a result, since eager computes the checkpoint's values again."""
-    return result.clone() if type(result) is StandIn and result.sferic_proxy.layout.is_dense else result
+def _storages_made(parts: list[BoundSymbol]) -> set[Storage]:
+    operators = (op for part in parts for op in part.operators() if not op.is_view)
+    return {result.storage for op in operators for result in op.results if isinstance(result, TensorProxy)}
+
+
+def _apart_from_saved(results: list[Any], made: set[Storage]) -> list[Any]:
+    """The program may overwrite a result, since eager computes the checkpoint's values again.
+
+    One that shares its memory with an argument or with another result must go on doing so.
+    """
+    owners = collections.Counter(r.sferic_proxy.storage for r in results if type(r) is StandIn)
+
+    def is_alone(proxy: TensorProxy) -> bool:
+        is_whole = proxy.layout.is_dense and is_zero(proxy.layout.offset)
+        return is_whole and proxy.storage in made and owners[proxy.storage] == 1
+
+    return [r.clone() if type(r) is StandIn and is_alone(r.sferic_proxy) else r for r in results]
