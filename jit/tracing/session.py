@@ -11,7 +11,6 @@ import torch
 
 from sferic.interpreter.machine import room_to_recurse
 from sferic.ir.adapters.registry import adapter_of_size
-from sferic.ir.autograd.engine import edge_of
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
 from sferic.ir.location import Location
@@ -28,6 +27,7 @@ from sferic.ir.tree import leaves
 from sferic.tracing import places
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.interrupts import Interrupted, signals_deferred
+from sferic.tracing.lookasides.pytorch.autograd import Backpropagation, Hooks
 from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
@@ -206,7 +206,7 @@ class _Session:
             results, output = leaves(result, torch.Tensor), tensors.proxies(result)
         else:
             for position, call in enumerate(tracer.journal.calls):
-                builder.add_effect(call, tracer.results_of_effects.get(position))
+                builder.add_effect(call, tracer.ambient.tracker(Hooks).handles.get(position))
             result = builder.value(result)
             results, output = list(builder.tensors.values()), (*builder.tensors, *builder.numbers.values())
         self._check_may_leave(result, results)
@@ -225,7 +225,7 @@ class _Session:
 
     def _recorded(self, results: list[torch.Tensor], output: Any, names: Names) -> Recorded:
         tracer, reals = self._tracer, self._tracer.recorder.tensors.inputs
-        ending = Ending(tracer.recorder, results, tracer.spent_nodes)
+        ending = Ending(tracer.recorder, results, tracer.ambient.tracker(Backpropagation).spent_nodes)
         if ending.needs_gradients and tracer.reshapes_an_input:
             raise Abort(Reason.TRACKED_INPUT_RESHAPED)
         order = tracer.provenance.position()
@@ -254,16 +254,6 @@ class _Session:
             raise tracer.recorder.failure
         tracer.ambient.finish()
         tracer.recorder.runners.check_at_end()
-        if any(edge_of(tensor) != edge for tensor, edge in tracer.hooked):
-            raise Abort(Reason.HOOKED_TENSOR_CHANGED)
-        for proxy, position in tracer.printed:
-            written = {
-                tensor.storage
-                for bound in tracer.recorder.bound_symbols[position:]
-                for tensor in bound.writes
-            }
-            if proxy.storage.may_alias(written):
-                raise Abort(Reason.PRINTED_TENSOR_CHANGED)
 
 
 def _definition_of(fn: Any) -> Location | None:

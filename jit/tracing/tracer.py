@@ -21,7 +21,7 @@ from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
@@ -78,11 +78,7 @@ class Tracer(GuardedMachine, Host):
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
         self.roles: dict[Proxy, str] = {}
-        self.hooked: list[tuple[torch.Tensor, Any]] = []  # each with its node in autograd's graph then
         self.opaque_backwards = opaque_backwards
-        self.spent_nodes: set[Any] = set()
-        self.results_of_effects: dict[int, Any] = {}  # by position in the journal
-        self.printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
         self.catches_operator_errors = False
         self.reshapes_an_input = False
         self.stopped_at: Location | None = None

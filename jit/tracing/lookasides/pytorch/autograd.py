@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +14,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.tree import leaves
+from sferic.tracing.ambient import Tracker
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -43,29 +43,60 @@ class _Handle:
         raise Abort(Reason.HOOK_REMOVED)
 
 
+class Hooks(Tracker):
+    """The tensors on which the epilogue registers hooks."""
+
+    def __init__(self, m: Tracer) -> None:
+        super().__init__(m)
+        self.tensors: list[tuple[torch.Tensor, engine.Edge]] = []  # each with its place in the graph then
+        self.handles: dict[int, _Handle] = {}  # by the position in the journal of the call that gives it
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self.tensors.append((tensor, engine.edge_of(tensor)))
+
+    def finish(self) -> None:
+        if any(engine.edge_of(tensor) != edge for tensor, edge in self.tensors):
+            raise Abort(Reason.HOOKED_TENSOR_CHANGED)
+
+
+@lookaside(torch.Tensor.register_hook, torch.Tensor.retain_grad, with_original=True)
 def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) -> Any:
     """The tensor becomes a result, and the epilogue does this to it. So a hook runs as it does in eager."""
     if not tensor.requires_grad:
         raise RuntimeError(f"cannot call {method.__name__} on a tensor that doesn't require gradient")
-    stand_in = m.recorder.tensors.stand_in(tensor)
-    m.hooked.append((stand_in, engine.edge_of(stand_in)))
+    hooks = m.ambient.tracker(Hooks)
+    hooks.add(m.recorder.tensors.stand_in(tensor))
     m.journal.record(method, tensor, *args)
-    return m.results_of_effects.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
+    return hooks.handles.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
 
 
-for _method in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
-    lookaside(_method)(functools.partial(_on_real_tensor, _method))
+class Backpropagation(Tracker):
+    def __init__(self, m: Tracer) -> None:
+        super().__init__(m)
+        self.spent_nodes: set[Any] = set()  # a backward pass inside the call has freed what they saved
 
 
 def _as_list(m: Tracer, values: Any) -> list[Any]:
     return [values] if isinstance(values, torch.Tensor) or values is None else m.invoke(list, values)
 
 
+def _leading_to(edges: list[engine.Edge], nodes: list[Any]) -> list[Any]:
+    reaching = {edge.node for edge in edges}
+
+    def leads_there(node: Any) -> bool:
+        return any(edge.node in reaching for edge in engine.next_edges(node))
+
+    for node in reversed(nodes):
+        if leads_there(node):
+            reaching.add(node)
+    return list(filter(leads_there, nodes))
+
+
 def _backpropagate(
     m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool
 ) -> Any:
     """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
-    if m.hooked:
+    if m.ambient.tracker(Hooks).tensors:
         raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
     tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
     outputs = tensors.stand_ins(_as_list(m, outputs))
@@ -85,14 +116,9 @@ def _backpropagate(
         )
     ends = {engine.edge_of(tensor).node for tensor in tensors.tracked_inputs()}
     nodes = engine.nodes_behind(gradients, lambda node: node in ends or engine.is_accumulator(node))
-    reaching = {edge.node for edge in wanted or ()}
-    for node in reversed(nodes) if wanted is not None else ():
-        if any(edge.node in reaching for edge in engine.next_edges(node)):
-            reaching.add(node)
-    needed = [
-        n for n in nodes if wanted is None or any(edge.node in reaching for edge in engine.next_edges(n))
-    ]
-    if not m.spent_nodes.isdisjoint(needed):
+    needed = nodes if wanted is None else _leading_to(wanted, nodes)
+    spent_nodes = m.ambient.tracker(Backpropagation).spent_nodes
+    if not spent_nodes.isdisjoint(needed):
         raise Abort(Reason.INNER_BACKWARD_FREED)
     if wanted is not None and any(map(reentrant.ends_checkpoint, needed)):
         raise RuntimeError(reentrant.REFUSAL)
@@ -104,7 +130,8 @@ def _backpropagate(
                 (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
             )
             engine.propagate([node], gradients, m.recorder.node_sources)
-    m.spent_nodes.update(() if (create_graph if retain_graph is None else retain_graph) else needed)
+    if not (create_graph if retain_graph is None else retain_graph):
+        spent_nodes.update(needed)
     return gradients | captured
 
 

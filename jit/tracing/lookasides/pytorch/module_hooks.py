@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
-from sferic.ir.autograd import engine
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private
 from sferic.ir.reasons import Reason
 from sferic.tracing import kinds
+from sferic.tracing.lookasides.pytorch.autograd import Hooks
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -35,7 +35,8 @@ def _watch_gradients(m: Tracer, hooks: Any, set_up: Any, values: Any) -> Any:
         raise Abort(Reason.HOOKED_SUBCLASS)
     for position, tensor in zip(positions, tensors):
         items[position] = tensor
-    m.hooked += [(tensor, engine.edge_of(tensor)) for tensor in tensors if tensor.requires_grad]
+        if tensor.requires_grad:
+            m.ambient.tracker(Hooks).add(tensor)
     m.journal.record(hook_gradients, set_up, tensors)
     return tuple(items) if type(values) is tuple else m.invoke(type(values), *items), positions
 

@@ -17,10 +17,12 @@ from sferic.interpreter.frame import Frame
 from sferic.interpreter.lookasides.table import ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import leaves, rebuild_tuple
 from sferic.tracing import kinds
+from sferic.tracing.ambient import Tracker
 from sferic.tracing.lookasides.stdlib.context_variables import ContextVariables
 
 if TYPE_CHECKING:
@@ -42,10 +44,27 @@ class Formatted:
         return self._repr
 
 
+class _PrintedTensors(Tracker):
+    """The epilogue shows the values that they have at the end, so those must be the ones from back then."""
+
+    def __init__(self, m: Tracer) -> None:
+        super().__init__(m)
+        self._printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self._printed.append((self.m.recorder.proxy(tensor), len(self.m.recorder.bound_symbols)))
+
+    def finish(self) -> None:
+        for proxy, position in self._printed:
+            later = self.m.recorder.bound_symbols[position:]
+            if proxy.storage.may_alias({tensor.storage for bound in later for tensor in bound.writes}):
+                raise Abort(Reason.PRINTED_TENSOR_CHANGED)
+
+
 def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     """Something that the epilogue formats as the value looks now."""
     if kinds.is_tensor(value):
-        m.printed.append((m.recorder.proxy(value), len(m.recorder.bound_symbols)))
+        m.ambient.tracker(_PrintedTensors).add(value)
         return value
     if kinds.is_value(value) or is_traced(value):
         return value
