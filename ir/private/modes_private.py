@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import BackwardHook
 
 _C: Any = torch._C
@@ -26,6 +27,7 @@ make_subclass = _C.TensorBase._make_subclass
 
 push_function_mode = _C._push_on_torch_function_stack
 pop_function_mode = _C._pop_torch_function_stack
+no_dispatch_modes: Any = _disable_current_modes  # the handlers of subclasses stay on
 
 
 def function_modes() -> list[Any]:

@@ -122,7 +122,10 @@ def test_programs_match_eager(name):
     assert "again under torch's autograd" not in sferic.explain(jitted)
 
 
-def test_a_jagged_tensor_made_from_plain_arguments():
+def test_a_jagged_tensor_made_from_plain_arguments(monkeypatch):
+    # As in a process whose first jagged tensor is made while tracing.
+    monkeypatch.setattr("torch.nested._internal.nested_tensor._dummy_instance", None)
+
     def fn(values, offsets):
         x = torch.nested.nested_tensor_from_jagged(values.exp(), offsets)
         return x.sin(), x.detach().softmax(1)
