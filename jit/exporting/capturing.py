@@ -24,7 +24,7 @@ from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.tracing import kinds
 from sferic.tracing.journal import refill, restore_contents
-from sferic.tracing.provenance import contents
+from sferic.tracing.kinds import contents
 from sferic.tracing.session import Raised, Untraceable, trace_call
 from sferic.tracing.sources import Source
 from sferic.tracing.variation import PastCalls

@@ -28,9 +28,10 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds
 from sferic.tracing.journal import Call, refill
+from sferic.tracing.kinds import contents
 from sferic.tracing.lookasides.stdlib import weak_references
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
-from sferic.tracing.provenance import Provenance, contents
+from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source, template_symbol
 
 _REBUILDABLE_BASES = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS[:-2])

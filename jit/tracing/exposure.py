@@ -18,8 +18,8 @@ from sferic.ir.errors import Abort
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete, is_traced
 from sferic.tracing import kinds
+from sferic.tracing.kinds import contents
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
-from sferic.tracing.provenance import contents
 from sferic.tracing.tripwire import Tripwire
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from sferic.interpreter.attributes import set_field
 from sferic.interpreter.frame import MISSING
 from sferic.tracing import kinds
-from sferic.tracing.provenance import Outside, Provenance, contents
+from sferic.tracing.kinds import contents
+from sferic.tracing.provenance import Outside, Provenance
 
 
 class Call(NamedTuple):

@@ -98,6 +98,14 @@ def container_base(value: Any) -> Any:
     return next((cls for cls in mro(type(value)) if cls in CONTAINERS), None)
 
 
+def contents(container: Any) -> list[Any]:
+    """The elements of a container or the items of a mapping, without running a subclass's methods."""
+    base = container_base(container)
+    if base is collections.OrderedDict:
+        return [(key, dict.__getitem__(container, key)) for key in base.__iter__(container)]
+    return list(base.items(container) if hasattr(base, "items") else base.__iter__(container))
+
+
 def is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 

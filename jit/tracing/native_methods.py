@@ -14,7 +14,8 @@ from sferic.ir.errors import Abort
 from sferic.ir.reasons import Reason
 from sferic.tracing import kinds
 from sferic.tracing.journal import refill
-from sferic.tracing.provenance import Outside, contents
+from sferic.tracing.kinds import contents
+from sferic.tracing.provenance import Outside
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer

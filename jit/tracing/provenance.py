@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 import threading
 import types
 import weakref
@@ -24,14 +23,15 @@ from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.names import identifier
 from sferic.ir.printer import Constant, is_plain_name
+from sferic.ir.private.torch_private import MEMBER_TABLES
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.ir.tree import map_leaves, signature
 from sferic.tracing import kinds
+from sferic.tracing.guard_list import GuardList, lacks_all
+from sferic.tracing.kinds import contents
 from sferic.tracing.sources import Source
 
-_TRANSPARENT_KEYS = {"_modules", "_parameters", "_buffers"}
-_HAS_TYPE = "type({}) is {}"
 _SUBSCRIPTABLE = (dict, collections.OrderedDict, types.MappingProxyType)
 
 
@@ -58,31 +58,18 @@ class Outside:
         return self.substitutes.get(key, value) if may_vary else value
 
 
-def contents(container: Any) -> list[Any]:
-    """The elements of a container or the items of a mapping, without running a subclass's methods."""
-    base = kinds.container_base(container)
-    if base is collections.OrderedDict:
-        return [(key, dict.__getitem__(container, key)) for key in base.__iter__(container)]
-    return list(base.items(container) if hasattr(base, "items") else base.__iter__(container))
-
-
-class Provenance:
+class Provenance(GuardList):
     def __init__(self, vary: Callable[[Any, Source], Any], locate: Callable[[], Location | None]) -> None:
         """`vary` gives the symbolic number that stands for an int or a float, or None for a constant."""
-        self._vary, self._locate = vary, locate
-        self.guards: list[Source] = []
+        super().__init__(locate)
+        self._vary = vary
         self._outside: dict[int, Outside] = {}
         self._fresh_classes: dict[int, Any] = {}
         self._class_dicts: dict[type, Any] = {}
         self._presence: dict[tuple[int, Any], Source] = {}
         self._polled: set[Any] = set()
-        self._implied: set[Source] = set()
         self._absences: dict[Outside, list[Source]] = collections.defaultdict(list)  # guards of missing names
         self._distinguished: set[type] = set()
-
-    def check(self, template: str, *operands: Any, label: str | None = None) -> Source:
-        self.guards.append(Source(template, *operands, label=label, location=self._locate()))
-        return self.guards[-1]
 
     def find(self, value: Any) -> Outside | None:
         outside = self._outside.get(id(value))
@@ -115,13 +102,13 @@ class Provenance:
         if kind in kinds.SINGLETONS:
             self.check("{} is {}", source, value)
         elif kinds.is_value(value):
-            self._check_equal(value, source)
+            self.check_equal(value, source)
         elif kinds.is_pinned(value):
             self.check("{} is {}", source, self.pin(value).source)
         elif id(value) in self._outside and kind not in (tuple, frozenset):
             self.check("{} is {}", source, self._outside[id(value)].source)
         else:
-            self.check(_HAS_TYPE, source, kind)
+            self.check_type(source, kind)
             self._outside.setdefault(id(value), Outside(value, source))
             self._adopt_parts(value, source)
         return value
@@ -133,7 +120,7 @@ class Provenance:
             return number
         if kind not in (tuple, torch.Size) or not any(type(item) in (int, float) for item in value):
             return self.adopt(value, source)
-        self.check(_HAS_TYPE, source, kind)
+        self.check_type(source, kind)
         self.check("len({}) == {}", source, len(value))
         items = [self.adopt_varying(item, Source("{}[{}]", source, i, key=i)) for i, item in enumerate(value)]
         if any(new is not old for new, old in zip(items, value)):
@@ -152,28 +139,6 @@ class Provenance:
         if id(value) in self._outside:
             self.adopt(value, source)
         return self._outside.setdefault(id(value), Outside(value, source))
-
-    def _check_equal(self, value: Any, source: Source) -> None:
-        kind = type(value)
-        is_inexact = isinstance(value, (float, complex, range)) or kinds.is_numpy_scalar(value)
-        if kind is float and math.isnan(value):
-            sign = math.copysign(1, value)
-            self.check(
-                "type({}) is {} and {} != {} and {}(1, {}) == {}",
-                source,
-                kind,
-                source,
-                source,
-                math.copysign,
-                source,
-                sign,
-                label="{0} is nan",
-            )
-        elif is_inexact and not (kind is float and value):
-            text = repr(value)  # tells -0.0 from 0.0, and one empty range from another
-            self.check("type({}) is {} and repr({}) == {}", source, kind, source, text, label="{0} is {3}")
-        else:
-            self.check("type({}) is {} and {} == {}", source, kind, source, value, label="{0} == {3}")
 
     def _adopt_parts(self, value: Any, source: Source) -> None:
         for cls in mro(type(value)):
@@ -297,21 +262,21 @@ class Provenance:
             outside.known.add(key)
             value = self._adopt_member(outside, key, value, self._item(outside, key, operand), may_vary)
             if type(mapping) in _SUBSCRIPTABLE and (id(mapping), key) in self._presence:
-                self._implied.add(self._presence[id(mapping), key])  # the lookup fails without the key
+                self.drop(self._presence[id(mapping), key])  # the lookup fails without the key
         elif (id(mapping), key) not in self._presence:
             negation = "not " if value is MISSING else ""
             test = "{} %sin {}" if type(mapping) in _SUBSCRIPTABLE else "{} %sin dict.keys({})"
-            self._presence[id(mapping), key] = self.check(test % negation, operand, outside.source)
+            guard = self._presence[id(mapping), key] = self.check(test % negation, operand, outside.source)
             if value is MISSING and type(key) is str and type(mapping) in _SUBSCRIPTABLE:
-                self._absences[outside].append(self.guards[-1])
+                self._absences[outside].append(guard)
         return value
 
     def _item(self, mapping: Outside, key: Any, operand: Any) -> Source:
         is_name = type(key) is str
-        label = "{0}" if is_name and key in _TRANSPARENT_KEYS else "{0}[{1}]"
-        if mapping.is_namespace and is_plain_name(key) and key not in _TRANSPARENT_KEYS:
+        label = "{0}" if is_name and key in MEMBER_TABLES else "{0}[{1}]"
+        if mapping.is_namespace and is_plain_name(key) and key not in MEMBER_TABLES:
             label = f"{{0}}.{key}"
-        step = key if type(key) in (str, int) and not (is_name and key in _TRANSPARENT_KEYS) else None
+        step = key if type(key) in (str, int) and not (is_name and key in MEMBER_TABLES) else None
         if type(mapping.value) in _SUBSCRIPTABLE:
             return Source("{}[{}]", mapping.source, operand, label=label, key=step)
         return Source("dict.get({}, {}, {})", mapping.source, operand, MISSING, label=label, key=step)
@@ -327,11 +292,8 @@ class Provenance:
                 self.check("{}({}) == {}", base.__len__, outside.source, size, label="len({1}) == {2}")
             elif size:
                 self.check("len({}) == {}", outside.source, size)
-            elif (last := self.guards[-1]).template == _HAS_TYPE and last.operands[0] is outside.source:
-                operands = *self.guards.pop().operands, outside.source  # as for a module's hooks
-                self.check(f"{_HAS_TYPE} and not {{}}", *operands, label="{0} is an empty {1}")
             else:
-                self.check("not {}", outside.source, label="{0} is empty")
+                self.check_empty(outside.source)
 
     def read_all(self, outside: Outside) -> None:
         """Guard all that a container held when the call began."""
@@ -374,25 +336,18 @@ class Provenance:
             if len(sources) > 1 and any(type(source) is Source for source in sources):
                 template = f"len(set(map(id, ({'{}, ' * len(sources)})))) == {len(sources)}"
                 self.check(template, *sources, label=f"no {identifier(cls.__name__)} is reached in two ways")
-        merged = {}
         for outside, guards in self._absences.items():
-            if len(guards) > 1 and (replacement := _all_absent(outside, guards)) is not None:
-                merged[guards[0]] = replacement
-                self._implied.update(guards[1:])
-        return [merged.get(guard, guard) for guard in self.guards if guard not in self._implied]
+            if len(guards) > 1 and (guard := _all_absent(outside, guards)) is not None:
+                self.replace(guards, guard)
+        return self.remaining()
 
 
 def _all_absent(mapping: Outside, guards: list[Source]) -> Source | None:
     """One guard that implies all of these, each of which says that the mapping lacks a name."""
-    names = tuple(guard.operands[0] for guard in guards)
     if type(mapping.source) is Constant:  # a class's attributes, or a module's
-        lacks = Constant(mapping.value.keys().isdisjoint, f"{mapping.source.hint} lack")
-        merged = Source("{}({})", lacks, names, label="{0} {1}", location=guards[0].location)
-        merged.start = mapping.source
-        return merged
-    if not mapping.is_namespace and not mapping.value and mapping.original is None:
-        return Source("not {}", mapping.source, label="{0} is empty")
-    return None
+        return lacks_all(mapping.source, guards)
+    was_empty = not mapping.is_namespace and not mapping.value and mapping.original is None
+    return Source("not {}", mapping.source, label="{0} is empty") if was_empty else None
 
 
 def _finds_directly(cls: type, name: str, descriptor: Any) -> bool:
@@ -400,22 +355,3 @@ def _finds_directly(cls: type, name: str, descriptor: Any) -> bool:
     entries = [class_dict(base) for base in mro(cls)]
     first, hook = (next((e[key] for e in entries if key in e), None) for key in (name, "__getattribute__"))
     return first is descriptor and type(hook) is types.WrapperDescriptorType
-
-
-def check_tensor(
-    provenance: Provenance, tensor: torch.Tensor, source: Source, shape: Any, strides: Any
-) -> None:
-    provenance.check("{}.shape == {}", source, shape)
-    provenance.check("{}.stride() == {}", source, strides)
-    provenance.check("{}.dtype is {}", source, tensor.dtype)
-    flags = {"requires_grad": tensor.requires_grad, "is_neg()": tensor.is_neg()}
-    if tensor.is_cpu:
-        flags["is_cpu"] = True
-    else:
-        provenance.check("{}.device == {}", source, tensor.device)
-    if tensor.is_complex():
-        flags["is_conj()"] = tensor.is_conj()
-    for flag, value in flags.items():
-        provenance.check(f"{'' if value else 'not '}{{}}.{flag}", source, label=f"{{0}}.{flag} is {value}")
-    if not any(tensor.stride()):  # sparse tensors have zero strides
-        provenance.check("{}.layout is {}", source, tensor.layout)

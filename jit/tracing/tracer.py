@@ -39,7 +39,7 @@ from sferic.tracing.interrupts import Interrupted
 from sferic.tracing.lookasides import replaced_functions, user
 from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kernels
 from sferic.tracing.lookasides.stdlib import generators, numbers
-from sferic.tracing.provenance import Provenance, check_tensor
+from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
 from sferic.tracing.variation import FixedVariables, PastCalls, Variation
 
@@ -118,7 +118,7 @@ class Tracer(GuardedMachine, Host):
         if adapter_of(type(tensor)).keeps_own_sizes:  # all else follows from its inner tensors
             self.depend_on(tensor, "requires_grad")
         else:
-            check_tensor(self.provenance, tensor, source, *map(self.variation.as_operand, sizes))
+            self.provenance.check_tensor(tensor, source, *map(self.variation.as_operand, sizes))
         proxy.hint = "_".join(source.path) or self._parameter_names.get(id(tensor))
         kind = "parameter" if isinstance(tensor, torch.nn.Parameter) else "input"
         self.roles[proxy] = f"{kind} {'.'.join(source.path) or source}"
