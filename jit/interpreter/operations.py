@@ -48,11 +48,13 @@ def binary(m: Machine, op: Binary, a: Any, b: Any) -> Any:
     is_comparison = op.symbol in _COMPARISONS
     if is_comparison and type(a) is type(b) and type(a) in (list, tuple) and compares_in_python(m, (a, b)):
         return op.native(*([Compared(m, item) for item in each(m, items)] for items in (a, b)))
-    names = ("__eq__",) * (op.symbol == "!=")  # the default `!=` asks `==`
+    names = ("__eq__",) if op.symbol == "!=" else ()  # the default `!=` asks `==`
     if not any(m.override(x, n) for x, name in ((a, op.method), (b, op.reflected)) for n in (name, *names)):
         return m.call_native(op.native, (a, b), {})
     left, right = m.type_of(a), m.type_of(b)
-    attempts = [(a, op.method, b)] + [(b, op.reflected, a)] * (is_comparison or left is not right)
+    attempts = [(a, op.method, b)]
+    if is_comparison or left is not right:
+        attempts.append((b, op.reflected, a))
     is_subclass = left is not right and left in mro(right)
     if is_subclass and (is_comparison or m.lookup(right, op.reflected) is not m.lookup(left, op.reflected)):
         attempts.reverse()

@@ -89,7 +89,9 @@ def _resolve_bases(m: Machine, bases: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _most_derived(metaclass: Any, bases: tuple[Any, ...]) -> Any:
-    for other in map(type, bases) if isinstance(metaclass, type) else ():
+    if not isinstance(metaclass, type):
+        return metaclass
+    for other in map(type, bases):
         if metaclass in mro(other):
             metaclass = other
         elif other not in mro(metaclass):

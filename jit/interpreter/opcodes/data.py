@@ -88,8 +88,8 @@ _grows("MAP_ADD", dict.__setitem__, count=2)
 @opcode("DICT_UPDATE", "DICT_MERGE")
 def dict_update(f: Frame, i: Instruction) -> None:
     items = operations.mapping_items(f.machine, f.stack.pop())
-    for key, _ in items if i.name == "DICT_MERGE" else ():
-        if key in f.stack[-i.arg]:
+    for key, _ in items:
+        if i.name == "DICT_MERGE" and key in f.stack[-i.arg]:
             raise TypeError(f"got multiple values for keyword argument '{key}'")
     _fill(f, f.stack[-i.arg], items)
 

@@ -136,9 +136,9 @@ def prepare_reraise(m: Machine, i: Instruction, original: BaseException, raised:
     is_part = [isinstance(e, BaseExceptionGroup) and known.issuperset(map(id, _leaves(e))) for e in raised]
     kept = {id(leaf) for error, part in zip(raised, is_part) if part for leaf in _leaves(error)}
     remaining = original.subgroup(lambda error: id(error) in kept)
-    errors = [error for error, part in zip(raised, is_part) if not part] + [remaining] * (
-        remaining is not None
-    )
+    errors = [error for error, part in zip(raised, is_part) if not part]
+    if remaining is not None:
+        errors.append(remaining)
     return BaseExceptionGroup("", errors) if len(errors) > 1 else errors[0] if errors else None
 
 

@@ -180,7 +180,9 @@ opcode("DELETE_ATTR")(lambda f, i: attributes.assign(f.machine, f.stack.pop(), i
 def load_super_attr(f: Frame, i: Instruction) -> None:
     make_super, *arguments = f.pop(3)
     proxy = f.machine.invoke(make_super, *(arguments if i.arg & 2 else ()))
-    f.stack += [attributes.get(f.machine, proxy, i.value), *[NULL] * (i.arg & 1)]
+    f.stack.append(attributes.get(f.machine, proxy, i.value))
+    if i.arg & 1:  # a call follows
+        f.stack.append(NULL)
 
 
 # ----- Imports

@@ -28,13 +28,13 @@ if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
 _QUERIES = (
-    *("is_available", "is_initialized", "get_rank", "get_world_size", "get_backend", "get_group_rank"),
-    *("get_global_rank", "get_process_group_ranks"),
+    "is_available is_initialized get_rank get_world_size get_backend get_group_rank get_global_rank "
+    "get_process_group_ranks"
 )
 _COLLECTIVES = (
-    *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_into_tensor", "all_gather_single"),
-    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "all_to_all", "all_to_all_single"),
-    *("broadcast", "reduce", "gather", "scatter", "send", "recv", "isend", "irecv", "barrier"),
+    "all_reduce all_reduce_coalesced all_gather all_gather_into_tensor all_gather_single reduce_scatter "
+    "reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single broadcast reduce gather "
+    "scatter send recv isend irecv barrier"
 )
 
 
@@ -135,8 +135,8 @@ def _refuse_ddp(m: Tracer, *args: Any, **kwargs: Any) -> Any:
     raise Abort(Reason.DDP)
 
 
-def _functions(names: tuple[str, ...]) -> list[types.FunctionType]:
-    return [getattr(dist, name) for name in names if hasattr(dist, name)]
+def _functions(names: str) -> list[types.FunctionType]:
+    return [getattr(dist, name) for name in names.split() if hasattr(dist, name)]
 
 
 if distributed_private.IS_AVAILABLE:

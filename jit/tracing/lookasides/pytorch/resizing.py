@@ -66,4 +66,5 @@ def _as_operator(
         lengths, scales = given, [None] * count
     else:
         return None
-    return _OPERATORS[mode, count], x, lengths, *[bool(align_corners)] * (mode != "nearest"), *scales
+    options = scales if mode == "nearest" else [bool(align_corners), *scales]
+    return _OPERATORS[mode, count], x, lengths, *options

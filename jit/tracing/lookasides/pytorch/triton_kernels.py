@@ -142,8 +142,17 @@ def _syntax(kernel: Any, printer: Printer, bound: BoundSymbol) -> str:
 
 # These give a pointer into the same tensor as their operands, if they give a pointer at all.
 _POINTER_ARITHMETIC = {
-    *("make_block_ptr", "advance", "multiple_of", "max_contiguous", "where", "to", "cast"),
-    *("reshape", "expand_dims", "broadcast_to", "make_tensor_descriptor"),
+    "make_block_ptr",
+    "advance",
+    "multiple_of",
+    "max_contiguous",
+    "where",
+    "to",
+    "cast",
+    "reshape",
+    "expand_dims",
+    "broadcast_to",
+    "make_tensor_descriptor",
 }
 
 

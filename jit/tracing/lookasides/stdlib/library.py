@@ -40,10 +40,19 @@ if TYPE_CHECKING:
 
 
 _QUERIES = (
-    *(logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel, logging.getLogger),
-    *(threading.get_ident, os.getpid, os.cpu_count, torch.get_num_threads),
-    *(torch.cuda.is_available, torch.cuda.device_count, torch.cuda.current_device),
-    *(torch.cuda.get_device_capability, torch.cuda.is_bf16_supported, torch.cuda.is_current_stream_capturing),
+    logging.Logger.isEnabledFor,
+    logging.Logger.getEffectiveLevel,
+    logging.getLogger,
+    threading.get_ident,
+    os.getpid,
+    os.cpu_count,
+    torch.get_num_threads,
+    torch.cuda.is_available,
+    torch.cuda.device_count,
+    torch.cuda.current_device,
+    torch.cuda.get_device_capability,
+    torch.cuda.is_bf16_supported,
+    torch.cuda.is_current_stream_capturing,
 )
 
 
