@@ -285,6 +285,8 @@ BORROWING_MODULE = "torch._jit_internal"
 MEMBER_TABLES = {"_modules", "_parameters", "_buffers"}  # where an nn.Module keeps its attributes
 ADAM_STEP = "_single_tensor_adam"  # the function that updates one parameter at a time
 DEFAULT_DEVICE_MODE = "DeviceContext"
+# What users call a part of torch, by how the names of its modules begin.
+PUBLIC_NAMES = {"torch._dynamo": "torch.compile", "torch.jit._": "TorchScript"}
 # What the functions in C are called that only read a setting.
 QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[a-zA-Z]")
 

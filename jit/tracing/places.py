@@ -15,6 +15,7 @@ import torch
 from sferic.interpreter.frame import Frame
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
+from sferic.ir.private.torch_private import PUBLIC_NAMES
 from sferic.ir.reasons import Reason
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
@@ -27,7 +28,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NAME_A_C_FUNCTION = (Reason.C_FUNCTION, Reason.C_METHOD, Reason.C_CHANGES_OBJECT, Reason.QUERY_OF_NEW_OBJECT)
 _PLUMBING = ("contextlib", "functools", "torch.nn.modules.module", "torch.nn.modules.container")
 _FRONT_DOORS = ("torch", "torch.func", "torch.nn")  # where functions of private modules are published
-_BY_PRIVATE_MODULE = {"torch._dynamo": "torch.compile", "torch.jit._": "TorchScript"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,4 +81,4 @@ def _public_name(frame: Frame) -> str | None:
             published = getattr(sys.modules.get(home), "__dict__", {}).get(name)
             if is_public and frame.globals[name] in (published, getattr(published, "__wrapped__", None)):
                 return f"{home}.{name}"
-    return next((name for start, name in _BY_PRIVATE_MODULE.items() if module.startswith(start)), None)
+    return next((name for start, name in PUBLIC_NAMES.items() if module.startswith(start)), None)
