@@ -10,6 +10,7 @@ go in front of another. The rules by class or by test follow, in the order in wh
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
@@ -43,6 +44,13 @@ class _Row(NamedTuple):
 
 
 _Rows = tuple[_Row, ...]
+_Rule = tuple[type | tuple[type, ...], _Row]
+
+
+@functools.lru_cache(maxsize=16)
+def _test_results(rules: tuple[_Rule, ...]) -> dict[int, tuple[Any, _Rows]]:
+    """The rows that each callee has passed, by its id. Every trace has a table, and they share these."""
+    return {}
 
 
 class _Section:
@@ -50,14 +58,13 @@ class _Section:
 
     def __init__(self) -> None:
         self.keyed: dict[int, _Rows] = {}  # by the id of a callee or of its code
-        self.rules: list[tuple[type | tuple[type, ...], _Row]] = []
+        self.rules: tuple[_Rule, ...] = ()
         self._rules_by_class: dict[type, _Rows] = {}
-        self._tested: dict[int, tuple[Any, _Rows]] = {}  # by id, with the callee to keep that id valid
+        self._tested = _test_results(self.rules)
 
-    def add_rule(self, classes: type | tuple[type, ...], row: _Row) -> None:
-        self.rules.append((classes, row))
-        self._rules_by_class.clear()
-        self._tested.clear()
+    def add_rules(self, *rules: _Rule) -> None:
+        self.rules += rules
+        self._rules_by_class, self._tested = {}, _test_results(self.rules)
 
     def rules_for(self, fn: Any) -> _Rows:
         """Most calls are to a few functions of C's, so each of those is tested only once."""
@@ -69,7 +76,7 @@ class _Section:
             self._rules_by_class[kind] = rows
         if kind is not FunctionType and is_permanent(fn):
             rows = tuple(row._replace(when=None) for row in rows if row.when is None or row.when(fn))
-            self._tested[id(fn)] = fn, rows
+            self._tested[id(fn)] = fn, rows  # which keeps the id valid
         return rows
 
 
@@ -85,7 +92,7 @@ class Lookasides:
             self.modules_in_c |= table.modules_in_c
             for own, other in zip(self._sections, table._sections):
                 own.keyed |= {key: rows + own.keyed.get(key, ()) for key, rows in other.keyed.items()}
-                own.rules += other.rules
+                own.add_rules(*other.rules)
 
     def __call__(
         self,
@@ -110,7 +117,7 @@ class Lookasides:
                 row = _Row(run, with_original or type(key) is CodeType, arity)
                 section.keyed[id(key)] = (row, *section.keyed.get(id(key), ()))
             if of_class is not None or when is not None:
-                section.add_rule(of_class or object, _Row(run, True, arity, when))
+                section.add_rules((of_class or object, _Row(run, True, arity, when)))
             if stage is IN_C:
                 self.modules_in_c.add(run.__globals__["__name__"])
             return run
