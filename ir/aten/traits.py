@@ -120,6 +120,12 @@ def traits(op: object) -> Trait:
     name = name if name.endswith("__") else name.removesuffix("_")
     endings = (key for key in TABLE if key[0] == "*" and name.endswith(key[1:]))
     keys = [f"{name}.{op.name().partition('.')[2] or 'default'}", name]
-    if torch.Tag.pointwise in op.tags:
+    if torch.Tag.pointwise in (*op.tags, *_tags_of_functional_form(op, name)):
         return found | next((TABLE[key] for key in keys if key in TABLE), _TOTAL) | Trait.POINTWISE
     return found | next((TABLE[key] for key in (*keys, *endings) if key in TABLE), Trait.NONE)
+
+
+def _tags_of_functional_form(op: OpOverload, name: str) -> list[torch.Tag]:
+    """Torch tags `gt`, and not `gt_`."""
+    packet = getattr(torch.ops.aten, name, None)
+    return getattr(getattr(packet, op.name().partition(".")[2] or "default", None), "tags", [])

@@ -15,6 +15,7 @@ import torch
 
 from sferic.ir.autograd.flow import FlowNetwork
 from sferic.ir.decompositions import decompose
+from sferic.ir.passes.views import Views
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.sizes import hint
 from sferic.ir.symbols import BoundSymbol, Effect, Level
@@ -47,10 +48,10 @@ class ForwardGraph:
         }
         self._last_write |= dict.fromkeys(later_writes, math.inf)
         self._last_input_write = max((at for s, at in self._last_write.items() if s.is_input), default=-1)
-        self._bases: dict[Proxy, Proxy] = {}
+        self._views = Views()
         for op in operators:
             if self.is_alias(op):
-                self._bases.update(dict.fromkeys(op.results, self.base(op.operands[0])))
+                self._views.add(op)
             else:
                 for operand in op.operands:
                     self.readers[self.base(operand)].append(op)
@@ -64,7 +65,7 @@ class ForwardGraph:
         )
 
     def base(self, proxy: Any) -> Any:
-        return self._bases.get(proxy, proxy)
+        return self._views.base(proxy)
 
     def can_repeat(self, op: BoundSymbol) -> bool:
         if op.writes or op.effects & (Effect.OPAQUE | Effect.EXITS) or self.unrepeatable & {*op.results}:

@@ -16,10 +16,11 @@ import torch
 from sferic.ir import prims
 from sferic.ir.aten import layouts, operators, probing
 from sferic.ir.aten.traits import Trait, traits
+from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import moved_to, swap_proxies
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
-from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
 from sferic.ir.sizes import is_zero, surely
 from sferic.ir.symbols import BoundSymbol, Effect, Level, composite
 from sferic.ir.trace import Trace
@@ -68,10 +69,15 @@ def _overwrites_whole_storage(write: BoundSymbol) -> bool:
 
 def _storages_to_rewrite(trace: Trace) -> set[Storage]:
     written, refused = set(), set()
+    wrapped: set[Storage] = set()  # a subclass that has been made around it would miss a rewritten write
+    live = set(live_bound_symbols(trace.bound_symbols))
     for bound in trace.bound_symbols:
         for op in bound.operators():
             storages = {tensor.storage for tensor in op.writes}
             written |= storages
+            refused |= storages & wrapped
+            if bound in live and any(isinstance(result, SubclassTensorProxy) for result in op.results):
+                wrapped.update(p.storage for p in op.operands if isinstance(p, TensorProxy))
             if storages and not _overwrites_whole_storage(op):
                 refused |= storages
             for tensor in (p for p in (*op.operands, *op.results) if isinstance(p, TensorProxy)):
@@ -142,9 +148,7 @@ class _Rewriter:
         twin = _functional_twin(write.sym.fn)
         assert twin is not None
         result = _apply(twin, args, kwargs, write, rewritten)
-        if not result.layout.is_same(
-            target.layout
-        ):  # an in-place operator keeps its target's dtype and strides
+        if not result.layout.is_same(target.layout):  # a write keeps its target's dtype and strides
             result = _apply(aten.copy.default, (swapped[target], result), {}, write, rewritten)
         result.hint = target.hint
         self._latest[target.storage] = self._current[target] = result

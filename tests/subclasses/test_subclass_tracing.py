@@ -281,3 +281,21 @@ def test_a_broken_subclass_is_named(cls, message, as_input):
     fn, args = (lambda t: t + 1, [cls(*plain_pair())]) if as_input else (cls, plain_pair())
     with pytest.raises(sferic.BrokenSubclassError, match=message):
         sferic.jit(fn)(*args)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_wrapper_sees_a_write_that_follows_its_making(dynamic, needs_grad):
+    def f(x, weight):
+        inner = x.a.detach().sin()
+        made = TwoTensor(inner, inner * 2)
+        inner.add_(1)
+        return (x @ weight).mul_(0.5), made
+
+    jitted = sferic.jit(f, strict=True, dynamic=dynamic)
+    for rows in (3, 3, 300):
+        x = TwoTensor(torch.randn(rows, 1, 4), torch.randn(rows, 1, 4))
+        weight = torch.randn(4, 4, requires_grad=needs_grad)
+        for ours, eagers in zip(jitted(x, weight), f(x, weight)):
+            torch.testing.assert_close((ours.a, ours.b), (eagers.a, eagers.b))
+    assert ran_by(jitted, "c")

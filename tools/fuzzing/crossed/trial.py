@@ -138,11 +138,22 @@ def _threads(count):
 
 
 def _compare_call(program, compiled, settings, number):
-    # Torch's own attention gets wrong gradients from transposed saved tensors, so eager keeps its own.
-    for_eager = (
-        dataclasses.replace(settings, saved=Settings.saved) if settings.saved == "transposed" else settings
-    )
+    """Torch's own attention gets wrong gradients from transposed saved tensors, so eager keeps its own.
 
+    But a call whose handler has caught an operator's error is eager's itself, and shares that fault.
+    """
+    if settings.saved != "transposed":
+        return _compare_with(program, compiled, settings, settings, number)
+    try:
+        unhooked = dataclasses.replace(settings, saved=Settings.saved)
+        return _compare_with(program, compiled, settings, unhooked, number)
+    except Exception:
+        if "bad labels" not in settings.calls[number] or not sferic.stats(compiled).fallbacks:
+            raise
+    return _compare_with(program, compiled, settings, settings, number)
+
+
+def _compare_with(program, compiled, settings, for_eager, number):
     def disturbed(trial, with_gradients):
         mode = Disturbed(trial)
         run = _Run(program, for_eager, number, mode)
