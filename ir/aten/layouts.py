@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.aten import layer_shapes, operators, probing, shapes, views  # noqa: F401
+from sferic.ir.aten import layer_shapes, probing, shapes, views  # noqa: F401
 from sferic.ir.aten.probing import Observation, Result
 from sferic.ir.layout import Layout, dense_strides, stride_order
 from sferic.ir.private import torch_private
@@ -57,9 +57,11 @@ def _guard_ranges(
     op: OpOverload, args: Any, kwargs: Any, observation: Observation, operands: list[TensorProxy]
 ) -> None:
     """Asks now, since a pass cannot branch on data. A write to an input is torch's to run and to refuse."""
-    for result in leaves(observation.output, Result)[:1] if op.namespace == "aten" else ():
-        if result.same_as is None or not operands[result.same_as].storage.is_input:
-            scalars.are_in_range(op, args, kwargs, result.layout.dtype)
+    first = next(iter(leaves(observation.output, Result)), None)
+    if op.namespace != "aten" or first is None:
+        return
+    if first.same_as is None or not operands[first.same_as].storage.is_input:
+        scalars.are_in_range(op, args, kwargs, first.layout.dtype)
 
 
 def concrete_call(args: Any, kwargs: Any, valuation: Valuation) -> tuple[Any, Any, dict[Any, TensorProxy]]:
@@ -137,16 +139,9 @@ def _lifted(
     return observation._replace(output=map_leaves(lifted.__getitem__, observation.output, Result))
 
 
-def _find(rules: dict[str, Any], op: OpOverload) -> Any:
-    name = operators.operator_name(op)
-    name = name if name.endswith("__") else name.rstrip("_")
-    found = rules.get(f"{name}.{torch_private.overload_name(op)}") or rules.get(name)
-    return found if op.namespace == "aten" else None
-
-
 def _predict(op: OpOverload, args: Any, kwargs: Any) -> list[Any] | None:
     """For each result a Layout or a shape. None if the operator only writes, and checks its own operands."""
-    rule = _find(views.RULES, op) or _find(shapes.RULES, op)
+    rule = views.RULES.find(op) or shapes.RULES.find(op)
     if rule is None and torch.Tag.pointwise in op.tags:
         rule = shapes.pointwise
     if rule is None:

@@ -8,11 +8,12 @@ torch's own kernel needs, that kernel checks.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from sferic.ir.aten.rules import Rules
 from sferic.ir.layout import Layout
 from sferic.ir.sizes import (
     NoShape,
@@ -26,7 +27,8 @@ from sferic.ir.sizes import (
     surely,
 )
 
-RULES: dict[str, Callable[..., Any]] = {}
+RULES = Rules()
+rule = RULES.register
 
 
 class Operand(Layout):
@@ -40,14 +42,6 @@ def tensors(arguments: Any) -> list[Operand]:
         return [arguments]
     items = arguments.values() if isinstance(arguments, dict) else arguments
     return [t for item in items for t in tensors(item)] if isinstance(arguments, (tuple, list, dict)) else []
-
-
-def rule(names: str) -> Callable[[Any], Any]:
-    def register(fn: Any) -> Any:
-        RULES.update(dict.fromkeys(names.split(), fn))
-        return fn
-
-    return register
 
 
 def expect_same(first: Sequence[Size], second: Sequence[Size]) -> None:

@@ -11,7 +11,7 @@ import functools
 
 import torch
 
-from sferic.ir.private.torch_private import OpOverload
+from sferic.ir.private.torch_private import OpOverload, overload_name
 
 
 class Trait(enum.Flag):
@@ -107,6 +107,14 @@ def operator_name(op: OpOverload) -> str:
 
 
 @functools.cache
+def table_keys(op: OpOverload) -> tuple[str, ...]:
+    """The names under which a table may list an operator, the more exact first. None outside ATen."""
+    name = operator_name(op)
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return (f"{name}.{overload_name(op)}", name) if op.namespace == "aten" else ()
+
+
+@functools.cache
 def traits(op: object) -> Trait:
     """No traits for anything but an operator of torch's dispatcher."""
     if not isinstance(op, OpOverload):
@@ -116,11 +124,9 @@ def traits(op: object) -> Trait:
         found |= Trait.SHAPE_FROM_DATA
     if op.namespace != "aten":
         return found | Trait.SAFE_ON_ZEROS  # it is tried on meta tensors
-    name = operator_name(op)
-    name = name if name.endswith("__") else name.removesuffix("_")
-    endings = (key for key in TABLE if key[0] == "*" and name.endswith(key[1:]))
-    keys = [f"{name}.{op.name().partition('.')[2] or 'default'}", name]
-    if torch.Tag.pointwise in (*op.tags, *_tags_of_functional_form(op, name)):
+    keys = table_keys(op)
+    endings = (key for key in TABLE if key[0] == "*" and keys[-1].endswith(key[1:]))
+    if torch.Tag.pointwise in (*op.tags, *_tags_of_functional_form(op, keys[-1])):
         return found | next((TABLE[key] for key in keys if key in TABLE), _TOTAL) | Trait.POINTWISE
     return found | next((TABLE[key] for key in (*keys, *endings) if key in TABLE), Trait.NONE)
 
@@ -128,4 +134,4 @@ def traits(op: object) -> Trait:
 def _tags_of_functional_form(op: OpOverload, name: str) -> list[torch.Tag]:
     """Torch tags `gt`, and not `gt_`."""
     packet = getattr(torch.ops.aten, name, None)
-    return getattr(getattr(packet, op.name().partition(".")[2] or "default", None), "tags", [])
+    return getattr(getattr(packet, overload_name(op), None), "tags", [])

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from sferic.ir.aten.rules import Rules
 from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.sizes import (
     NoShape,
@@ -22,6 +23,9 @@ from sferic.ir.sizes import (
 )
 from sferic.ir.symbolic.nodes import is_likely
 
+RULES = Rules()
+rule = RULES.register
+
 _NO_END = 2**62  # how C++ spells a slice that runs to the end
 _LONGEST_STEP = 2**31
 
@@ -35,10 +39,12 @@ def _dims(x: Layout) -> list[tuple[Size, Size]]:
     return list(zip(x.shape, x.strides))
 
 
+@rule("permute")
 def permute(x: Layout, order: Sequence[int]) -> Layout:
     return _with_dims(x, [_dims(x)[dim] for dim in order])
 
 
+@rule("t transpose.int")
 def transpose(x: Layout, first: int = 0, second: int = -1) -> Layout:
     order = list(range(len(x.shape)))
     if order:
@@ -46,12 +52,14 @@ def transpose(x: Layout, first: int = 0, second: int = -1) -> Layout:
     return permute(x, order)
 
 
+@rule("unsqueeze")
 def unsqueeze(x: Layout, dim: int) -> Layout:
     dims, dim = _dims(x), dim % (len(x.shape) + 1)
     dims.insert(dim, (1, math.prod(dims[dim]) if dim < len(dims) else 1))
     return _with_dims(x, dims)
 
 
+@rule("squeeze")
 def squeeze(x: Layout, which: Any = None) -> Layout:
     rank = len(x.shape)
     chosen = range(rank) if which is None else [which] if isinstance(which, int) else which
@@ -59,6 +67,7 @@ def squeeze(x: Layout, which: Any = None) -> Layout:
     return _with_dims(x, [pair for dim, pair in enumerate(_dims(x)) if dim not in dropped])
 
 
+@rule("expand")
 def expand(x: Layout, shape: Sequence[Size], implicit: bool = False) -> Layout:
     dims: list[tuple[Size, Size]] = []
     for wanted, own in itertools.zip_longest(shape[::-1], _dims(x)[::-1]):
@@ -74,6 +83,7 @@ def expand(x: Layout, shape: Sequence[Size], implicit: bool = False) -> Layout:
     return _with_dims(x, dims)
 
 
+@rule("select.int")
 def select(x: Layout, dim: int, index: Size) -> Layout:
     dims = _dims(x)
     size, stride = dims.pop(dim)
@@ -92,6 +102,7 @@ def _clamped(position: Size, size: Size) -> Size:
     return position if position <= size else size
 
 
+@rule("slice")
 def slice_(x: Layout, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1) -> Layout:
     dims = _dims(x)
     size, stride = dims[dim]
@@ -103,6 +114,7 @@ def slice_(x: Layout, dim: int = 0, start: Size = None, end: Size = None, step: 
     return _with_dims(x, dims, start * stride)
 
 
+@rule("split_with_sizes")
 def split_with_sizes(x: Layout, lengths: Sequence[Size], dim: int = 0) -> list[Layout]:
     for length in lengths:
         expect(length, ">=", 0)
@@ -114,6 +126,7 @@ def split_with_sizes(x: Layout, lengths: Sequence[Size], dim: int = 0) -> list[L
     return parts
 
 
+@rule("split.Tensor")
 def split(x: Layout, length: Size, dim: int = 0) -> list[Layout]:
     expect(length, ">", 0)
     size, count = x.shape[dim], max(1, -(-current_value(x.shape[dim]) // current_value(length)))
@@ -123,6 +136,7 @@ def split(x: Layout, length: Size, dim: int = 0) -> list[Layout]:
     return split_with_sizes(x, [*[length] * (count - 1), size - (count - 1) * length], dim)
 
 
+@rule("unbind")
 def unbind(x: Layout, dim: int = 0) -> list[Layout]:
     return [select(x, dim, index) for index in range(x.shape[dim])]
 
@@ -143,6 +157,7 @@ def inferred_shape(shape: Sequence[Size], count: Size) -> list[Size]:
     return shape
 
 
+@rule("view.default _unsafe_view")
 def view(x: Layout, shape: Sequence[Size]) -> Layout:
     """Each run of dimensions that lie one inside the other in memory is shared out among the new ones."""
     shape = inferred_shape(shape, x.numel)
@@ -166,17 +181,11 @@ def view(x: Layout, shape: Sequence[Size]) -> Layout:
     return _with_dims(x, dims)
 
 
+@rule("as_strided _reshape_alias")
 def as_strided(x: Layout, shape: Sequence[Size], strides: Sequence[Size], offset: Size = None) -> Layout:
     return x._replace(
         shape=tuple(shape), strides=tuple(strides), offset=x.offset if offset is None else offset
     )
 
 
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("alias", "detach"), lambda x: x),
-    **dict.fromkeys(("view.default", "_unsafe_view"), view),
-    **dict.fromkeys(("as_strided", "_reshape_alias"), as_strided),
-    **dict.fromkeys(("t", "transpose.int"), transpose),
-    **{"permute": permute, "unsqueeze": unsqueeze, "squeeze": squeeze, "expand": expand, "unbind": unbind},
-    **{"select.int": select, "slice": slice_, "split.Tensor": split, "split_with_sizes": split_with_sizes},
-}
+rule("alias detach")(lambda x: x)

@@ -23,24 +23,19 @@ def _filled(out: Layout, number: Any, pin_memory: Any = None, **options: Any) ->
     return number.to(out.dtype) if isinstance(number, Value) else full((), number, out.dtype, out.device)
 
 
-rule("zeros.default", "zeros_like.default", "new_zeros.default", "zero.default")(
+rule("zeros.default zeros_like.default new_zeros.default zero.default")(
     lambda out, *args, **options: _filled(out, 0, **options)
 )
-rule("ones.default", "ones_like.default", "new_ones.default")(
+rule("ones.default ones_like.default new_ones.default")(
     lambda out, *args, **options: _filled(out, 1, **options)
 )
-rule(
-    "full.default",
-    "full_like.default",
-    "new_full.default",
-    "scalar_tensor.default",
-    "fill.Scalar",
-    "fill.Tensor",
-)(lambda out, *args, **options: _filled(out, args[-1], **options))
+rule("full.default full_like.default new_full.default scalar_tensor.default fill.Scalar fill.Tensor")(
+    lambda out, *args, **options: _filled(out, args[-1], **options)
+)
 rule("copy.default")(lambda out, target, source, non_blocking=False: source)
 
 
-@rule("clone.default", "_to_copy.default")
+@rule("clone.default _to_copy.default")
 def clone(out: Layout, x: Value, pin_memory: Any = None, **options: Any) -> Value:
     require(not pin_memory)
     return x
@@ -52,7 +47,7 @@ def constant(out: Layout, tensor: torch.Tensor) -> Value:
     return _filled(out, tensor.item())
 
 
-@rule("arange.default", "arange.start", "arange.start_step")
+@rule("arange.default arange.start arange.start_step")
 def arange(out: Layout, *bounds: Any, pin_memory: Any = None, **options: Any) -> Value:
     require(not pin_memory and all(type(hint(bound)) is int for bound in bounds))
     require(out.dtype is torch.int64 or all(-(2**24) < bound < 2**24 for bound in bounds))

@@ -26,11 +26,11 @@ def _promoted(x: Any, dtype: torch.dtype) -> Any:
     return x.to(dtype).widened() if isinstance(x, Value) else x
 
 
-def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula]:
+def pointwise(names: str, on_bool: bool = False) -> Callable[[Formula], Formula]:
     """Register a formula whose tensors all have the dtype in which the result is computed."""
 
     def register(formula: Formula) -> Formula:
-        @rule(*names)
+        @rule(names)
         def promoting(out: Layout, *args: Any, **kwargs: Any) -> Value:
             require(on_bool or out.dtype is not torch.bool)
             return formula(*(_promoted(arg, out.dtype) for arg in args), **kwargs)
@@ -41,7 +41,7 @@ def pointwise(*names: str, on_bool: bool = False) -> Callable[[Formula], Formula
 
 
 def binary(
-    *names: str, precise_on_cpu: bool = False, precise_on_gpu: bool = False
+    names: str, precise_on_cpu: bool = False, precise_on_gpu: bool = False
 ) -> Callable[[Formula], Formula]:
     """Like `pointwise`, for two operands of which either may be a number.
 
@@ -59,7 +59,7 @@ def binary(
         return x if is_precise or compute_dtype(out.dtype) is out.dtype else number_as(x, out.dtype)
 
     def register(formula: Formula) -> Formula:
-        @rule(*names)
+        @rule(names)
         def promoting(out: Layout, a: Any, b: Any, *args: Any, **kwargs: Any) -> Value:
             require(isinstance(a, Value) or isinstance(b, Value))
             if "alpha" in kwargs:
@@ -86,7 +86,7 @@ def _scaled_operand(x: Any, alpha: Any, other: Any) -> Any:
     return full((), x, other.dtype, other.device) * alpha
 
 
-@binary("add.Tensor", "add.Scalar", precise_on_gpu=True)
+@binary("add.Tensor add.Scalar", precise_on_gpu=True)
 def add(a: Any, b: Any, alpha: Any = 1) -> Value:
     if _dtype(a, b) is torch.bool:
         require(alpha)
@@ -94,15 +94,13 @@ def add(a: Any, b: Any, alpha: Any = 1) -> Value:
     return a + _scaled_operand(b, alpha, a)
 
 
-@binary("mul.Tensor", "mul.Scalar", precise_on_cpu=True, precise_on_gpu=True)
+@binary("mul.Tensor mul.Scalar", precise_on_cpu=True, precise_on_gpu=True)
 def multiply(a: Any, b: Any) -> Value:
     return elementwise(prims.bitwise_and if _dtype(a, b) is torch.bool else prims.mul, a, b)
 
 
-binary("sub.Tensor", "sub.Scalar", precise_on_gpu=True)(
-    lambda a, b, alpha=1: a - _scaled_operand(b, alpha, a)
-)
-binary("rsub.Tensor", "rsub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: b - _scaled(a, alpha))
+binary("sub.Tensor sub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: a - _scaled_operand(b, alpha, a))
+binary("rsub.Tensor rsub.Scalar", precise_on_gpu=True)(lambda a, b, alpha=1: b - _scaled(a, alpha))
 
 
 def sigmoid(x: Value) -> Value:
@@ -164,14 +162,14 @@ def _logaddexp(a: Value, b: Value) -> Value:
     return where(a.eq(b) & a.abs().eq(math.inf), a, a.maximum(b) + (-(a - b).abs()).exp().log1p())
 
 
-_SAME_NAME = (
-    *("neg", "abs", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("sqrt", "sin", "cos", "tanh", "erf", "atan2"),
-)
+_SAME_AS_PRIM = "neg abs exp exp2 expm1 log log2 log10 log1p sqrt sin cos tanh erf atan2"
+
+for _name in _SAME_AS_PRIM.split():
+    pointwise(f"{_name}.default")(functools.partial(elementwise, getattr(prims, _name)))
+for _name in ("floor", "ceil", "trunc", "round"):
+    pointwise(f"{_name}.default")(_on_floats(getattr(prims, _name)))
 
 _FORMULAS: dict[str, Formula] = {
-    **{f"{name}.default": functools.partial(elementwise, getattr(prims, name)) for name in _SAME_NAME},
-    **{f"{name}.default": _on_floats(getattr(prims, name)) for name in ("floor", "ceil", "trunc", "round")},
     "addcmul.default": lambda a, b, c, value=1: a + _scaled(b, value) * c,
     "addcdiv.default": lambda a, b, c, value=1: a + _scaled(b, value) / c,
     "lerp.Scalar lerp.Tensor": _lerp,
@@ -214,7 +212,7 @@ _ON_BOOL_TOO: dict[str, Formula] = {
 
 for _table in (_FORMULAS, _ON_BOOL_TOO):
     for _names, _formula in _table.items():
-        pointwise(*_names.split(), on_bool=_table is _ON_BOOL_TOO)(_formula)
+        pointwise(_names, on_bool=_table is _ON_BOOL_TOO)(_formula)
 
 
 @pointwise("gelu.default")
@@ -249,12 +247,13 @@ _POWERS: dict[float, Formula] = {
 }
 
 
-@binary("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+@binary("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def power(base: Any, exponent: Any) -> Value:
     require(_dtype(base, exponent) is not torch.bool)
-    for known, formula in () if isinstance(exponent, Value) else _POWERS.items():
-        if exponent == known:
-            return formula(base)
+    if not isinstance(exponent, Value):
+        for known, formula in _POWERS.items():  # not a lookup, since the exponent may be symbolic
+            if exponent == known:
+                return formula(base)
     if not isinstance(base, Value) and base == 2 and exponent.dtype.is_floating_point:
         return elementwise(prims.exp2, exponent)
     require(_dtype(base, exponent).is_floating_point)
@@ -272,20 +271,16 @@ def _has_wrong_sign(remainder: Value, divisor: Any) -> Value:
     return remainder.ne(0) & ((remainder < 0) ^ (divisor < 0))
 
 
-binary("fmod.Tensor", "fmod.Scalar")(_truncating_remainder)
+binary("fmod.Tensor fmod.Scalar")(_truncating_remainder)
 
 
-@binary("remainder.Tensor", "remainder.Scalar")
+@binary("remainder.Tensor remainder.Scalar")
 def remainder(a: Value, b: Any) -> Value:
     rest = _truncating_remainder(a, b)
     return where(_has_wrong_sign(rest, b), rest + b, rest)
 
 
-@binary(
-    *("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode"),
-    precise_on_cpu=True,
-    precise_on_gpu=True,
-)
+@binary("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", precise_on_cpu=True, precise_on_gpu=True)
 def divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         # On a GPU, eager multiplies by a number's reciprocal.
@@ -295,7 +290,7 @@ def divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     return quotient if rounding_mode == "trunc" else where(_has_wrong_sign(rest, b), quotient - 1, quotient)
 
 
-binary("floor_divide.default", "floor_divide.Scalar")(lambda a, b: divide(a, b, "floor"))
+binary("floor_divide.default floor_divide.Scalar")(lambda a, b: divide(a, b, "floor"))
 
 
 def _shift(prim: prims.Prim, x: Value, distance: Any) -> Value:
@@ -307,7 +302,7 @@ for _name, _alias, _prim in (
     ("left", "__lshift__", prims.shift_left),
     ("right", "__rshift__", prims.shift_right),
 ):
-    pointwise(f"bitwise_{_name}_shift.Tensor_Scalar", f"{_alias}.Scalar")(functools.partial(_shift, _prim))
+    pointwise(f"bitwise_{_name}_shift.Tensor_Scalar {_alias}.Scalar")(functools.partial(_shift, _prim))
 
 
 def _compare(relation: Formula, out: Layout, a: Value, b: Any) -> Value:
@@ -322,7 +317,7 @@ def _compare(relation: Formula, out: Layout, a: Value, b: Any) -> Value:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _relation = getattr(Value, _name if _name in ("eq", "ne") else f"__{_name}__")
-    rule(f"{_name}.Tensor", f"{_name}.Scalar")(functools.partial(_compare, _relation))
+    rule(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compare, _relation))
 
 rule("logical_not.default")(lambda out, x: ~x.to(torch.bool))
 rule("logical_and.default")(lambda out, a, b: a.to(torch.bool) & b.to(torch.bool))
@@ -343,7 +338,7 @@ def isinf(out: Layout, x: Value) -> Value:
     )
 
 
-@rule("masked_fill.Scalar", "masked_fill.Tensor")
+@rule("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(out: Layout, x: Value, mask: Value, value: Any) -> Value:
     require(not isinstance(value, Value) or value.dtype == x.dtype)  # torch checks that the number fits
     return where(mask, value, x)

@@ -84,12 +84,12 @@ def _combining(
 
 
 for _prim, _names in (
-    (prims.sum, ("sum.default", "sum.dim_IntList")),
-    (prims.prod, ("prod.default", "prod.dim_int")),
-    (prims.amax, ("amax.default", "max.default")),
-    (prims.amin, ("amin.default", "min.default")),
+    (prims.sum, "sum.default sum.dim_IntList"),
+    (prims.prod, "prod.default prod.dim_int"),
+    (prims.amax, "amax.default max.default"),
+    (prims.amin, "amin.default min.default"),
 ):
-    rule(*_names)(functools.partial(_combining, _prim))
+    rule(_names)(functools.partial(_combining, _prim))
 
 
 def _logical(prim: prims.Reduction, out: Layout, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
@@ -97,12 +97,12 @@ def _logical(prim: prims.Reduction, out: Layout, x: Value, dims: Dims = None, ke
     return x if dims in ([], ()) else reduce(prim, x, dims)  # for these two, no dimensions means none
 
 
-rule("any.default", "any.dim", "any.dims")(functools.partial(_logical, prims.amax))
-rule("all.default", "all.dim", "all.dims")(functools.partial(_logical, prims.amin))
+rule("any.default any.dim any.dims")(functools.partial(_logical, prims.amax))
+rule("all.default all.dim all.dims")(functools.partial(_logical, prims.amin))
 rule("aminmax.default")(
     lambda out, x, dim=None, keepdim=False: [reduce(p, x.widened(), dim) for p in (prims.amin, prims.amax)]
 )
-rule("mean.default", "mean.dim")(
+rule("mean.default mean.dim")(
     lambda out, x, dims=None, keepdim=False, dtype=None: mean(x.to(out.dtype).widened(), dims)
 )
 
