@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sferic.ir.aten import operators
 from sferic.ir.layout import Layout
+from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.runtime import randomness
-from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol, composite
+from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
 from sferic.ir.tree import leaves
 
 aten = torch.ops.aten
@@ -26,27 +27,23 @@ def draw_mask(shape: Any, strides: Any, probability: float, device: torch.device
 DRAW_MASK = Symbol("draw_mask", draw_mask)
 
 
-def with_boolean_masks(bound_symbols: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+def with_boolean_masks(bound_symbols: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Have dropout draw booleans, which take a byte each to save, and let the arithmetic on them fuse."""
-    rewritten = []
-    for bound in bound_symbols:
-        if Effect.RANDOM not in bound.effects:
-            rewritten.append(bound)
-        elif bound.sym.level is Level.CALL and bound.subsymbols:
-            parts = with_boolean_masks(bound.subsymbols)
-            rewritten += [bound] if tuple(parts) == bound.subsymbols else parts
-        elif bound.sym.fn is aten.bernoulli_.float and _is_plain_draw(bound):
-            target, probability = bound.args[0], [*bound.args[1:], 0.5][0]
-            mask = TensorProxy(Layout(target.shape, target.strides, torch.bool, target.device), hint="mask")
-            fields = {"mode": bound.mode, "location": bound.location}
-            draw = DRAW_MASK.bind(target.shape, target.strides, probability, target.device, output=mask)
-            rewritten.append(draw.replace(effects=Effect.RANDOM, **fields))
-            rewritten.append(
-                operators.bind_operator(aten.copy_.default, (target, mask), {}, target, **fields)
-            )
-        else:
-            rewritten.append(bound)
-    return rewritten
+    rules = [Rule(OperatorPattern(aten.bernoulli_.float), _as_mask)]
+    return apply_rules(bound_symbols, rules, lambda call: Effect.RANDOM in call.effects, opens_calls=True)
+
+
+def _as_mask(bound: BoundSymbol) -> list[BoundSymbol] | None:
+    if not _is_plain_draw(bound):
+        return None
+    target, probability = bound.args[0], [*bound.args[1:], 0.5][0]
+    mask = TensorProxy(Layout(target.shape, target.strides, torch.bool, target.device), hint="mask")
+    fields = {"mode": bound.mode, "location": bound.location}
+    draw = DRAW_MASK.bind(target.shape, target.strides, probability, target.device, output=mask)
+    return [
+        draw.replace(effects=Effect.RANDOM, **fields),
+        operators.bind_operator(aten.copy_.default, (target, mask), {}, target, **fields),
+    ]
 
 
 def _is_plain_draw(bound: BoundSymbol) -> bool:
