@@ -217,7 +217,7 @@ class Printer:
         if depth <= 0 and not bound.sym.runs_users_code:
             return []
         lines = []
-        for subsymbol in bound.subsymbols:
+        for subsymbol in bound.parts:
             lines.append(f"  {self.statement(subsymbol)}")
             lines += [f"  {line}" for line in self._subsymbols(subsymbol, depth - 1)]
         return lines

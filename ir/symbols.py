@@ -86,9 +86,16 @@ class BoundSymbol:
     mode: Mode | None = None  # None if any mode will do
     location: Location | None = None
     note: str | None = None  # for `explain`: why a kernel is not fused with those that read its results
+    # The prims that `decompose` has found, so that it need not look again. `replace` forgets them.
+    decomposition: tuple[BoundSymbol, ...] = dataclasses.field(default=(), init=False)
 
     def replace(self, **changes: Any) -> BoundSymbol:
         return dataclasses.replace(self, **changes)
+
+    @property
+    def parts(self) -> tuple[BoundSymbol, ...]:
+        """What is known one level down, for showing and checking. Passes go by `subsymbols` alone."""
+        return self.subsymbols or self.decomposition
 
     @cached_property
     def operands(self) -> list[Proxy]:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from sferic.ir import prims
+from sferic.ir.aten.rules import Rules
 from sferic.ir.decompositions.value import NoDecomposition, Value, apply, require
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import Substitution
@@ -20,44 +19,25 @@ from sferic.ir.symbolic.scalars import are_in_range
 from sferic.ir.symbols import BoundSymbol, Effect, Level, numbers_in
 from sferic.ir.tree import leaves, map_leaves
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-_rules: dict[Any, Callable[..., Any]] = {}
-
-
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Register a function for ATen operators, named like "add.Tensor" or, for all overloads, like "add".
-
-    It takes the layout of the first result and then the operator's arguments, with a Value for each
-    tensor. What it returns is cast, broadcast and laid out to match the operator's results.
-    """
-
-    def register(fn: Rule) -> Rule:
-        for name in names:
-            packet_name, _, overload = name.partition(".")
-            packet = getattr(torch.ops.aten, packet_name, None)  # absent from some torch releases
-            if packet is not None:
-                for known in packet.overloads():
-                    if overload in ("", known):
-                        _rules[getattr(packet, known)] = fn
-        return fn
-
-    return register
+# A rule takes the layout of the first result and then the operator's arguments, with a Value for each tensor.
+# What it returns is cast, broadcast and laid out to match the operator's results.
+RULES = Rules()
+rule = RULES.register
 
 
 def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     """The bound symbol one level down: ATen operators for a call, prims for an ATen operator.
 
-    Empty for a prim, and for an operator that has no rule.
+    Empty for a prim, and for an operator that has no rule. Asking again gives the same objects.
     """
-    if bound.subsymbols or bound.sym.level is not Level.ATEN:
-        return bound.subsymbols
+    if bound.parts or bound.sym.level is not Level.ATEN:
+        return bound.parts
     if bound.is_view:
         views = (prims.bind_view(bound.operands[0], result) for result in bound.results)
-        bound.subsymbols = tuple(view.replace(location=bound.location) for view in views)
-    elif bound.sym.fn in _rules:
-        bound.subsymbols = decompose_with(_rules[bound.sym.fn], bound)
-    return bound.subsymbols
+        bound.decomposition = tuple(view.replace(location=bound.location) for view in views)
+    elif (found := RULES.find(bound.sym.fn)) is not None:
+        bound.decomposition = decompose_with(found, bound)
+    return bound.decomposition
 
 
 def decompose_with(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:

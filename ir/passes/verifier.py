@@ -46,9 +46,9 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_
             _verify_prim(bound, bound.sym.fn)
         for nested in nested_traces(bound):
             _verify_nested(bound, nested)
-        if bound.subsymbols:
+        if bound.parts:
             inside = set(with_inner(bound.operands))
-            _verify_block(bound.subsymbols, inside, is_nested=True)
+            _verify_block(bound.parts, inside, is_nested=True)
             _require(inside.issuperset(bound.results), bound, "has a result that its subsymbols do not make")
         defined.update(with_inner(bound.results) if is_nested else bound.results)
         if bound.sym is DELETE:

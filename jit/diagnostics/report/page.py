@@ -49,7 +49,7 @@ def _digest(text: str) -> str:
 def _tree(bound: BoundSymbol, with_prims: bool = False) -> Iterator[BoundSymbol]:
     yield bound
     if with_prims or bound.sym.level is Level.CALL:
-        for part in bound.subsymbols:
+        for part in bound.parts:
             yield from _tree(part, with_prims)
 
 

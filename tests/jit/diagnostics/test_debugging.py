@@ -34,7 +34,7 @@ def everything_in(bound_symbols):
     for bound in bound_symbols:
         if bound.sym.name not in ("return", "del"):
             yield bound
-            yield from everything_in(bound.subsymbols)
+            yield from everything_in(bound.parts)
 
 
 @pytest.mark.parametrize("options", [{}, {"activation_memory_budget": 0}, {"quantize_activations": True}])

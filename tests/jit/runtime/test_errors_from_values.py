@@ -10,7 +10,7 @@ from helpers import assert_same, ran_by
 
 import sferic
 from sferic.ir.aten import traits
-from sferic.ir.decompositions.registry import _rules
+from sferic.ir.decompositions.registry import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sferic runs")
 GOOD, BAD = torch.eye(4), torch.full((4, 4), torch.nan)
@@ -203,7 +203,8 @@ def test_the_table_of_traits_names_real_operators_once():
 
 def test_a_fused_operator_either_never_raises_or_checks_an_index():
     """A rule that dropped a check of its operator's would lose the error."""
-    raising = {
-        traits.operator_name(op) for op in _rules if traits.Trait.NEVER_RAISES not in traits.traits(op)
-    }
+    packets = [getattr(torch.ops.aten, name.partition(".")[0], None) for name in RULES]
+    overloads = [getattr(packet, name) for packet in packets if packet for name in packet.overloads()]
+    fused = [op for op in overloads if RULES.find(op)]
+    raising = {traits.operator_name(op) for op in fused if traits.Trait.NEVER_RAISES not in traits.traits(op)}
     assert raising == {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
