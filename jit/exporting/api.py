@@ -19,7 +19,7 @@ from sferic.executors import Executor
 from sferic.executors.torch_executor import torch_executor
 from sferic.exporting import folder
 from sferic.exporting.arguments import describe_all, name_arguments
-from sferic.exporting.calls import Call
+from sferic.exporting.calls import ExampleCall
 from sferic.exporting.capturing import Capture
 from sferic.exporting.examples import Example
 from sferic.exporting.folder import ExportError
@@ -56,10 +56,10 @@ def export(
     folder.files_to_replace(target)  # fails before the slow part
     fn, options = _unwrapped(fn_or_module)
     name, parameters = getattr(fn, "__name__", type(fn).__name__), _parameters_of(fn)
-    calls = [Call.of(example, kwargs or {}) for example in (example_args, *more_examples)]
+    calls = [ExampleCall.of(example, kwargs or {}) for example in (example_args, *more_examples)]
     weights, kernels = Weights(), Kernels()
 
-    def example_of(call: Call, executors: Iterable[Executor] = ()) -> Example:
+    def example_of(call: ExampleCall, executors: Iterable[Executor] = ()) -> Example:
         lowering = dataclasses.replace(options, executors=(*executors, torch_executor))
         return Example(
             Capture(name, fn, *call, lowering), name_arguments(name, parameters, *call), weights, kernels
@@ -113,8 +113,8 @@ def _parameters_of(fn: Any) -> list[str]:
 
 
 def _examples(
-    calls: list[Call], example_of: Callable[[Call], Example], all_dynamic: bool
-) -> Iterator[tuple[Call, Example]]:
+    calls: list[ExampleCall], example_of: Callable[[ExampleCall], Example], all_dynamic: bool
+) -> Iterator[tuple[ExampleCall, Example]]:
     for call in (copy for given in calls for copy in given.copies(all_dynamic)):
         example = example_of(call)
         if not all_dynamic and (fixed := example.fixed_marks()):

@@ -19,12 +19,12 @@ Place = tuple[int, int]  # the id of a tensor, and one of its dimensions
 _MOST_SIZES_COMBINED = 3
 
 
-class Call(NamedTuple):
+class ExampleCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, example: Any, kwargs: Mapping[str, Any]) -> Call:
+    def of(cls, example: Any, kwargs: Mapping[str, Any]) -> ExampleCall:
         if isinstance(example, Mapping):
             return cls((), dict(**example, **kwargs))
         if not isinstance(example, tuple | list | torch.Tensor):
@@ -33,7 +33,7 @@ class Call(NamedTuple):
             )
         return cls((example,) if isinstance(example, torch.Tensor) else tuple(example), dict(kwargs))
 
-    def copies(self, all_dynamic: bool) -> Iterator[Call]:
+    def copies(self, all_dynamic: bool) -> Iterator[ExampleCall]:
         """With dense tensors that share no memory, with each other or with the model.
 
         Attention is called with one tensor three times, or with three, so repeats give one copy of each kind.
@@ -52,7 +52,7 @@ class Call(NamedTuple):
             yield map_leaves(functools.cache(copy), self, torch.Tensor)
         yield map_leaves(copy, self, torch.Tensor)
 
-    def with_ones(self, sizes: list[set[Place]]) -> Iterator[Call]:
+    def with_ones(self, sizes: list[set[Place]]) -> Iterator[ExampleCall]:
         """A symbolic size is at least 2, since torch treats 1 apart. `sizes` says where each one occurs."""
         counts = range(1, len(sizes) + 1) if len(sizes) <= _MOST_SIZES_COMBINED else [1]
         for chosen in (subset for count in counts for subset in itertools.combinations(sizes, count)):

@@ -49,7 +49,7 @@ def check_executor(
     with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
         for call in calls or _usual_calls(subject, dtypes, device):
             for needs_gradients in (False, True):
-                check = _Check(subject, call, needs_gradients, tolerance)
+                check = _SampleCheck(subject, call, needs_gradients, tolerance)
                 if not (claimed := check.run()):
                     break
                 checked.update(bound.sym.name for bound in claimed)
@@ -85,7 +85,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return Layout.of(tensor).over(memory.clone()).detach()
 
 
-class _Check:
+class _SampleCheck:
     def __init__(
         self, executor: Executor, call: Sample, needs_gradients: bool, tolerance: float | None
     ) -> None:
