@@ -13,7 +13,7 @@ from sferic.ir.errors import has_plain_message
 from sferic.ir.layout import Layout
 from sferic.ir.private import memory_private, torch_private
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Shape
+from sferic.ir.sizes import Shape, ints
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
 
@@ -50,7 +50,9 @@ def conform(tensor: Any, layout: Layout, source: str) -> torch.Tensor:
         )
     distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in layout.strides)
     with torch_private.no_torch_function():
-        result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+        result = torch.empty_strided(
+            ints(layout.shape), ints(layout.strides), dtype=layout.dtype, device=layout.device
+        )
         torch_private.set_lazy_bits(result, layout.conj, layout.neg)
         result[distinct] = tensor[distinct]
     return result

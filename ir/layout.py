@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from sferic.ir.sizes import (
     Symbolic,
     are_same,
     hint,
+    ints,
     is_one,
     is_static,
     is_zero,
@@ -75,7 +76,7 @@ class Layout(NamedTuple):
             tensor.stride(),
             tensor.dtype,
             tensor.device,
-            tensor.storage_offset(),
+            cast(int, tensor.storage_offset()),
             tensor.is_conj(),
             tensor.is_neg(),
         )
@@ -129,7 +130,7 @@ class Layout(NamedTuple):
 
     def over(self, memory: torch.Tensor) -> torch.Tensor:
         """A tensor of this layout on the memory of a flat tensor."""
-        tensor = memory.as_strided(self.shape, self.strides, self.offset)
+        tensor = memory.as_strided(ints(self.shape), ints(self.strides), int(self.offset))
         torch_private.set_lazy_bits(tensor, self.conj, self.neg)
         return tensor
 

@@ -78,7 +78,7 @@ def _new(shape: Sequence[Size], dtype: torch.dtype, device: torch.device) -> Ten
 
 def broadcast_shape(tensors: Sequence[TensorProxy]) -> Shape:
     rank = max(tensor.ndim for tensor in tensors)
-    shape = [1] * rank
+    shape: list[Size] = [1] * rank
     for tensor in tensors:
         for dim, size in enumerate(tensor.shape, rank - tensor.ndim):
             if not is_one(size) and not is_one(shape[dim]) and shape[dim] != size:

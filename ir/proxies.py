@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -127,7 +128,7 @@ class SubclassTensorProxy(Proxy):
         return f"{self.cls.__name__} {self.layout}"
 
 
-def with_inner(proxies: Any) -> list[Proxy]:
+def with_inner(proxies: Iterable[Proxy]) -> list[Proxy]:
     """The proxies, each followed by those of its inner tensors, at any depth."""
     found = []
     for proxy in proxies:

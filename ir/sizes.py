@@ -6,15 +6,12 @@ traced, and makes the trace depend on that answer. The functions here ask withou
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
-
-if TYPE_CHECKING:
-    from sferic.ir.symbolic.solver import Solver
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 __all__ = [
     "Shape",
@@ -34,9 +31,10 @@ __all__ = [
     "surely",
 ]
 
-Size: TypeAlias = Any
+Size: TypeAlias = "int | Symbolic"
 """A length, a stride or an offset: an int or a Symbolic."""
 
+Number: TypeAlias = "float | Symbolic"
 Shape: TypeAlias = tuple[Size, ...]
 
 Limits: TypeAlias = tuple[float, float]
@@ -61,6 +59,29 @@ class Spelling(NamedTuple):
         return self.fill(lambda variable: variable.name or variable.hint)
 
 
+class SizeSolver(Protocol):
+    """What a Symbolic number asks of the compilation that it belongs to. See symbolic/solver.py."""
+
+    observations: dict[Any, Any]
+
+    def calculate(self, symbol: str, left: Number, right: Number) -> Any: ...
+    def call(self, function: str, *arguments: Number) -> Any: ...
+    def simplify(self, number: Size) -> Size: ...
+    def abbreviated(self, number: Symbolic) -> Size: ...
+    def exact_quotient(self, dividend: Size, divisor: Size) -> Size | None: ...
+    def spell(self, number: Number, in_atoms: bool = False) -> Spelling: ...
+    def example(self, number: Symbolic) -> int: ...
+    def value(self, number: Symbolic) -> int: ...
+    def fix(self, number: Symbolic) -> int: ...
+    def known(self, symbol: str, left: Number, right: Number) -> bool | None: ...
+    def decide(self, symbol: str, left: Number, right: Number, is_assertion: bool = False) -> bool: ...
+    def fits(self, number: Symbolic, lower: float, upper: float) -> bool: ...
+    def depends_on_data(self, *numbers: Number) -> bool: ...
+    def variables_behind(self, number: Symbolic) -> Iterable[Any]: ...
+    def extreme(self, function: str, left: Number, right: Number) -> Any: ...
+    def without_branching_on_data(self) -> AbstractContextManager[None]: ...
+
+
 def _arithmetic(symbol: str) -> tuple[Any, Any]:
     def method(self: Symbolic, other: Any) -> Any:
         return self.solver.calculate(symbol, self, other) if is_number(other) else NotImplemented
@@ -83,7 +104,7 @@ class Symbolic:
 
     __slots__ = ("expr", "is_float", "solver")
 
-    def __init__(self, solver: Solver, expr: Any, is_float: bool) -> None:
+    def __init__(self, solver: SizeSolver, expr: Any, is_float: bool) -> None:
         self.solver, self.expr, self.is_float = solver, expr, is_float
 
     __add__, __radd__ = _arithmetic("+")
@@ -121,49 +142,57 @@ class Symbolic:
         return str(self.spelling())
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return type(value) is Symbolic or isinstance(value, (int, float))
 
 
-def is_float(number: Any) -> bool:
+def is_float(number: Number) -> bool:
     return number.is_float if type(number) is Symbolic else isinstance(number, float)
 
 
-def hint(size: Size) -> Any:
+def hint(size: Size) -> int:
     """A typical value, for choices that change speed and nothing else."""
-    return size.solver.example(size) if type(size) is Symbolic else size
+    return size.solver.example(size) if isinstance(size, Symbolic) else size
 
 
-def current_value(size: Size) -> Any:
+def current_value(size: Size) -> int:
     """The value in the call that is being traced."""
-    return size.solver.value(size) if type(size) is Symbolic else size
+    return size.solver.value(size) if isinstance(size, Symbolic) else size
 
 
-def fixed(size: Size) -> Any:
+def fixed(size: Size) -> int:
     """The value in the call that is being traced, to which the trace is then restricted."""
-    return size.solver.fix(size) if type(size) is Symbolic else size
+    return size.solver.fix(size) if isinstance(size, Symbolic) else size
 
 
 def simplified(size: Size) -> Size:
     """The size in the light of all that has been learnt since it was made, which may make it an int."""
-    return size.solver.simplify(size) if type(size) is Symbolic else size
+    return size.solver.simplify(size) if isinstance(size, Symbolic) else size
 
 
 def abbreviated(size: Size) -> Size:
     """For a step of a calculation that may go on and on: a long expression becomes a variable."""
-    return size.solver.abbreviated(size) if type(size) is Symbolic else size
+    return size.solver.abbreviated(size) if isinstance(size, Symbolic) else size
 
 
 def running_totals(sizes: Iterable[Size]) -> list[Size]:
     """From 0 to the sum of all."""
-    return list(itertools.accumulate(sizes, lambda total, size: abbreviated(total + size), initial=0))
+    totals: list[Size] = [0]
+    for size in sizes:
+        totals.append(abbreviated(totals[-1] + size))
+    return totals
 
 
-def fits(number: Any, limits: Limits) -> bool:
+def fits(number: Number, limits: Limits) -> bool:
     """Whether it is within the limits, as infinities and NaN always are. The answer becomes a guard."""
     if type(number) is Symbolic:
         return number.solver.fits(number, *limits)
     return limits[0] <= number <= limits[1] or (isinstance(number, float) and not math.isfinite(number))
+
+
+def ints(sizes: Sequence[Size]) -> Sequence[int]:
+    """The sizes of a real tensor's layout, or of an evaluated one, as the type that torch asks for."""
+    return cast("Sequence[int]", sizes)
 
 
 def is_static(size: Size) -> bool:
@@ -180,7 +209,7 @@ COMPARISONS = {
 }
 
 
-def surely(left: Size, symbol: str, right: Size) -> bool:
+def surely(left: Number, symbol: str, right: Number) -> bool:
     """Whether the comparison is known to hold in every call."""
     if type(left) is not Symbolic and type(right) is not Symbolic:
         return COMPARISONS[symbol](left, right)
@@ -200,7 +229,7 @@ def can_rely_on(left: Size, symbol: str, right: Size) -> bool:
     )
 
 
-def identity(size: Size) -> Any:
+def identity(size: Size) -> Hashable:
     """What to compare in place of a size, to ask whether two are the same expression."""
     size = simplified(size)
     return (id(size),) if type(size) is Symbolic else size
@@ -240,5 +269,5 @@ def expect(left: Size, symbol: str, right: Size) -> None:
         raise NoShape(f"expected {left} {symbol} {right}")
 
 
-def solver_of(*numbers: Any) -> Solver:
+def solver_of(*numbers: object) -> SizeSolver:
     return next(number.solver for number in numbers if type(number) is Symbolic)

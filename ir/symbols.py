@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -144,7 +144,7 @@ class BoundSymbol:
         return format_bound_symbol(self)
 
 
-def numbers_in(tree: Any) -> list[Symbolic]:
+def numbers_in(tree: object) -> list[Symbolic]:
     """The symbolic numbers among the leaves, and the symbolic parts of the tensors' layouts."""
     found: list[Symbolic] = []
     for leaf in leaves(tree, (Symbolic, TensorProxy)):
@@ -169,9 +169,16 @@ def _is_view_of(view: Proxy, base: TensorProxy) -> bool:
     return (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
 
 
-def composite(sym: Symbol, args: Any, kwargs: Any, output: Any, parts: Any, **fields: Any) -> BoundSymbol:
+def composite(
+    sym: Symbol,
+    args: Iterable[Any],
+    kwargs: dict[str, Any],
+    output: Any,
+    parts: Sequence[BoundSymbol],
+    **fields: Any,
+) -> BoundSymbol:
     """A bound symbol that has the effects of its `parts`, as far as they show from outside."""
-    effects, writes = Effect.NONE, []
+    effects, writes = Effect.NONE, list[TensorProxy]()
     for part in parts:
         effects |= part.effects
         writes += part.writes

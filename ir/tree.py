@@ -17,7 +17,7 @@ from sferic.ir.sizes import SymbolicShape
 _BRANCHES = (tuple, list, dict, slice)
 
 
-def leaves(tree: Any, kind: Any = object) -> list[Any]:
+def leaves(tree: object, kind: type | tuple[type, ...] = object) -> list[Any]:
     """The leaves that are instances of `kind`, from left to right."""
     found: list[Any] = []
     _collect(tree, kind, found)

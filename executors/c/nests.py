@@ -23,7 +23,7 @@ from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Kernel, Loop, Ne
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.loops import without_reuse
 from sferic.executors.kernels.text import Lines, format_index, identity, unflatten
-from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, hint, is_static
+from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, fixed, hint, is_static
 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
 _ELEMENTWISE_TILE = 2048
@@ -233,7 +233,7 @@ class ByRows(NestEmitter):
             with self.counting(loop.variables):
                 self._iteration(loop)
             return
-        lanes = min(_LANES, 1 << (fast.extent.bit_length() - 1)) if is_static(fast.extent) else _LANES
+        lanes = min(_LANES, 1 << (fixed(fast.extent).bit_length() - 1)) if is_static(fast.extent) else _LANES
         self.start_reductions(loop, lanes, lanes * _LONGEST_FLOAT_SUM)
         with self.counting(slow):
             for _ in self.chunks(*self.divided(fast.extent, lanes), lanes, loop.body, fast, ahead):
@@ -301,7 +301,7 @@ class ByColumns(NestEmitter):
     def emit(self) -> None:
         *slow, fast = self.nest.outer
         width = _COLUMN_TILE if self.nest.loops else _ELEMENTWISE_TILE
-        self._width = width = min(fast.extent, width) if is_static(fast.extent) else width
+        self._width = width = min(fixed(fast.extent), width) if is_static(fast.extent) else width
         last = fast.extent + width - 1
         with self.tasks(slow, str(last // width) if is_static(last) else f"({self.spell(last)} / {width})"):
             left = f"{self.spell(fast.extent)} - {width} * tile"

@@ -18,7 +18,7 @@ from sferic.executors.c.nests import Body, ByRows
 from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var
 from sferic.ir.layout import dtype_name
-from sferic.ir.sizes import hint, is_static
+from sferic.ir.sizes import fixed, hint, is_static
 
 _TILE_ROWS, _FEWEST_LANES, _MOST_LANES = 4, 8, 16  # as in product.h
 _BLOCKS = 4, 8  # rows of x that are multiplied together: BLOCK_ROWS, for each width of vector
@@ -128,7 +128,7 @@ class InRegisters(_ProductEmitter):
         rows = self.product.rows
         with self.tasks([Var(-(-self.product.columns // _BAND), "band")]):
             if is_static(rows):
-                self._known_rows(rows)
+                self._known_rows(fixed(rows))
             else:
                 self._any_rows(_BLOCKS[0])
 

@@ -15,7 +15,7 @@ from sferic.executors.toolkit import Views
 from sferic.ir import prims
 from sferic.ir.layout import stride_order
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import is_one, simplified
+from sferic.ir.sizes import Size, is_one, simplified
 from sferic.ir.symbols import BoundSymbol
 
 Index = tuple[Affine, ...]
@@ -72,7 +72,7 @@ def variables_of(index: Index) -> tuple[Var, ...]:
     return tuple(dict.fromkeys(atom for part in index for atom, _ in part.terms if isinstance(atom, Var)))
 
 
-def fresh_index(shape: Sequence[int]) -> Index:
+def fresh_index(shape: Sequence[Size]) -> Index:
     return tuple(Affine.of(Var(size)) for size in shape)
 
 

@@ -113,8 +113,10 @@ def divide(position: Affine, divisor: Size) -> tuple[Affine, Affine]:
         return Affine.combine(whole, carry), remainder
     for atom, stride in remainder.terms:
         inner = exact_quotient(divisor, abs(stride))
-        outer = None if inner is None else exact_quotient(atom.extent, inner)
-        if isinstance(atom, Var) and outer is not None and not is_one(outer):
+        if inner is None or not isinstance(atom, Var):
+            continue
+        outer = exact_quotient(atom.extent, inner)
+        if outer is not None and not is_one(outer):
             raise Split(atom, [Affine.combine([(Affine.of(Var(outer)), inner), (Affine.of(Var(inner)), 1)])])
     raise NotAffine
 

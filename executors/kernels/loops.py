@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Exprs, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
-from sferic.ir.sizes import can_rely_on, hint, is_one, is_static, is_zero, surely
+from sferic.ir.sizes import Shape, can_rely_on, hint, is_one, is_static, is_zero, surely
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
 _LONGEST_INNER_LOOP = 2**14
@@ -30,7 +30,7 @@ class LoopBuilder:
         self.source: dict[Expr, Expr] = {}  # what each new expression was made from
         self._longest_kept_row = longest_kept_row
         self._exprs = Exprs()
-        self._variables: dict[tuple[str, tuple[int, ...]], tuple[Var, ...]] = {}
+        self._variables: dict[tuple[str, Shape], tuple[Var, ...]] = {}
 
     def nests(self, pieces: Iterable[Piece]) -> list[Nest]:
         """Pieces over the same outer extents share a nest: the two halves of a row are written together."""

@@ -31,7 +31,7 @@ from sferic.executors.kernels.products import plan_products
 from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import hint, identity, is_one, is_zero, surely
+from sferic.ir.sizes import Size, hint, identity, is_one, is_zero, surely
 
 _MOST_COMPANIONS = 8
 _MOST_RECOMPUTED = 48  # prims
@@ -243,7 +243,7 @@ def _store_on_the_way(tensor: TensorProxy, elements: Elements, pieces: list[Piec
 
 def _wastefully_repeated(nest: Nest) -> list[Expr]:
     """Expensive values that are broadcast, and so would be computed many times over."""
-    blocks: list[tuple[int, Sequence[object]]] = [
+    blocks: list[tuple[Size, Sequence[object]]] = [
         (nest.rows, nest.body),
         *((nest.rows * loop.length, loop.body) for loop in nest.loops),
     ]

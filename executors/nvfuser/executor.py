@@ -154,7 +154,7 @@ def _example(x: View | Symbolic) -> Any:
     if not isinstance(x, View):
         return current_value(x)
     layout = x.layout.evaluated(current_value)._replace(offset=0)
-    return layout.over(torch.zeros(layout.span, dtype=layout.dtype, device=layout.device))
+    return layout.over(torch.zeros(int(layout.span), dtype=layout.dtype, device=layout.device))
 
 
 def _name_of(region: Region) -> str:

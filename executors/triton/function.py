@@ -47,7 +47,7 @@ class Function:
     schedule: str
     source: str
     tensors: dict[TensorProxy, str]
-    sizes: dict[str, Symbolic]  # by parameter: lengths, strides and offsets
+    sizes: dict[str, Size]  # by parameter: lengths, strides and offsets
     values: dict[str, Symbolic]  # by parameter: numbers that the kernel computes with
     programs: str  # an expression in the sizes, XBLOCK and RBLOCK
     extents: tuple[Size, ...]  # no counter or offset goes further than a block beyond the largest

@@ -14,6 +14,7 @@ from sferic.executors.triton.writer import Writer
 from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.sizes import fixed
 
 
 @dataclasses.dataclass
@@ -60,5 +61,5 @@ def add_up(plan: Plan, sums: list[tuple[Partials, TensorProxy, Affine]]) -> None
         for partials, tensor, position in sums:
             if partials.variables == variables:
                 writer.store(tensor, position, writer.let("total", partials.combined(writer, "add")))
-        candidates = blocks.for_partial_results(blocks.typical(rows), partials.part.extent)
+        candidates = blocks.for_partial_results(blocks.typical(rows), fixed(partials.part.extent))
         plan.functions.append(writer.finish("sums_of_parts", writer.block_count(rows, "XBLOCK"), candidates))

@@ -17,7 +17,7 @@ from sferic.executors.triton.column_sums import RowWalk, accumulations
 from sferic.executors.triton.expressions import constant, operation
 from sferic.executors.triton.partials import Partials, Plan
 from sferic.executors.triton.writer import Writer
-from sferic.ir.sizes import hint, is_static
+from sferic.ir.sizes import fixed, hint, is_static
 
 
 def plan_rows(plan: Plan, nest: Nest) -> None:
@@ -181,7 +181,7 @@ def _plan_split_rows(plan: Plan, nest: Nest, part: Var, is_column_major: bool) -
                 writer.statements([statement])
         programs = writer.block_count(nest.rows, "XBLOCK")
         if loop is None:
-            candidates = blocks.for_partial_results(rows, part.extent)
+            candidates = blocks.for_partial_results(rows, fixed(part.extent))
             plan.functions.append(writer.finish("rows_from_parts", programs, candidates))
             break
         _loop(writer, loop, {}, part)

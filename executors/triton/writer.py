@@ -31,7 +31,7 @@ class Writer:
         self.names: dict[Any, str] = {}  # of the variables and expressions in scope
         self._kernel, self._scratch, self._lines = kernel, scratch, Lines()
         self._tensors: dict[TensorProxy, str] = {}
-        self._sizes: dict[Any, tuple[str, Symbolic]] = {}
+        self._sizes: dict[Any, tuple[str, Size]] = {}
         self._values: dict[Any, tuple[str, Symbolic]] = {}
         self._masks: dict[Var, str] = {}
         self._extents: list[Size] = []

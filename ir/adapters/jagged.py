@@ -21,7 +21,7 @@ from sferic.ir.aten import shapes
 from sferic.ir.layout import Layout
 from sferic.ir.private import jagged_private, torch_private
 from sferic.ir.private.jagged_private import LENGTHS, OFFSETS, RAGGED_DIM, VALUES, is_dummy, is_jagged
-from sferic.ir.sizes import Size
+from sferic.ir.sizes import Size, ints
 from sferic.ir.symbolic.nodes import layout_of
 from sferic.ir.tree import leaves, map_leaves
 
@@ -43,7 +43,7 @@ def _joined_shape(dense: Layout | torch.Tensor, offsets: Sequence[Any], total_L:
 
 
 def _join_on_meta(dense: torch.Tensor, offsets: Sequence[torch.Tensor], total_L: Size) -> torch.Tensor:
-    return dense.new_empty(_joined_shape(dense, offsets, total_L))
+    return dense.new_empty(ints(_joined_shape(dense, offsets, total_L)))
 
 
 class JaggedAdapter(Adapter):

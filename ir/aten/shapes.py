@@ -54,7 +54,10 @@ def _broadcast_size(a: Size, b: Size) -> Size:
     if is_one(a) or is_one(b) or surely(a, "==", b):
         return b if is_one(a) else a
     if current_value(a) != current_value(b):
-        return b if a == 1 else a if b == 1 else expect(a, "==", b)
+        if a == 1:
+            return b
+        if b == 1:
+            return a
     expect(a, "==", b)
     return a
 
@@ -217,11 +220,18 @@ def is_mask(index: Any) -> bool:
 
 
 @rule("index.Tensor _unsafe_index")
-def index(x: Layout, indices: Sequence[Layout | None], selected: Size = None) -> Shape:
+def index(x: Layout, indices: Sequence[Layout | None], selected: Size | None = None) -> Shape:
     """`selected` is the number of elements that are set in a mask among the indices."""
     shapes: list[Shape | None] = []
     for entry in indices:
-        shapes += [(selected,)] * len(entry.shape) if is_mask(entry) else [entry and entry.shape]  # type: ignore[union-attr]
+        if entry is None:
+            shapes.append(None)
+        elif not is_mask(entry):
+            shapes.append(entry.shape)
+        elif selected is None:
+            raise NoShape("the shape depends on the values of a mask")
+        else:
+            shapes += [(selected,)] * len(entry.shape)
     given = [dim for dim, shape in enumerate(shapes) if shape is not None]
     picked = broadcast(*(shape for shape in shapes if shape is not None))
     rest = [size for dim, size in enumerate(x.shape) if dim not in given]

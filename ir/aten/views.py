@@ -103,7 +103,9 @@ def _clamped(position: Size, size: Size) -> Size:
 
 
 @rule("slice")
-def slice_(x: Layout, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1) -> Layout:
+def slice_(
+    x: Layout, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Layout:
     dims = _dims(x)
     size, stride = dims[dim]
     expect(step, ">", 0)
@@ -182,7 +184,9 @@ def view(x: Layout, shape: Sequence[Size]) -> Layout:
 
 
 @rule("as_strided _reshape_alias")
-def as_strided(x: Layout, shape: Sequence[Size], strides: Sequence[Size], offset: Size = None) -> Layout:
+def as_strided(
+    x: Layout, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None = None
+) -> Layout:
     return x._replace(
         shape=tuple(shape), strides=tuple(strides), offset=x.offset if offset is None else offset
     )

@@ -15,7 +15,7 @@ from sferic.ir.decompositions.reductions import mean, total
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, full, iota, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import is_zero
+from sferic.ir.sizes import Size, is_zero
 
 _FORMULAS: dict[str, Any] = {
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
@@ -121,7 +121,7 @@ def batch_norm_backward(out: Layout, grad: Value, x: Value, weight: Any, *saved:
     return grad_x, total(grad * standard, dims), total(grad, dims)
 
 
-def _among_zeros(out: Layout, grad: Value, dim: int, start: int) -> Value:
+def _among_zeros(out: Layout, grad: Value, dim: int, start: Size) -> Value:
     widths = start, out.shape[dim] - start - grad.shape[dim]
     before, after = (
         full((*out.shape[:dim], n, *out.shape[dim + 1 :]), 0, out.dtype, out.device) for n in widths

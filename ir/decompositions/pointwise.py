@@ -306,7 +306,7 @@ for _name, _alias, _prim in (
 
 
 def _compare(relation: Formula, out: Layout, a: Value, b: Any) -> Value:
-    examples = [
+    examples: list[Any] = [
         torch.empty([1][: x.ndim], dtype=x.dtype, device="meta") if isinstance(x, Value) else hint(x)
         for x in (a, b)
     ]

@@ -29,8 +29,8 @@ def normalized(x: Value, dims: Dims) -> tuple[int, ...]:
     return tuple(sorted(dim % x.ndim for dim in dims)) if dims and x.ndim else tuple(range(x.ndim))
 
 
-def count(x: Value, dims: Dims) -> int:
-    return math.prod(x.shape[dim] for dim in normalized(x, dims))
+def count(x: Value, dims: Dims) -> Size:
+    return math.prod([x.shape[dim] for dim in normalized(x, dims)])
 
 
 def _most_pieces(size: Size, limit: int) -> int:

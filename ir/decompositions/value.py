@@ -10,7 +10,7 @@ import torch
 from sferic.ir import prims
 from sferic.ir.layout import contiguous_strides
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Shape, Symbolic, are_same, fits, is_one, simplified
+from sferic.ir.sizes import Shape, Size, Symbolic, are_same, fits, is_one, simplified
 from sferic.ir.symbolic.scalars import limits_of
 from sferic.ir.tree import map_leaves
 
@@ -112,12 +112,12 @@ class Value:
         """For a step whose result eager stores, and so rounds, or lets overflow."""
         return self.to(dtype).to(self.dtype)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
+    def view(self, shape: Sequence[Size], strides: Sequence[Size], offset: Size = 0) -> Value:
         if are_same((*shape, *strides, offset), (*self.shape, *self.proxy.strides, 0)):
             return self
         return apply(prims.view, self, tuple(shape), tuple(strides), offset)
 
-    def expand(self, shape: Sequence[int]) -> Value:
+    def expand(self, shape: Sequence[Size]) -> Value:
         strides = [0 if is_one(size) else stride for size, stride in zip(self.shape, self.proxy.strides)]
         return (
             self
@@ -125,11 +125,11 @@ class Value:
             else self.view(shape, [0] * (len(shape) - self.ndim) + strides)
         )
 
-    def narrow(self, dim: int, start: int, length: int) -> Value:
+    def narrow(self, dim: int, start: Size, length: Size) -> Value:
         shape = [length if d == dim % self.ndim else size for d, size in enumerate(self.shape)]
         return self.view(shape, self.proxy.strides, start * self.proxy.strides[dim])
 
-    def reshape(self, shape: Sequence[int]) -> Value:
+    def reshape(self, shape: Sequence[Size]) -> Value:
         moving = [stride for size, stride in zip(self.shape, self.proxy.strides) if not is_one(size)]
         if are_same(*([size for size in sizes if not is_one(size)] for sizes in (shape, self.shape))):
             strides = iter(moving)
@@ -153,7 +153,7 @@ def full(shape: Shape, number: Any, dtype: torch.dtype, device: torch.device) ->
     return apply(prims.full, tuple(shape), number_as(number, dtype), dtype, device)
 
 
-def iota(length: int, device: torch.device) -> Value:
+def iota(length: Size, device: torch.device) -> Value:
     return apply(prims.iota, length, device)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 from sferic.ir.distributed import collectives
 from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
@@ -65,7 +66,7 @@ def _begin_sinking(wait: BoundSymbol, started: dict[Proxy | Storage, BoundSymbol
     return _Sinking([wait], {awaited.storage}, reading)
 
 
-def _storages(proxies: object) -> set[Storage]:
+def _storages(proxies: Iterable[Proxy]) -> set[Storage]:
     return {proxy.storage for proxy in with_inner(proxies) if isinstance(proxy, TensorProxy)}
 
 

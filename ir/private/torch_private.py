@@ -106,7 +106,7 @@ def below_autograd(keys: tuple[Any, Any]) -> Iterator[None]:
         yield
 
 
-def set_metadata(wrapper: torch.Tensor, memory: Any, offset: int, shape: Any, strides: Any) -> None:
+def set_metadata(wrapper: torch.Tensor, memory: Any, offset: Any, shape: Any, strides: Any) -> None:
     """Change the shape of a tensor that has no data. The meta kernel does so on any device."""
     with preserved_dispatch_keys():
         _C._set_meta_in_tls_dispatch_include(True)

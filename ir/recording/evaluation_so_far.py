@@ -36,7 +36,7 @@ class _Backup:
         if not self._covered and self._bytes > self._real.nbytes:
             whole = Layout.of(self._real)
             self._covered = _byte_range(whole)
-            found.append(self._real.as_strided((whole.span,), (1,)))
+            found.append(self._real.as_strided((int(whole.span),), (1,)))
         reach = _byte_range(layout)  # `as_strided` can write outside the input
         return found if reach[0] in self._covered and reach[-1] in self._covered else [*found, written]
 

@@ -18,6 +18,7 @@ from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.recording.tensors import is_wrapper
+from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
@@ -106,7 +107,7 @@ def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor], layout_of: 
     if not isinstance(expected, SubclassTensorProxy):
         layout = layout_of(expected)
         if gradient is None:  # only where zeros come to the same; see `grouping.py`
-            gradient = torch.zeros(layout.shape, dtype=layout.dtype, device=layout.device)
+            gradient = torch.zeros(ints(layout.shape), dtype=layout.dtype, device=layout.device)
         if is_wrapper(gradient) or (gradient.shape, gradient.dtype) != (layout.shape, layout.dtype):
             return False
         if gradient.layout is torch.strided and not torch_private.has_storage(gradient):

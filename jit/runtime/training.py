@@ -22,6 +22,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.evaluation import evaluator
+from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
 from sferic.runtime.graphs import GraphedTrace
@@ -148,7 +149,7 @@ class _Call:
 
 def _without_data(layout: Layout) -> torch.Tensor:
     return torch.empty_strided(
-        layout.shape, (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device
+        ints(layout.shape), (0,) * len(layout.shape), dtype=layout.dtype, device=layout.device
     )
 
 

@@ -14,7 +14,7 @@ from sferic.ir.adapters.seen_gradients import SeenGradients
 from sferic.ir.control import SIZE, STRIDE, bind_reader
 from sferic.ir.layout import Layout, stride_order
 from sferic.ir.proxies import NumberProxy, Proxy
-from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Size, Symbolic, is_static
+from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Shape, Size, Symbolic, ints, is_static
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbolic.traced import traced
 from sferic.ir.symbols import BoundSymbol, Symbol
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _MARKS = "_sferic_dynamic_dims"
 _ARGUMENTS = ("args", "kwargs")
 _UNNAMED = "number"
-_UNSEEN: Any = object()
 
 
 def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
@@ -149,22 +148,26 @@ class Variation:
         is_argument = self._past.dynamic is True and source.parameter in _ARGUMENTS
         before = [self._past.values.get((*name, SIZE.name, dim)) for dim in range(len(layout.shape))]
         shape = list(layout.shape)
-        for dim, size in enumerate(layout.shape):
+        for dim, size in enumerate(ints(layout.shape)):
             if self._varies(key := (*name, SIZE.name, dim), size, is_argument or dim in marks) and size > 1:
                 # Sizes that have changed together, as those of a cache's layers do, are one variable.
-                shape[dim] = self._shared.get((before[dim], size), _UNSEEN)
-                if shape[dim] is _UNSEEN:
-                    shape[dim] = self._new_size(key, SIZE, tensor, source, dim, size, least=2)
+                variable = self._shared.get((before[dim], size))
+                if variable is None:
+                    variable = self._new_size(key, SIZE, tensor, source, dim, size, least=2)
                 if before[dim] is not None:
-                    self._shared[before[dim], size] = shape[dim]
+                    self._shared[before[dim], size] = variable
+                shape[dim] = variable
         return layout._replace(shape=tuple(shape), strides=self._strides(tensor, source, shape, before))
 
-    def _strides(self, tensor: torch.Tensor, source: Source, shape: list[Any], before: list[Any]) -> Any:
+    def _strides(self, tensor: torch.Tensor, source: Source, shape: list[Size], before: list[Any]) -> Shape:
         """In terms of `shape`, where they follow from it. `before` has the sizes of the last trace."""
         layout, name = Layout.of(tensor), (str(source), len(shape))
-        strides, reaches, reach, has_resized = list(layout.strides), {1: 1}, 1, False
+        strides, has_resized = list(layout.strides), False
+        reach: Size = 1
+        reaches: dict[int, Size] = {1: 1}
         for dim in stride_order(layout.shape, layout.strides):
-            stride, key = layout.strides[dim], (*name, STRIDE.name, dim)
+            size, stride = int(layout.shape[dim]), int(layout.strides[dim])
+            key = (*name, STRIDE.name, dim)
             # A slice of a buffer keeps its stride while it grows, also when it comes to fill the buffer.
             is_kept = has_resized and self._past.values.get(key) == stride
             varies = self._varies(
@@ -174,10 +177,10 @@ class Variation:
                 strides[dim] = reaches[stride]
             elif varies and not is_kept and stride >= (max(reaches) if shape[dim] != 1 else 1):
                 strides[dim] = self._new_size(key, STRIDE, tensor, source, dim, stride, least=1)
-                assert layout.shape[dim] == 1 or strides[dim] >= reach  # guards the order of dimensions
-            if stride and layout.shape[dim] > 1:
-                reaches[stride * layout.shape[dim]] = reach = strides[dim] * shape[dim]
-            has_resized |= before[dim] not in (None, layout.shape[dim])
+                assert size == 1 or strides[dim] >= reach  # guards the order of dimensions
+            if stride and size > 1:
+                reaches[stride * size] = reach = strides[dim] * shape[dim]
+            has_resized |= before[dim] not in (None, size)
         return tuple(strides)
 
     def _inherited_marks(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor]) -> set[int]:

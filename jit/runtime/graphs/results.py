@@ -16,6 +16,7 @@ import torch
 from sferic.ir.layout import Layout
 from sferic.ir.private import cuda_private, torch_private
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
@@ -43,7 +44,7 @@ def copy_each(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) 
                 target.copy_(source)
 
 
-class _Recipe(NamedTuple):
+class _Origin(NamedTuple):
     """A result is the source at a position, or a view of it whose offset counts from the source's."""
 
     source: int
@@ -55,10 +56,11 @@ class _Recipe(NamedTuple):
         if self.view is None:
             return source
         base = source if source.requires_grad == self.requires_grad else source.detach()
-        return base.as_strided(self.view.shape, self.view.strides, base.storage_offset() + self.view.offset)
+        offset = base.storage_offset() + int(self.view.offset)
+        return base.as_strided(ints(self.view.shape), ints(self.view.strides), offset)
 
 
-class _Slot:
+class _Placeholder:
     def __init__(self, position: int) -> None:
         self.position = position
 
@@ -77,7 +79,7 @@ class Results:
         self._blocks: list[torch.Tensor] = []
         self._copied: list[int] = []
         self._lent: list[torch.UntypedStorage] = []
-        self._recipes: list[_Recipe] = []
+        self._recipes: list[_Origin] = []
         slots, block_of = {}, {}
         for proxy, tensor in {id(tensor): (proxy, tensor) for proxy, tensor in pairs}.values():
             memory = torch_private.storage_identity(tensor)
@@ -88,8 +90,8 @@ class Results:
             source = block_of[memory] if source is None else source
             origin = [*args, *self._blocks][source]
             view = Layout.of(tensor)._replace(offset=tensor.storage_offset() - origin.storage_offset())
-            slots[id(tensor)] = _Slot(len(self._recipes))
-            self._recipes.append(_Recipe(source, None if tensor is origin else view, tensor.requires_grad))
+            slots[id(tensor)] = _Placeholder(len(self._recipes))
+            self._recipes.append(_Origin(source, None if tensor is origin else view, tensor.requires_grad))
         self._template = map_leaves(lambda tensor: slots[id(tensor)], output, torch.Tensor)
 
     def _add_block(self, tensor: torch.Tensor, is_copied: bool) -> None:
@@ -115,7 +117,7 @@ class Results:
         copy_each((blocks[i] for i in self._copied), (self._blocks[i] for i in self._copied))
         sources = [*args, *blocks]
         tensors = [recipe.follow(sources) for recipe in self._recipes]
-        return map_leaves(lambda slot: tensors[slot.position], self._template, _Slot)
+        return map_leaves(lambda slot: tensors[slot.position], self._template, _Placeholder)
 
 
 def _argument_behind(result: TensorProxy, memory: int, trace: Trace, args: Sequence[Any]) -> int | None:
