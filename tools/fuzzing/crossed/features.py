@@ -203,3 +203,14 @@ def draw_settings(rng: random.Random):
         settings["loss"] = pick("all results", 6, "the last result", 2, "through sgn", 2)
         settings["saved"] = pick("as they are", 7, "transposed", 1, "in float64", 1, "emptied", 0.5)
     return settings
+
+
+def draw_extras(rng: random.Random, settings):
+    """More keywords for `check`. They are drawn last, so a new one leaves each seed its steps."""
+    if settings.mode == "export":
+        return {"transform": rng.choice(["none", "patterns"])}  # an export cannot hold nested traces
+    can_transform = settings.saved == "as they are"  # torch differentiates a transformed trace
+    return {
+        "transform": rng.choice(["none"] * 8 + ["outlined", "patterns"]) if can_transform else "none",
+        "hooks": settings.mode == "gradients" and rng.random() < 0.3,
+    }

@@ -38,7 +38,8 @@ class CrossedProgram:
             builder.try_step(features.draw_row(rng, builder.settings.mode))
         read = {name for step in builder.steps for name in step.operands}
         outputs = [step.name for step in builder.steps if step.name not in read or rng.random() < 0.1]
-        return cls(builder.weights, builder.steps, outputs, builder.settings)
+        settings = dataclasses.replace(builder.settings, **features.draw_extras(rng, builder.settings))
+        return cls(builder.weights, builder.steps, outputs, settings)
 
     def __str__(self):
         body = "\n".join([*(step.text for step in self.steps), f"return [{', '.join(self.outputs)}]"])

@@ -25,6 +25,8 @@ class Settings:
     budget: float = 1
     loss: str = "all results"  # or "the last result", or "through sgn", whose gradient has no memory
     saved: str = "as they are"  # or "transposed" or "in float64" by hooks, or "emptied" through `x.data`
+    transform: str = "none"  # or "outlined", or "patterns"; see transforms.py
+    hooks: bool = False  # on the weights, which must fire in eager's order
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
@@ -38,8 +40,9 @@ class Settings:
     def simpler(self):
         for field in self._unusual()[1:]:
             yield dataclasses.replace(self, **{field.name: field.default})
-        for i in range(len(self.calls)) if len(self.calls) > 1 else ():
-            yield dataclasses.replace(self, calls=self.calls[:i] + self.calls[i + 1 :])
+        if len(self.calls) > 1:
+            for i in range(len(self.calls)):
+                yield dataclasses.replace(self, calls=self.calls[:i] + self.calls[i + 1 :])
 
     @contextlib.contextmanager
     def scope(self):

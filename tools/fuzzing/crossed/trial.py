@@ -18,6 +18,7 @@ from fuzzing.comparing import (
 )
 from fuzzing.crossed.evidence import Evidence
 from fuzzing.crossed.settings import Settings
+from fuzzing.crossed.transforms import TRANSFORMS
 from fuzzing.disturbing import Disturbed
 from fuzzing.reference import plain_parts
 
@@ -34,6 +35,7 @@ _HANDLED_ERROR = "and the function handled that"
 _STATED_REFUSALS = {
     STATED_LIMIT: f"the stated refusal that {STATED_LIMIT}",
     "does not cover this call: the sizes must satisfy": "an export that refuses sizes on another path",
+    "transforms cannot be applied to a call": "gradients that a transform refuses",
     "are fixed in the export": "an export that warns of a size that it has fixed",
 }
 
@@ -74,11 +76,22 @@ class _Run:
         x, data = leaves["x"], leaves["x"].data
         try:
             x.data = data.new_empty(0) if settings.saved == "emptied" else data
-            with settings.scope():
+            with settings.scope(), self._noting_hooks():
                 torch.autograd.backward(results, seeds)
         finally:
             x.data = data
         return {f"the gradient of {name}": leaf.grad for name, leaf in leaves.items()}
+
+    @contextlib.contextmanager
+    def _noting_hooks(self):
+        self.hooks_fired = []
+        with contextlib.ExitStack() as handles:
+            if self._settings.hooks:
+                for name, weight in self._weights.items():
+                    handles.enter_context(
+                        weight.register_hook(lambda _, name=name: self.hooks_fired.append(name))
+                    )
+            yield
 
 
 def _seed_for(result):
@@ -94,7 +107,13 @@ def check(program, **options):
     """Raises unless every call matches eager. Returns words for what really ran."""
     settings = Settings(**options)
     dynamic = {"all": True, "as they change": None}.get(settings.sizes, False)
-    jitted = sferic.jit(program, strict=True, dynamic=dynamic, activation_memory_budget=settings.budget)
+    jitted = sferic.jit(
+        program,
+        strict=True,
+        dynamic=dynamic,
+        activation_memory_budget=settings.budget,
+        transforms=TRANSFORMS[settings.transform](),
+    )
     covered, evidence = set(), Evidence()
     with warnings.catch_warnings(action="ignore"), _noting_stated_refusals(covered):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
@@ -187,5 +206,8 @@ def _compare_with(program, compiled, settings, for_eager, number):
         if settings.saved not in _ABUSES:
             raise
         return covered | {"a backward pass that refuses spoiled tensors, where eager's does not"}
+    assert ours.hooks_fired == eagers.hooks_fired, (
+        f"hooks fire as {ours.hooks_fired}, not {eagers.hooks_fired}"
+    )
     covered |= compare_within_spread(got, expected, lambda trial: disturbed(trial, True), has_layout=False)
     return covered | {"gradients"}
