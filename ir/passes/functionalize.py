@@ -16,7 +16,6 @@ import torch
 from sferic.ir import prims
 from sferic.ir.aten import layouts, operators, probing
 from sferic.ir.aten.traits import Trait, traits
-from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import moved_to, swap_proxies
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
@@ -70,13 +69,13 @@ def _overwrites_whole_storage(write: BoundSymbol) -> bool:
 def _storages_to_rewrite(trace: Trace) -> set[Storage]:
     written, refused = set(), set()
     wrapped: set[Storage] = set()  # a subclass that has been made around it would miss a rewritten write
-    live = set(live_bound_symbols(trace.bound_symbols))
+    used = {proxy for bound in trace.bound_symbols for proxy in bound.operands}
     for bound in trace.bound_symbols:
         for op in bound.operators():
             storages = {tensor.storage for tensor in op.writes}
             written |= storages
             refused |= storages & wrapped
-            if bound in live and any(isinstance(result, SubclassTensorProxy) for result in op.results):
+            if any(isinstance(result, SubclassTensorProxy) and result in used for result in op.results):
                 wrapped.update(p.storage for p in op.operands if isinstance(p, TensorProxy))
             if storages and not _overwrites_whole_storage(op):
                 refused |= storages

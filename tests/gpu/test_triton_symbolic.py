@@ -9,7 +9,7 @@ from int8_weight import quantize
 import sferic
 
 pytest.importorskip("triton")
-from sferic.executors.triton import compiling, executor
+from sferic.executors.triton import compiling, launcher
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -96,7 +96,7 @@ def test_a_size_from_data_may_be_nothing():
 def test_a_launch_picks_its_code_by_the_alignment_and_the_width_of_its_sizes(driver, monkeypatch):
     from fake_driver import OnFakeGpu
 
-    monkeypatch.setattr(executor, "MOST_NARROW_EXTENT", 1000)
+    monkeypatch.setattr(launcher, "MOST_NARROW_EXTENT", 1000)
     calls = [[whole(*shape)] for shape in ((4, 32), (5, 33), (40, 32), (6, 64))]
     check_once_compiled(lambda x: F.softmax(x * 0.5, 1), calls, OnFakeGpu())
     variants = [launch.request.variant for launch in driver.launches]
