@@ -9,12 +9,10 @@ from typing import Any
 
 import torch
 
-from sferic.ir.mode import Mode
 from sferic.ir.names import Names, identifier
 from sferic.ir.proxies import Proxy
 from sferic.ir.sizes import Spelling, Symbolic, SymbolicShape
-from sferic.ir.symbols import BoundSymbol
-from sferic.ir.tree import leaves
+from sferic.ir.symbols import BoundSymbol, TraceBase
 
 Line = tuple[str, BoundSymbol | None]
 
@@ -37,30 +35,6 @@ class Constant:
 
     def __init__(self, value: Any, hint: str) -> None:
         self.value, self.hint = value, hint
-
-
-class Printable:
-    """What the printer needs of a trace."""
-
-    name: str
-    args: tuple[Proxy, ...]
-    bound_symbols: list[BoundSymbol]
-    origin: str
-    mode: Mode | None
-    names: Names
-    roles: dict[Proxy, str]
-    result_roles: tuple[str, ...]
-
-    def name_proxies(self) -> None:
-        for proxy in self.args:
-            self.names.assign(proxy)
-        for bound in self.bound_symbols:
-            for proxy in bound.results:
-                self.names.assign(proxy)
-
-
-def nested_traces(bound: BoundSymbol) -> list[Any]:
-    return leaves((bound.args, bound.kwargs), Printable)
 
 
 class Printer:
@@ -88,7 +62,7 @@ class Printer:
             return self._names.assign(value)
         if kind is Symbolic or kind is Spelling:
             return (value.spelling() if kind is Symbolic else value).fill(self.value)
-        if issubclass(kind, Printable):
+        if issubclass(kind, TraceBase):
             return self.constant(value, value.name)  # its `def` takes this name
         if kind is Constant:
             return self.constant(value.value, value.hint)
@@ -156,18 +130,18 @@ class Printer:
             return f"({items}{',' if len(output) == 1 else ''})"
         return self.value(output) if isinstance(output, Proxy) and output in results else "_"
 
-    def function(self, trace: Printable, depth: int = 0) -> list[Line]:
+    def function(self, trace: TraceBase, depth: int = 0) -> list[Line]:
         """The lines of the function, each with the bound symbol that it prints."""
         self._reserve_names(trace)
         return [(f"# {_comment(trace.origin)}", None), *self._definition(trace, trace.name, depth)]
 
-    def _reserve_names(self, trace: Printable) -> None:
+    def _reserve_names(self, trace: TraceBase) -> None:
         trace.name_proxies()
-        for nested in (nested for bound in trace.bound_symbols for nested in nested_traces(bound)):
+        for nested in (nested for bound in trace.bound_symbols for nested in bound.nested_traces):
             self._reserve_names(nested)
             self._nested_names |= nested.names.taken
 
-    def _definition(self, trace: Printable, name: str, depth: int) -> list[Line]:
+    def _definition(self, trace: TraceBase, name: str, depth: int) -> list[Line]:
         lines: list[Line] = [(line, None) for line in self._signature(trace, name)]
         contexts: list[str] = []
         module = None
@@ -181,14 +155,14 @@ class Printer:
             if bound.location is not None and (place := bound.location).module != module:
                 module = place.module
                 lines.append((f"{indent}# {_comment(place.heading())}", None))
-            for nested in nested_traces(bound):
+            for nested in bound.nested_traces:
                 definition = self._definition(nested, self.value(nested), depth)
                 lines += [(indent + line, inner) for line, inner in definition]
             lines.append((indent + self.statement(bound), bound))
             lines += [(f"{indent}# {line}", None) for line in self._subsymbols(bound, depth)]
         return lines + [(_INDENT + line, trace.bound_symbols[-1]) for line in self._return(trace)]
 
-    def _signature(self, trace: Printable, name: str) -> list[str]:
+    def _signature(self, trace: TraceBase, name: str) -> list[str]:
         one_line = f"def {name}({self.arguments(trace.args)}):"
         is_short, lines = len(one_line) <= _WIDTH, []
         for arg in trace.args:
@@ -201,7 +175,7 @@ class Printer:
                 lines.append(f"{_INDENT}# {note}")
         return [one_line, *lines] if is_short else [f"def {name}(", *lines, "):"]
 
-    def _return(self, trace: Printable) -> list[str]:
+    def _return(self, trace: TraceBase) -> list[str]:
         one_line, values = self.statement(trace.bound_symbols[-1]), trace.bound_symbols[-1].args[0]
         if type(values) is not tuple or (len(one_line) <= _WIDTH and not trace.result_roles):
             return [one_line]

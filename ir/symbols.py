@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from sferic.ir.location import Location
 from sferic.ir.mode import Mode
+from sferic.ir.names import Names
 from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.sizes import Symbolic
 from sferic.ir.tree import leaves
@@ -103,6 +104,10 @@ class BoundSymbol:
         return leaves((self.args, self.kwargs), Proxy)
 
     @property
+    def nested_traces(self) -> list[Any]:
+        return leaves((self.args, self.kwargs), TraceBase)
+
+    @property
     def variables(self) -> list[NumberProxy]:
         """The number variables that this needs: in its arguments, and in its tensors' layouts."""
         return [variable for variable in variables_of([self]) if variable not in self.results]
@@ -122,7 +127,10 @@ class BoundSymbol:
         if not self.is_pure or not self.results or len(self.operands) != 1:
             return False
         (base,) = self.operands
-        return isinstance(base, TensorProxy) and all(_is_view_of(result, base) for result in self.results)
+        only_looks = isinstance(base, TensorProxy) and all(_is_view_of(view, base) for view in self.results)
+        return (
+            only_looks and not self.nested_traces
+        )  # which must be called, and cannot be folded into a kernel
 
     def operators(self) -> Iterator[BoundSymbol]:
         """The ATen operators and prims that the calls in this tree come down to."""
@@ -142,6 +150,26 @@ class BoundSymbol:
         from sferic.ir.printer import format_bound_symbol
 
         return format_bound_symbol(self)
+
+
+class TraceBase:
+    """What a bound symbol and the printer know of a trace, which may be an argument. `Trace` is the rest."""
+
+    name: str
+    args: tuple[Proxy, ...]
+    bound_symbols: list[BoundSymbol]
+    origin: str
+    mode: Mode | None
+    names: Names
+    roles: dict[Proxy, str]
+    result_roles: tuple[str, ...]
+
+    def name_proxies(self) -> None:
+        for proxy in self.args:
+            self.names.assign(proxy)
+        for bound in self.bound_symbols:
+            for proxy in bound.results:
+                self.names.assign(proxy)
 
 
 def numbers_in(tree: object) -> list[Symbolic]:

@@ -13,9 +13,9 @@ from sferic.ir.dataflow import dataflow
 from sferic.ir.generated import define_function
 from sferic.ir.mode import Mode
 from sferic.ir.names import Names
-from sferic.ir.printer import Printable, Printer
+from sferic.ir.printer import Printer
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
-from sferic.ir.symbols import BoundSymbol
+from sferic.ir.symbols import BoundSymbol, TraceBase
 from sferic.ir.tree import leaves
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ proxy_caller: contextvars.ContextVar[Callable[[Any, Any], Any]] = contextvars.Co
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Trace(Printable):
+class Trace(TraceBase):
     """A function of `args`, whose last bound symbol returns. `origin` says which pass made it.
 
     A trace can be an argument of another trace's bound symbol, and then prints as a nested function.

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from sferic.ir import prims
 from sferic.ir.control import CALL, reads_a_size
 from sferic.ir.errors import InvalidTraceError
-from sferic.ir.printer import nested_traces
 from sferic.ir.proxies import Proxy, TensorProxy, with_inner
 from sferic.ir.sizes import current_value
 from sferic.ir.symbols import DELETE, RETURN, BoundSymbol, variables_of
@@ -44,7 +43,7 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_
         _require(set(bound.writes) <= set(bound.operands), bound, "writes to a tensor that it is not given")
         if isinstance(bound.sym.fn, prims.Prim):
             _verify_prim(bound, bound.sym.fn)
-        for nested in nested_traces(bound):
+        for nested in bound.nested_traces:
             _verify_nested(bound, nested)
         if bound.parts:
             inside = set(with_inner(bound.operands))

@@ -61,6 +61,20 @@ def test_beside_a_subclass_and_a_write():
         assert_same(jitted(x.clone(), weight), f(x, weight))
 
 
+def test_a_nested_trace_that_only_makes_a_view():
+    def fn(x):
+        y = x * 2
+        y[:, -1:].add_(x[:, :1].sin())
+        return y, x.t().cos()
+
+    transforms = [outlining("getitem", "getitem"), outlining("t", "t")]
+    jitted = sferic.jit(fn, strict=True, transforms=transforms)
+    for shape in (3, 4), (3, 4), (1, 1), (50, 7):
+        x = torch.randn(shape)
+        assert_same(jitted(x), fn(x))
+    assert ran_by(jitted, "c")
+
+
 def test_an_index_out_of_range_inside_raises_eagers_error():
     jitted = sferic.jit(lambda x, i: x[i].sin(), transforms=[outlining("getitem", "sin")])
     assert_same(jitted(torch.ones(3), torch.tensor([1])), torch.ones(1).sin())

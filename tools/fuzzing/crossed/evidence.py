@@ -5,7 +5,6 @@ from sferic.executors.c.routines import Routine
 from sferic.executors.kernels.executor import prims_of
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import prims
-from sferic.ir.printer import nested_traces
 from sferic.ir.sizes import is_static
 from sferic.runtime.linking import linked
 
@@ -26,7 +25,7 @@ SIGNS = {
     ),
     "fused dequantizing products": _has_fused_product,
     "routines": lambda trace: any(isinstance(bound.sym.fn, Routine) for bound in trace.bound_symbols),
-    "nested traces": lambda trace: any(nested_traces(bound) for bound in trace.bound_symbols),
+    "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
 }
 
