@@ -65,6 +65,23 @@ def test_parameters_are_read_where_they_lie_and_followed_when_they_move():
     )
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_graph_casts_a_weight_itself_under_autocast(is_inside):
+    def cast_inside(x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return model(x)
+
+    model = torch.nn.Linear(8, 4).to(DEVICE)
+    fn = cast_inside if is_inside else model
+    jitted = graphed(fn)
+    for x, y in zip(fresh(4, 3, 8), fresh(4, 3, 8)):
+        with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+            model.weight += 1
+            assert_same([fn(x), jitted(y), jitted(x)][1:], [fn(y), fn(x)])
+            assert torch.is_autocast_cache_enabled()
+    assert counts(jitted) == [(1, 7)]
+
+
 def test_an_argument_that_starts_to_move_is_copied_from_then_on():
     jitted, (first, *others) = graphed(torch.sin), fresh(4, 5)
     for x in first, first, first, *others, first:

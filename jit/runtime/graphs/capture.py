@@ -57,15 +57,18 @@ def _capture(run: Callable[[], Any], device: torch.device) -> tuple[torch.cuda.C
 def _undisturbed() -> Iterator[None]:
     """Collecting garbage may free a graph or unload a kernel, either of which would spoil a capture.
 
-    cuBLAS gets a workspace inside the graph's own memory, where nobody else can use or free it.
+    cuBLAS gets a workspace inside the graph's own memory, where nobody else can use or free it. Autocast
+    casts each weight anew, since a graph would go on reading a cached cast after that had been freed.
     """
-    was_collecting = gc.isenabled()
+    was_collecting, was_caching = gc.isenabled(), torch.is_autocast_cache_enabled()
     gc.disable()
+    torch.set_autocast_cache_enabled(False)
     cuda_private.forget_cublas_workspaces()
     torch.cuda.empty_cache()  # during a capture, the allocator cannot give memory back to make room
     try:
         yield
     finally:
         cuda_private.forget_cublas_workspaces()
+        torch.set_autocast_cache_enabled(was_caching)
         if was_collecting:
             gc.enable()
