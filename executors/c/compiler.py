@@ -136,10 +136,13 @@ def describe_compiler(program: list[str], target_flag: str) -> Compiler:
 
 @functools.cache
 def _openmp_functions() -> list[int | None]:
-    """From whichever runtime torch is linked with: GNU's, LLVM's and Intel's all have these three."""
-    for path in sorted((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")):
+    """From whichever runtime torch calls: GNU's, LLVM's and Intel's all have these three.
+
+    As for torch, one that the whole process sees, such as a preloaded one, comes before its own.
+    """
+    for path in [None, *sorted(map(str, (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")))]:
         try:
-            library = ctypes.CDLL(str(path))
+            library = ctypes.CDLL(path)
             functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
         except (OSError, AttributeError):
             continue

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import Body, ByBands, ByColumns, ByRows, summed
 from sferic.executors.c.products import ByTiles, InRegisters, fits_registers, library
+from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
 from sferic.executors.kernels.form import Kernel, Nest
-from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.executors.kernels.text import KernelText, Lines
-from sferic.ir.sizes import Size, is_one, is_static, is_zero
-
-_WORK_PER_THREAD = 3 * 2**15  # cheap statements; fewer are not worth waking a thread for
+from sferic.ir.sizes import is_one, is_static, is_zero
 
 
 def emit(kernel: Kernel) -> str:
@@ -26,11 +23,11 @@ def emit(kernel: Kernel) -> str:
     """
     room = LocalArrays(kernel.spell)
     body = _body(kernel, room)
-    work = sum(map(_work, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
+    work = sum(map(work_of, kernel.nests)) * (kernel.product.rows if kernel.product else 1)
     threads = (
-        min(1024, max(1, work // _WORK_PER_THREAD))
+        min(1024, max(1, work // WORK_PER_THREAD))
         if is_static(work)
-        else f"between(1, {kernel.spell(work)} / {_WORK_PER_THREAD}, 1024)"
+        else f"between(1, {kernel.spell(work)} / {WORK_PER_THREAD}, 1024)"
     )
     pointers = {
         name: f"{'const ' if t in kernel.inputs else ''}{TYPES[t.dtype][1]} *restrict"
@@ -95,13 +92,6 @@ def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
     if crossing_loads(nest):
         return ByTransposedRows
     return ByColumns if _runs_by_columns(nest) else ByRows
-
-
-def _work(nest: Nest) -> Size:
-    def cost(body: Sequence[Any]) -> int:
-        return sum(12 if getattr(statement, "op", None) in EXPENSIVE else 1 for statement in body)
-
-    return nest.rows * (cost(nest.body) + sum(loop.length * cost(loop.body) for loop in nest.loops))
 
 
 def _runs_by_columns(nest: Nest) -> bool:

@@ -18,6 +18,7 @@ from sferic.executors.c import expressions
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
+from sferic.executors.c.sharing import band_count
 from sferic.executors.c.streaming import CACHE_LINE, is_streamed
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
@@ -28,7 +29,6 @@ from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, fixed, 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
 _ELEMENTWISE_TILE = 2048
 _COLUMN_TILE = 512
-_FEWEST_BANDS, _MOST_BANDS, _ROWS_PER_BAND = 8, 64, 256
 _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 
 
@@ -268,7 +268,7 @@ class ByBands(ByRows):
     """
 
     def emit(self) -> None:
-        rows, bands, sums = self.spell(self.nest.rows), _bands(self.nest), summed(self.nest)
+        rows, bands, sums = self.spell(self.nest.rows), band_count(self.nest), summed(self.nest)
         queue = f"queues + {self._kernel.nests.index(self.nest)}"
         with self.block(f"for (i64 band; (band = draw({queue})) < {bands};)"):
             for tensor in sums:
@@ -290,11 +290,6 @@ class ByBands(ByRows):
 
 def summed(nest: Nest) -> list[Any]:
     return [s.tensor for s in nest.statements() if isinstance(s, Store) and s.accumulates]
-
-
-def _bands(nest: Nest) -> int:
-    bands = min(_MOST_BANDS, max(_FEWEST_BANDS, hint(nest.rows) // _ROWS_PER_BAND))
-    return bands if is_static(nest.rows) else max(bands, _MOST_BANDS // 4)  # there may be many more rows
 
 
 class ByColumns(NestEmitter):

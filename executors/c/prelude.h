@@ -248,11 +248,12 @@ struct {
 } openmp;
 
 typedef int Part(void *const *tensors, i64 part, i64 parts);
-struct Job { Part *part; void *const *tensors; int error; };
+struct Job { Part *part; void *const *tensors; int most_parts, error; };
 
 static void work(void *data) {
     struct Job *job = data;
-    int error = job->part(job->tensors, openmp.thread(), openmp.threads());
+    int part = openmp.thread(), team = openmp.threads(), parts = team < job->most_parts ? team : job->most_parts;
+    int error = part < parts ? job->part(job->tensors, part, parts) : 0;
     if (error) __atomic_store_n(&job->error, error, __ATOMIC_RELAXED);
 }
 
@@ -269,10 +270,10 @@ INLINE void end_turn(Queue *queue) { __atomic_fetch_add(&queue->finished, 1, __A
 
 INLINE int between(i64 least, i64 value, i64 most) { return value < least ? least : value > most ? most : value; }
 
-INLINE int run(Part *part, void *const *tensors, int threads, int most_threads) {
-    threads = threads < most_threads ? threads : most_threads;
-    if (threads <= 1 || !openmp.parallel) return part(tensors, 0, 1);
-    struct Job job = {part, tensors, 0};
+/* The team is always whole, even if some get no part: GNU's runtime ends the threads that a smaller team leaves out. */
+INLINE int run(Part *part, void *const *tensors, int threads, int most_parts) {
+    if (threads <= 1 || most_parts <= 1 || !openmp.parallel) return part(tensors, 0, 1);
+    struct Job job = {part, tensors, most_parts, 0};
     openmp.parallel(work, &job, threads, 0);
     return job.error;
 }

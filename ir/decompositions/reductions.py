@@ -11,15 +11,16 @@ import torch
 
 from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
-from sferic.ir.decompositions.value import Value, apply, require, where
+from sferic.ir.decompositions.value import Value, apply, elementwise, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, exact_quotient, hint, is_one, is_static, is_zero
+from sferic.ir.sizes import Size, exact_quotient, fixed, hint, is_one, is_static, is_zero
 
 Dims = Sequence[int] | int | None
 
 # A reduction this long with few results is done in two steps, so that the first can run in parallel.
 LONG_REDUCTION = 2**17
 _ENOUGH_ROWS = {"cpu": 32, "cuda": 1024}
+_MOST_TASKS, _LEAST_WORK_IN_PIECE, _SHORTEST_RUN = 512, 2**13, 256  # the last two count elements
 
 
 def normalized(x: Value, dims: Dims) -> tuple[int, ...]:
@@ -45,13 +46,37 @@ def reduce(prim: prims.Reduction, x: Value, dims: Dims) -> Value:
         return x + 0 if prim is prims.sum else x  # a sum starts from 0, and so is never -0.0
     if hint(length) < LONG_REDUCTION:
         return apply(prim, x, dims)
-    wanted = _ENOUGH_ROWS.get(x.device.type, 1) // max(1, hint(x.proxy.numel()) // hint(length))
-    pieces, _, longest = max(
-        (_most_pieces(x.shape[dim], 2 * wanted), hint(x.shape[dim]), dim) for dim in dims
-    )
-    if pieces == 1:
-        require(wanted <= 1 or is_static(length))  # torch can share out a length that it is told
+    rows = max(1, hint(x.proxy.numel()) // hint(length))
+    wanted = _ENOUGH_ROWS.get(x.device.type, 1) // rows
+    if wanted <= 1:
         return apply(prim, x, dims)
+    limits = {dim: max(2 * wanted, _cheap_pieces(x, dim, rows)) for dim in dims}
+    pieces, _, longest = max((_most_pieces(x.shape[d], limits[d]), hint(x.shape[d]), d) for d in dims)
+    if x.device.type == "cpu" and pieces < wanted // 2 and is_static(length):  # as for a prime length
+        dim = max(dims, key=lambda dim: hint(x.shape[dim]))
+        size = fixed(x.shape[dim])
+        piece = max(1, size // limits[dim])
+        whole = size - size % piece
+        result = _in_pieces(prim, x.narrow(dim, 0, whole), dims, dim, whole // piece)
+        if whole == size:
+            return result
+        return elementwise(prim.combine, result, apply(prim, x.narrow(dim, whole, size - whole), dims))
+    if pieces == 1:
+        require(is_static(length))  # torch can share out a length that it is told
+        return apply(prim, x, dims)
+    return _in_pieces(prim, x, dims, longest, pieces)
+
+
+def _cheap_pieces(x: Value, dim: int, rows: int) -> int:
+    """Once a CPU's reduction is split at all, more pieces occupy more cores, and cost nothing while long."""
+    if x.device.type != "cpu":
+        return 0
+    by_work = hint(x.proxy.numel()) // rows // _LEAST_WORK_IN_PIECE
+    by_memory = hint(x.shape[dim] * x.proxy.strides[dim]) // _SHORTEST_RUN
+    return min(by_work, by_memory, _MOST_TASKS // rows)
+
+
+def _in_pieces(prim: prims.Reduction, x: Value, dims: tuple[int, ...], longest: int, pieces: int) -> Value:
     size, stride = x.shape[longest], x.proxy.strides[longest]
     shape = (pieces, *(size // pieces if dim == longest else n for dim, n in enumerate(x.shape)))
     partial = apply(

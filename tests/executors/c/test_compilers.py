@@ -57,7 +57,7 @@ def test_results_written_past_the_cache_are_whole_at_any_alignment(monkeypatch, 
 
     need(compiler)
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(streaming, "_FEWEST_BYTES", 0)
+    monkeypatch.setattr(streaming, "_SHARE_OF_CACHE", 0)
     jitted = sferic.jit(fn, executors=[CExecutor()], strict=True, dynamic=True)
     for shape in (37, 128), (50, 300), (3, 65), (41, 7):
         x, y = torch.randn(2, *shape, dtype=dtype).unbind()
