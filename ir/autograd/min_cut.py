@@ -22,7 +22,7 @@ from sferic.ir.symbols import BoundSymbol, Effect, Level
 from sferic.ir.tree import leaves
 
 _FORBIDDEN = 2**62
-_CHEAP_SHARE = 32  # a fusible operation is run again if that saves this fraction of the bytes that it makes
+_CHEAP_SHARE = 32  # a cheap operation is run again if that saves this fraction of the bytes that it makes
 _SEARCH_STEPS = 14
 
 
@@ -80,8 +80,8 @@ class ForwardGraph:
         return not fragile or self._last_input_write < self.position[op]
 
 
-def is_fusible(op: BoundSymbol) -> bool:
-    """The executors are not asked, so that a call saves no more for backward when none of them fuses."""
+def is_cheap(op: BoundSymbol) -> bool:
+    """Whether it is a plain pass over memory. What a call saves must not grow when no executor fuses it."""
     return not op.effects & ~Effect.RAISES and (
         op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op))
     )
@@ -129,7 +129,7 @@ def _time(op: BoundSymbol) -> float:
     """In the time it takes to move a byte: the bytes moved, and for a product or the like, its arithmetic."""
     sizes = [hint(p.numel()) for p in (*op.operands, *op.results) if isinstance(p, TensorProxy)]
     made = sum(map(_bytes, op.results))
-    if is_fusible(op):
+    if is_cheap(op):
         return made / 4
     if Effect.RANDOM in op.effects:
         return 16 * max(sizes)
@@ -151,10 +151,10 @@ class _Network:
                 fresh = [base for base in map(graph.base, op.operands) if base not in self.tensors]
                 self.tensors.update(dict.fromkeys(fresh))
                 waiting += fresh
-        self._fusible = {op for op in graph.operators if graph.is_alias(op) or is_fusible(op)}
+        self._cheap = {op for op in graph.operators if graph.is_alias(op) or is_cheap(op)}
         self._unfused_before = [0]
         for op in graph.operators:
-            self._unfused_before.append(self._unfused_before[-1] + (op not in self._fusible))
+            self._unfused_before.append(self._unfused_before[-1] + (op not in self._cheap))
 
     def cut(self, rate: float | None) -> set[Proxy]:
         """`rate` is the bytes that a unit of time is worth. With None, only what fuses is run again."""
@@ -181,7 +181,7 @@ class _Network:
         # Eager saves a result that it needs, and then complains if the caller overwrites it.
         is_needed_result = tensor in self._needed and tensor.storage in self._graph.returned
         is_small_reduction = any(4 * hint(tensor.numel()) <= hint(p.numel()) for p in op.operands)
-        return op in self._fusible and not is_needed_result and not is_small_reduction
+        return op in self._cheap and not is_needed_result and not is_small_reduction
 
     def _cost_of_repeating(self, op: BoundSymbol, rate: float | None) -> int:
         if _checkpoint(op):
