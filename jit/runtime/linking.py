@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.private.profiler_private import is_profiling
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbols import DELETE, BoundSymbol
 from sferic.ir.trace import Program, Trace
@@ -24,24 +25,18 @@ def linked(trace: Trace) -> Trace | None:
     return None if lines == before else delete_after_last_use(trace.derive(lines, trace.origin))
 
 
-class LinkedProgram(Program):
-    """A debugger or a profiler gets the program from `make_plain`, in which each kernel has its line."""
+class WatchableProgram(Program):
+    """A debugger or a profiler gets the program from `make_watched`, in which each kernel has its line."""
 
-    def __init__(
-        self,
-        trace: Trace,
-        consumes_arguments: bool,
-        make_plain: Callable[[], Program],
-        is_profiling: Callable[[], bool],
-    ) -> None:
+    def __init__(self, trace: Trace, consumes_arguments: bool, make_watched: Callable[[], Program]) -> None:
         self._fast = Program(trace, consumes_arguments)
-        self._plain = plain = functools.cache(make_plain)
+        self._watched = watched = functools.cache(make_watched)
         fast = self._fast.function
 
         def function(*args: Any) -> Any:
-            return (plain().function if sys.gettrace() or is_profiling() else fast)(*args)
+            return (watched().function if sys.gettrace() or is_profiling() else fast)(*args)
 
         self.function = function
 
     def culprit(self, traceback: TracebackType | None) -> BoundSymbol | None:
-        return self._fast.culprit(traceback) or self._plain().culprit(traceback)
+        return self._fast.culprit(traceback) or self._watched().culprit(traceback)

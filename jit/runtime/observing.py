@@ -1,20 +1,20 @@
 """Let a profiler, or the command line's report, see into the traces that run.
 
-Both change the program itself while they are on, so a call that nobody observes checks for nothing.
+Each gets a program of its own, so a call that nobody observes pays only for asking.
 """
 
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from sferic.executors.launchers import called_by_trace
 from sferic.executors.torch_executor import torch_executor
 from sferic.ir.private import profiler_private
+from sferic.ir.symbols import Symbol
 from sferic.ir.trace import Program, Trace
-from sferic.runtime.linking import LinkedProgram, linked
+from sferic.runtime.linking import WatchableProgram, linked
 
 
 class Observer:
@@ -33,32 +33,21 @@ class Observer:
 
 observer = Observer()
 
-# For each program, the globals that are kernels: without a label, and with one.
-_kernels: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], dict[str, Any]]] = weakref.WeakKeyDictionary()
-
 
 def compile_observed(trace: Trace, consumes_arguments: bool = False) -> Program:
     instrumented = observer.instrument(trace)
-    make_plain = functools.partial(_compile_with_labels, instrumented, trace, consumes_arguments)
-    fast = linked(trace) if instrumented is trace else None
-    if fast is None:
-        return make_plain()
-    return LinkedProgram(fast, consumes_arguments, make_plain, profiler_private.is_profiling)
+    kernels = [bound.sym for bound in trace.bound_symbols if bound.sym.executor not in (None, torch_executor)]
+    make_labelled = functools.partial(_compile_with_labels, instrumented, kernels, consumes_arguments)
+    if instrumented is not trace or not kernels:
+        return make_labelled()
+    return WatchableProgram(linked(trace) or trace, consumes_arguments, make_labelled)
 
 
-def _compile_with_labels(instrumented: Trace, trace: Trace, consumes_arguments: bool) -> Program:
-    program = instrumented.compile(consumes_arguments)
-    symbols = {
-        id(called_by_trace(b.sym)): b.sym
-        for b in trace.bound_symbols
-        if b.sym.executor not in (None, torch_executor)
-    }
-    plain = {name: fn for name, fn in program.function.__globals__.items() if id(fn) in symbols}
-    if plain:
-        _listen_to_profiler()
-        labelled = {name: _labelled(fn, f"sferic::{symbols[id(fn)].name}") for name, fn in plain.items()}
-        _kernels[program.function] = plain, labelled
-        _relabel(program.function)
+def _compile_with_labels(trace: Trace, kernels: list[Symbol], consumes_arguments: bool) -> Program:
+    program = trace.compile(consumes_arguments)
+    labels = {id(called_by_trace(symbol)): f"sferic::{symbol.name}" for symbol in kernels}
+    names = program.function.__globals__
+    names.update({name: _labelled(fn, labels[id(fn)]) for name, fn in names.items() if id(fn) in labels})
     return program
 
 
@@ -68,13 +57,3 @@ def _labelled(kernel: Callable[..., Any], label: str) -> Callable[..., Any]:
             return kernel(*args, **kwargs)
 
     return run
-
-
-def _relabel(*functions: Any) -> None:
-    for function in functions:
-        function.__globals__.update(_kernels[function][profiler_private.is_profiling()])
-
-
-@functools.cache
-def _listen_to_profiler() -> None:
-    profiler_private.call_on_change(lambda: _relabel(*[f for ref in _kernels.keyrefs() if (f := ref())]))
