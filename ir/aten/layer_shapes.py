@@ -1,7 +1,4 @@
-"""More rules for `shapes`: layers and losses whose meta kernels cannot take symbolic sizes.
-
-A rule gives `...` for a result whose shape it has fixed, which is then the one that the real kernel gave.
-"""
+"""More rules for `shapes`: layers and losses whose meta kernels cannot take symbolic sizes."""
 
 from __future__ import annotations
 
@@ -16,17 +13,6 @@ from sferic.ir.sizes import Shape, Size, expect, fixed
 def _fix_channels(x: Layout, *others: Any) -> None:
     for size in (x.shape[1], *(size for vector in tensors(others) for size in vector.shape)):
         fixed(size)
-
-
-@rule("native_batch_norm")
-def batch_norm(x: Layout, *others: Any) -> Any:
-    *vectors, is_training, _momentum, _eps = others
-    expect(x.numel, ">", 0)
-    for vector in tensors(vectors):
-        expect_same(vector.shape, x.shape[1:2])
-    if not is_training:  # the statistics are then empty on some devices
-        _fix_channels(x)
-    return [x.shape, *[x.shape[1:2] if is_training else ...] * 2]
 
 
 @rule("native_batch_norm_backward native_group_norm_backward")

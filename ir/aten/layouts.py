@@ -182,8 +182,6 @@ def _layout(
 ) -> Layout | None:
     """The observed layout with the predicted sizes, if the two agree."""
     seen = result.layout
-    if prediction is ...:
-        return seen
     shape: Shape = tuple(map(simplified, prediction.shape if isinstance(prediction, Layout) else prediction))
     if tuple(map(valuation, shape)) != seen.shape:
         return None
