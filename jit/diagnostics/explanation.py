@@ -65,11 +65,8 @@ def shortened(text: str) -> str:
 
 
 def final_backward_traces(entry: Entry) -> list[Trace]:
-    return (
-        []
-        if entry.unit.training is None
-        else [traces[-1] for traces in entry.unit.training.plan.backward_traces]
-    )
+    training = entry.unit.training
+    return [] if training is None else [traces[-1] for traces in training.plan.backward_traces]
 
 
 def remarks(entry: Entry) -> list[str]:
@@ -78,9 +75,9 @@ def remarks(entry: Entry) -> list[str]:
     if tracked := sum(bound.differentiable for bound in entry.unit.traces[-1].bound_symbols):
         reason = entry.unit.needs_autograd or "a backward trace would not follow the transforms"
         lines.append(f"{tracked} operations stay with torch's autograd, unfused: {reason}")
-    for segment in () if entry.unit.training is None else entry.unit.training.plan.segments:
-        if segment.untraced:
-            lines.append(f"Backward runs the call again under torch's autograd: {segment.untraced}")
+    if (training := entry.unit.training) is not None:
+        reasons = filter(None, (segment.untraced for segment in training.plan.segments))
+        lines += [f"Backward runs the call again under torch's autograd: {reason}" for reason in reasons]
     return lines
 
 

@@ -69,9 +69,8 @@ class Calls:
 class Recording(observing.Observer):
     def __init__(self) -> None:
         self.functions: dict[JittedFunction, Calls] = {}
-        self._timings: dict[
-            BoundSymbol, Timing
-        ] = {}  # by the return, which a trace hands down to those derived
+        # By the return, which a trace hands down to those derived from it.
+        self._timings: dict[BoundSymbol, Timing] = {}
 
     @contextmanager
     def observing(self) -> Iterator[None]:

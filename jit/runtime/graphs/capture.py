@@ -39,9 +39,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _capture(run: Callable[[], Any], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Any]:
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
-    with torch.inference_mode(
-        False
-    ):  # the generator's state for graphs is made here, and written in any mode
+    # The generator's state for graphs is made here, and written in any mode.
+    with torch.inference_mode(False):
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
     try:
         return graph, run()

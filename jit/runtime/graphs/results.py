@@ -79,7 +79,7 @@ class Results:
         self._blocks: list[torch.Tensor] = []
         self._copied: list[int] = []
         self._lent: list[torch.UntypedStorage] = []
-        self._recipes: list[_Origin] = []
+        self._origins: list[_Origin] = []
         slots, block_of = {}, {}
         for proxy, tensor in {id(tensor): (proxy, tensor) for proxy, tensor in pairs}.values():
             memory = torch_private.storage_identity(tensor)
@@ -90,8 +90,8 @@ class Results:
             source = block_of[memory] if source is None else source
             origin = [*args, *self._blocks][source]
             view = Layout.of(tensor)._replace(offset=tensor.storage_offset() - origin.storage_offset())
-            slots[id(tensor)] = _Placeholder(len(self._recipes))
-            self._recipes.append(_Origin(source, None if tensor is origin else view, tensor.requires_grad))
+            slots[id(tensor)] = _Placeholder(len(self._origins))
+            self._origins.append(_Origin(source, None if tensor is origin else view, tensor.requires_grad))
         self._template = map_leaves(lambda tensor: slots[id(tensor)], output, torch.Tensor)
 
     def _add_block(self, tensor: torch.Tensor, is_copied: bool) -> None:
@@ -116,7 +116,7 @@ class Results:
             )
         copy_each((blocks[i] for i in self._copied), (self._blocks[i] for i in self._copied))
         sources = [*args, *blocks]
-        tensors = [recipe.follow(sources) for recipe in self._recipes]
+        tensors = [origin.follow(sources) for origin in self._origins]
         return map_leaves(lambda slot: tensors[slot.position], self._template, _Placeholder)
 
 

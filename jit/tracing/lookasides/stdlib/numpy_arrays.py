@@ -94,9 +94,7 @@ class Arrays(Tracker):
     def __init__(self, m: Tracer) -> None:
         super().__init__(m)
         self._copies: dict[int, tuple[Any, Any]] = {}  # each with its original, by the id of that
-        self._shared: list[
-            tuple[Any, bytes, Any]
-        ] = []  # fresh arrays, their bytes and their tensors' storage
+        self._shared: list[tuple[Any, bytes, Any]] = []  # fresh arrays, their bytes, their tensors' storage
         self._claimed: dict[int, Any] = {}  # memory that has an owner outside the call, by id
 
     def readable(self, value: Any) -> Any:
