@@ -12,6 +12,7 @@ from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.sizes import (
     NoShape,
     Size,
+    can_rely_on,
     current_value,
     exact_quotient,
     expect,
@@ -174,7 +175,7 @@ def view(x: Layout, shape: Sequence[Size]) -> Layout:
     dims: list[tuple[Size, Size]] = []
     taken = 1
     for size in shape[::-1]:
-        if len(runs) > 1 and not is_one(size) and is_likely(taken, "==", runs[0][0]):
+        if len(runs) > 1 and not can_rely_on(size, "==", 1) and is_likely(taken, "==", runs[0][0]):
             runs, taken = runs[1:], 1
         dims.insert(0, (size, taken * runs[0][1]))
         taken *= size

@@ -74,3 +74,15 @@ def test_an_error_in_a_rule_reaches_the_user_as_a_bug(monkeypatch, internal_erro
     with pytest.warns(sferic.InternalErrorWarning, match="the shape rule of aten.topk"):
         assert_same(jitted(x), x.topk(2)[0])
     internal_errors.clear()
+
+
+def test_views_of_a_slice_of_length_one_have_eagers_strides():
+    def fn(x, start):
+        rest = x[:, start:]
+        return [rest.unflatten(-1, (2, -1)).stride() for _ in range(2)]
+
+    jitted = sferic.jit(fn, strict=True)
+    for length, start in [(6, 3), (5, 4), (7, 6), (7, 3)]:
+        x = torch.randn(3, length, 8)
+        assert jitted(x, start) == fn(x, start)
+    assert sferic.stats(jitted).hits
