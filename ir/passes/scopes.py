@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, with_inner
-from sferic.ir.subclasses import INNER
+from sferic.ir.subclasses import CTOR, INNER
 from sferic.ir.symbols import BoundSymbol, Level
 
 Split = Callable[[BoundSymbol], Sequence[BoundSymbol]]
@@ -52,10 +52,29 @@ def made_inside(call: BoundSymbol) -> set[Proxy]:
     return made
 
 
+def _with_stray_views_after(call: BoundSymbol) -> list[BoundSymbol]:
+    """After a write to a view of a subclass, autograd makes that view again from its base.
+
+    The base is no operand of the call. With those lines moved out, the call stays whole for a second run.
+    """
+    if call.sym.level is not Level.CALL or not any(isinstance(p, SubclassTensorProxy) for p in call.operands):
+        return [call]
+    seen, own, strays = set(with_inner(call.operands)), [], []
+    for part in call.subsymbols:
+        if seen.issuperset(part.operands):
+            own.append(part)
+            seen.update(with_inner(part.results), made_inside(part))
+        else:
+            strays.append(part)
+    if strays and seen.issuperset(call.results) and all(part.is_view or part.sym is CTOR for part in strays):
+        return [call.replace(subsymbols=tuple(own)), *strays]
+    return [call]
+
+
 def _close(bound_symbols: Sequence[BoundSymbol], needed: set[Proxy], split: Split) -> list[BoundSymbol]:
     """`needed` holds what later operations use, and gains what these use."""
     closed: list[BoundSymbol] = []
-    for bound in reversed(bound_symbols):
+    for bound in reversed([line for call in bound_symbols for line in _with_stray_views_after(call)]):
         if bound.sym.level is Level.CALL and bound.subsymbols:
             inside = made_inside(bound)
             taken = needed & inside
