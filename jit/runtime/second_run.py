@@ -136,8 +136,8 @@ class SecondRun:
                 "this jitted function supports neither create_graph=True, nor gradients of another class, "
                 "nor a backward pass under an autocast that its call was not under. Those run it again, "
                 "which cannot be done if it has a backward pass of its own or a custom forward with effects, "
-                "writes to a subclass that it was given, or reads sizes or numbers from a subclass's data; "
-                "call it without sferic.jit"
+                "writes to a subclass that it was given, reshapes a subclass in place, or differentiates an "
+                "operator that reads sizes or numbers from a subclass's data; call it without sferic.jit"
             )
         if any(
             _version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in self._before_writes

@@ -56,3 +56,18 @@ def test_a_refusal_names_sizes_from_data():
     y = sferic.jit(lambda x: x[x > 0], strict=True)(x)
     with pytest.raises(sferic.UnsupportedError, match="sizes or numbers from a subclass's data"):
         second_derivative(x, y)
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x, other: x * other.add_(1), "writes to a subclass that it was given"),
+        (lambda x, other: (x * other).t_(), "reshapes a subclass in place"),
+    ],
+    ids=["written input", "reshaped in place"],
+)
+def test_a_refusal_names_a_change_in_place(fn, cause):
+    x = pair(3, 4).requires_grad_()
+    y = sferic.jit(fn, strict=True)(x, pair(3, 4))
+    with pytest.raises(sferic.UnsupportedError, match=cause):
+        second_derivative(x, y)
