@@ -10,6 +10,7 @@ from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.decompositions.value import compute_dtype, number_as
 from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
+from sferic.ir.passes.frozen import frozen_tensors
 from sferic.ir.passes.views import Views
 from sferic.ir.symbols import composite
 from sferic.ir.tree import leaves, map_leaves, signature
@@ -26,6 +27,7 @@ __all__ = [
     "conform",
     "define_function",
     "dtype_name",
+    "frozen_tensors",
     "leaves",
     "map_leaves",
     "named_arguments",

@@ -41,6 +41,8 @@ class Trace(TraceBase):
     # What arguments are, and what the returned values are in order, for the comments of a printed trace.
     roles: dict[Proxy, str] = dataclasses.field(default_factory=dict)
     result_roles: tuple[str, ...] = ()
+    frozen: frozenset[Proxy] = frozenset()  # the arguments whose values stay from call to call
+    preparation: Trace | None = None  # computes the last arguments from frozen ones, once
 
     def __post_init__(self) -> None:
         self.name_proxies()
