@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from sferic.executors.regions import Assignment, form_regions
 from sferic.executors.results import blame, describe_work
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.dead_code import live_bound_symbols
+from sferic.ir.passes.hoisting import hoist_frozen
 from sferic.ir.proxies import Proxy
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbolic.conditions import assuming_for
@@ -27,7 +29,8 @@ def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda reg
     """`executors` ends with one that takes anything."""
     *choosy, last_resort = executors
     for executor in choosy:
-        trace = executor.prepare(trace)
+        trace = dataclasses.replace(executor.prepare(trace), frozen=trace.frozen)
+    trace = hoist_frozen(trace, lambda call: any(_replaces(executor, call) for executor in choosy))
     assignments, planned = _plan(trace, choosy, audit)
     replaced = {assignment.bound: assignment.replaced for assignment in assignments}
     claimed = []
@@ -42,6 +45,11 @@ def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda reg
         with stage(f"building for {executor.name}"):
             executor.finish(share)
     return trace.derive(claimed, f"Made by the executors {', '.join(e.name for e in executors)}")
+
+
+def _replaces(executor: Executor, call: BoundSymbol) -> bool:
+    with _asking(executor, call):
+        return executor.claim(call) is not None
 
 
 def _plan(

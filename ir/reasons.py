@@ -210,6 +210,9 @@ class Reason(enum.Enum):
     USERS_ERROR = _tensor(
         "an executor or a subclass has raised: {}", "Mend it, since running eagerly would hide the mistake."
     )
+    FROZEN_MEMORY_WRITTEN = _tensor(
+        "it writes to a tensor that shares memory with a frozen one", "Pass a copy, or leave out frozen=True."
+    )
     ERROR_HANDLED = _tensor(
         "{}, and the function handled that", "Check the values before the operator gets them."
     )

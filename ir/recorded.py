@@ -29,6 +29,15 @@ if TYPE_CHECKING:
     from sferic.ir.symbolic.solver import Solver
 
 
+@dataclasses.dataclass
+class FrozenState:
+    """The parameters and buffers that the user has promised to leave, and that the call does not write."""
+
+    # By plain input: other inputs, whose version counters tell of writes to it that its own misses.
+    witnesses: dict[Proxy, list[Proxy]] = dataclasses.field(default_factory=dict)
+    tracked: dict[Proxy, str] = dataclasses.field(default_factory=dict)  # names of those that require grad
+
+
 @dataclasses.dataclass(kw_only=True)
 class Recorded:
     computation: Trace
@@ -41,6 +50,7 @@ class Recorded:
     solver: Solver | None  # None if nothing is symbolic
     outcomes: list[Any]  # what the computation's guards on tensors' values expect
     catches_operator_errors: bool
+    frozen: FrozenState | None = None
 
     @property
     def conditions(self) -> list[Condition]:

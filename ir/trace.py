@@ -55,6 +55,11 @@ class Trace(TraceBase):
     def output(self) -> Any:
         return self.bound_symbols[-1].args[0]
 
+    @property
+    def given_args(self) -> tuple[Proxy, ...]:
+        """The arguments that the preparation does not make."""
+        return self.args if self.preparation is None else self.args[: -len(self.preparation.output)]
+
     def written_storages(self) -> set[Storage]:
         return {tensor.storage for bound in self.bound_symbols for tensor in bound.writes}
 

@@ -33,6 +33,7 @@ def jit(
     verify: bool = False,
     agree_on_recomputation: bool | torch.distributed.ProcessGroup = False,
     cuda_graphs: bool = False,
+    frozen: bool = False,
 ) -> Any:
     """Compile a function, a method or an nn.Module. Works as `@jit` and as `@jit(strict=True)` too.
 
@@ -47,6 +48,7 @@ def jit(
     verify: compare each kernel with torch on every call, and raise VerificationError if they disagree.
     agree_on_recomputation: have all ranks, or those of a group, save the same activations for backward.
     cuda_graphs: capture each trace's launches on a GPU, and replay them in later calls.
+    frozen: for inference. What depends on parameters and buffers alone is computed once, and kept.
     """
     options = checked_options(
         executors,
@@ -59,6 +61,7 @@ def jit(
         verify,
         agree_on_recomputation,
         cuda_graphs,
+        frozen,
     )
     return (
         functools.partial(_wrap, options=options)

@@ -8,6 +8,7 @@ from sferic.ir.location import Location
 from sferic.ir.private import torch_private
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.runtime.branches import Branches
+from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import Compiled, Unit, without_handlers
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.session import Guards, Traced
@@ -59,12 +60,13 @@ class Guarded:
 class Entry(Guarded):
     """`run` takes what the prologue has loaded, and the call's log of operators."""
 
-    def __init__(self, traced: Traced, compiled: Compiled) -> None:
+    def __init__(self, traced: Traced, compiled: Compiled, copies: Copies) -> None:
         super().__init__(traced.guards)
         recorded, epilogue = traced.recorded, traced.epilogue
         self.branches = Branches(compiled.traces[-1], recorded.outcomes, recorded.conditions)
         self.epilogue_trace = epilogue
-        self.unit = Unit(recorded, compiled, None if epilogue is None else epilogue.compile().function)
+        finish = None if epilogue is None else epilogue.compile().function
+        self.unit = Unit(recorded, compiled, finish, copies)
         self.runs_users_code = self.unit.has_effects or traced.reaches_handlers
         self.run = without_callers_modes()(self.unit.run) if self.guards.has_callers_modes else self.unit.run
 

@@ -32,6 +32,7 @@ from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
+from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
@@ -99,6 +100,7 @@ class JittedFunction(Transparent):
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
+        self._copies = Copies()
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
@@ -161,7 +163,7 @@ class JittedFunction(Transparent):
                 reason = f"{path.reason}, though it did while tracing"
                 break
             except RunEagerly as error:
-                reason = str(error)
+                reason = error.args[0]
                 break
             self.stats.hits += is_hit
             return result
@@ -226,18 +228,18 @@ class JittedFunction(Transparent):
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
     ) -> tuple[Entry | Untraceable | Raised | _Crashed, FixedVariables]:
         fixed, replaced = FixedVariables(), self.options.replaced_functions()
+        trace = functools.partial(trace_call, frozen=self.options.frozen)
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
-            result = trace_call(
-                fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers
-            )
+            result = trace(fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers)
             if not isinstance(result, Traced):
                 return result, fixed
             if result.symbolic_failure is not None:
                 bugs["tracing with symbolic numbers"] = result.symbolic_failure
             try:
                 with without_callers_modes():
-                    entry = Entry(result, compile_traces(result.recorded, self.options, self.agreement))
+                    compiled = compile_traces(result.recorded, self.options, self.agreement)
+                    entry = Entry(result, compiled, self._copies)
                 break
             except Exception as error:
                 pass_on_if_from_signal(error)
@@ -319,9 +321,10 @@ class JittedFunction(Transparent):
         self._fall_back_after_bug("tracing", error)
         return result
 
-    def _run_after_operator_error(self, reason: str, eagerly: Callable[[], Any]) -> Any:
+    def _run_after_operator_error(self, reason: str | Abort, eagerly: Callable[[], Any]) -> Any:
         result = eagerly()
-        self._fall_back(Abort(Reason.ERROR_HANDLED, reason), None, even_if_strict=True)
+        cause = reason if isinstance(reason, Abort) else Abort(Reason.ERROR_HANDLED, reason)
+        self._fall_back(cause, None, even_if_strict=True)
         return result
 
 

@@ -28,6 +28,7 @@ class Options:
     agree_on_recomputation: Any = False  # True, False or a process group
     dynamic: bool | None = None
     cuda_graphs: bool = False
+    frozen: bool = False
 
     def allows_symbolic(self) -> bool:
         """A transform or an executor that was written for plain ints gets nothing else, unless asked to."""
@@ -56,9 +57,10 @@ def checked_options(
     verify: Any,
     agree: Any,
     cuda_graphs: Any,
+    frozen: Any,
 ) -> Options:
     flags = {"strict": strict, "functionalize": functionalize, "verify": verify, "cuda_graphs": cuda_graphs}
-    for name, value in flags.items():
+    for name, value in (flags | {"frozen": frozen}).items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {value!r}")
     if cuda_graphs and verify:
@@ -90,4 +92,5 @@ def checked_options(
         agree,
         dynamic,
         cuda_graphs,
+        frozen,
     )

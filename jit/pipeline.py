@@ -18,6 +18,7 @@ from sferic.ir.autograd.segments import Backward
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
+from sferic.ir.passes.batch_norms import fold_batch_norms
 from sferic.ir.passes.common_subexpressions import remove_common_subexpressions
 from sferic.ir.passes.conditions import with_checks, without_unused_sizes
 from sferic.ir.passes.dead_code import remove_dead_code
@@ -29,7 +30,7 @@ from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
-from sferic.ir.recorded import Recorded, can_run_under_autograd
+from sferic.ir.recorded import FrozenState, Recorded, can_run_under_autograd
 from sferic.ir.runtime.evaluation import variables_in
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbols import RETURN, BoundSymbol, variables_of
@@ -42,6 +43,7 @@ from sferic.runtime.unit import Compiled
 
 @stage("passes")
 def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | None = None) -> Compiled:
+    _refuse_frozen_gradients(recorded)
     traces = [recorded.computation]
     if recorded.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
         traces.append(flatten_subclasses(traces[0], recorded.loaded))
@@ -66,7 +68,30 @@ def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | 
         )
     if options.functionalize:
         traces.append(functionalize(traces[-1]))
+    if recorded.frozen is not None and not uses_autograd:
+        traces.append(_frozen(traces[-1], recorded.frozen, options))
     return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
+
+
+def _refuse_frozen_gradients(recorded: Recorded) -> None:
+    if recorded.frozen is None or (recorded.backward is None and recorded.needs_autograd is None):
+        return
+    tracked = recorded.frozen.tracked
+    if recorded.backward is not None and recorded.backward.segments:
+        reached = {proxy for segment in recorded.backward.segments for proxy in segment.inputs}
+        tracked = {proxy: name for proxy, name in tracked.items() if proxy in reached}
+    if tracked:
+        raise UnsupportedError(
+            f"the call needs the gradient of {next(iter(tracked.values()))}, and frozen=True makes that a "
+            "constant. Call under torch.no_grad(), or use requires_grad_(False), or leave out frozen=True."
+        )
+
+
+def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
+    written = trace.written_storages()  # a transform may have added writes
+    inputs = (p for p in trace.args if p in state.witnesses and getattr(p, "storage", None) not in written)
+    marked = dataclasses.replace(trace, frozen=frozenset(inputs), origin="Made by marking the frozen inputs")
+    return fold_batch_norms(marked, options.is_replaced, options.is_fused)
 
 
 def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:

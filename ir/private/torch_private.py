@@ -153,6 +153,13 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # one was made in inference mode
+        return list(map(version, tensors))
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -24,6 +24,7 @@ from sferic.exporting.capturing import Capture
 from sferic.exporting.examples import Example
 from sferic.exporting.folder import ExportError
 from sferic.exporting.kernels import Kernels
+from sferic.exporting.preparing import Preparations
 from sferic.exporting.printing import HEADER
 from sferic.exporting.weights import Weights
 from sferic.function import JittedFunction
@@ -128,8 +129,11 @@ def _examples(
 
 def _program(filename: str, name: str, examples: list[Example]) -> str:
     manner = "in torch's operations" if filename == folder.TORCH_PROGRAM else "with fused kernels"
-    functions = (example.function(f"example_{i}", examples) for i, example in enumerate(examples))
-    return "\n\n".join([HEADER.format(f"{identifier(name)}, {manner}."), *functions])
+    header, preparations = HEADER.format(f"{identifier(name)}, {manner}."), Preparations()
+    functions = [
+        example.function(f"example_{i}", examples, preparations) for i, example in enumerate(examples)
+    ]
+    return "\n\n".join([header, *preparations.definitions(), *functions])
 
 
 def _version() -> str | None:

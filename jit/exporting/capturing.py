@@ -37,7 +37,7 @@ class Capture:
         self._name, self._call = name, (fn, args, kwargs)
         past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic())  # the arguments bear marks
         with tracing_lock:
-            traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), past=past)
+            traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), past=past, frozen=True)
         if isinstance(traced, Raised):
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
             raise ExportError(f"{name} fails on the example: {cause}") from traced.error
@@ -53,7 +53,8 @@ class Capture:
         self._for_epilogue = self._guarded.prologue(*self._call)[len(recorded.loaded) :]
         found_by = {bound.output: source for bound, source in traced.guards.source_of.items()}
         self.sources: dict[Proxy, Source] = {
-            proxy: found_by[found] for proxy, found in zip(self.trace.args, traced.guards.prologue.output)
+            proxy: found_by[found]
+            for proxy, found in zip(self.trace.given_args, traced.guards.prologue.output)
         }
         for proxy, source in self.sources.items():
             if not isinstance(proxy, TensorProxy | SubclassTensorProxy):
@@ -67,7 +68,7 @@ class Capture:
                 f"{failure}. Keep such state in a tensor of a fixed shape. If it changes only once, "
                 "call the model before you export it."
             )
-        return dict(zip(self.trace.args, self._guarded.prologue(*self._call)))
+        return dict(zip(self.trace.given_args, self._guarded.prologue(*self._call)))
 
     def notices(self, replacements: dict[int, torch.Tensor]) -> bool:
         """Whether the trace would not hold with some tensors among the arguments replaced, by their ids."""

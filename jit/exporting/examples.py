@@ -14,9 +14,11 @@ from sferic.exporting.calls import Place
 from sferic.exporting.capturing import Capture
 from sferic.exporting.folder import ExportError
 from sferic.exporting.kernels import Kernels
+from sferic.exporting.preparing import Preparations
 from sferic.exporting.printing import ProgramPrinter
 from sferic.exporting.weights import Weights
 from sferic.ir.layout import Layout
+from sferic.ir.private.torch_private import storage_identity
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import identity, is_static, simplified
 from sferic.ir.symbols import Effect
@@ -79,13 +81,14 @@ class Example:
             self._capture.inputs[proxy], ".".join(self._capture.sources[proxy].path) or "tensor"
         )
 
-    def function(self, name: str, examples: Sequence[Example]) -> str:
+    def function(self, name: str, examples: Sequence[Example], preparations: Preparations) -> str:
         """Its source. What it changes, any of the `examples` may read in the next call."""
         printer, trace = self._printer, self._capture.trace
         used = {operand for bound in trace.bound_symbols for operand in bound.operands}
+        used.update(trace.preparation.args if trace.preparation else ())
         weights = {
             proxy: self._weight_name(proxy)
-            for proxy in trace.args
+            for proxy in trace.given_args
             if proxy in used and isinstance(proxy, TensorProxy) and proxy not in self._parameters.values()
         }
         self.spec = {"function": name, **self.spec, **self._effects(weights)}
@@ -93,10 +96,30 @@ class Example:
             f"def {name}({', '.join(['weights', *map(printer.value, self._parameters.values())])}):",
             *(f"{printer.value(p)} = weights[{key!r}]  # {p.describe()}" for p, key in weights.items()),
             *printer.size_checks(self._capture.guards, self._spelled_sources()),
+            *self._prepared(weights, examples, preparations),
             *printer.body(as_operators=default_device() is not None),
             *self._ending(examples, {*weights, *self._parameters.values()}),
         ]
         return "\n    ".join(lines) + "\n"
+
+    def _prepared(self, weights: Any, examples: Sequence[Example], preparations: Preparations) -> list[str]:
+        if (preparation := self._capture.trace.preparation) is None:
+            return []
+        changed = {memory for example in examples for memory in self._memory_changed_by(example)}
+        changing = {p for p in preparation.args if storage_identity(self._capture.inputs[p]) in changed}
+        self.devices.update(str(tensor.device) for tensor in preparation.output)
+        operators = preparation.bound_symbols
+        self._weights.keeps_offsets |= any("as_strided" in op.sym.name for op in operators)
+        return preparations.lines(preparation, weights, changing, self._printer.for_trace)
+
+    def _memory_changed_by(self, other: Example) -> set[int]:
+        """The storages that the other call writes, and those of this one's weights that it replaces."""
+        capture = other._capture
+        written = capture.trace.written_storages()
+        changed = [x for p, x in capture.inputs.items() if type(p) is TensorProxy and p.storage in written]
+        with capture.rehearsal():
+            changed += [self._weights.tensors[name] for name, _ in self._replaced_weights()]
+        return set(map(storage_identity, changed))
 
     def _spelled_sources(self) -> dict[Any, Any]:
         is_given = set(self._parameters.values())

@@ -51,12 +51,15 @@ def load(path: str | os.PathLike[str], *, kernels: bool = True) -> Exported:
         "kernels": built,
     }
 
-    def examples_of(filename: str) -> list[_Example]:
+    def examples_of(filename: str, runs_first: bool) -> list[_Example]:
         program = _run_file(root / filename, names)
+        for prepare in program.get("_preparations", ()) if runs_first else ():
+            with _plain_torch():
+                prepare(weights)
         return [_Example(spec, program[spec["function"]], weights) for spec in manifest["programs"][filename]]
 
-    fused = examples_of(folder.FUSED_PROGRAM) if built else []
-    return Exported(manifest, weights, examples_of(folder.TORCH_PROGRAM), fused)
+    fused = examples_of(folder.FUSED_PROGRAM, True) if built else []
+    return Exported(manifest, weights, examples_of(folder.TORCH_PROGRAM, not built), fused)
 
 
 def _check_requirements(root: Path, manifest: dict[str, Any]) -> None:

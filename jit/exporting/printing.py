@@ -48,6 +48,12 @@ class ProgramPrinter(Printer):
         self.operators: set[str] = set()
         self._trace, self._weights, self._kernel_name = trace, weights, kernel_name
 
+    def for_trace(self, trace: Trace) -> ProgramPrinter:
+        """A printer for another function of the same example."""
+        printer = ProgramPrinter(trace, self._weights, self._kernel_name)
+        printer.operators = self.operators
+        return printer
+
     def constant(self, value: Any, hint: str) -> str:
         raise _Unprintable(f"it uses {value!r:.80}")
 

@@ -20,6 +20,7 @@ from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
+from sferic.runtime.prepared import CannotPrepare, Copies, Preparation
 from sferic.runtime.training import Training, TrainingPlan
 
 
@@ -38,10 +39,15 @@ class Unit:
     """It checks nothing: the caller vouches that the inputs have the layouts that were recorded.
 
     An `epilogue` takes the computation's results, and then whatever `run` is given after the inputs.
+    `copies` keeps what is prepared from frozen inputs.
     """
 
     def __init__(
-        self, recorded: Recorded, compiled: Compiled, epilogue: Callable[..., Any] | None = None
+        self,
+        recorded: Recorded,
+        compiled: Compiled,
+        epilogue: Callable[..., Any] | None = None,
+        copies: Copies | None = None,
     ) -> None:
         self.traces, final = compiled.traces, compiled.traces[-1]
         self.needs_autograd = recorded.needs_autograd
@@ -50,7 +56,8 @@ class Unit:
         self._computation = compile_observed(running)
         self._compute = self._computation.function
         self._epilogue = epilogue
-        self._input_count, self._tensor_count = len(final.args), len(recorded.loaded)
+        self._input_count, self._tensor_count = len(final.given_args), len(recorded.loaded)
+        self._prepare = recorded.frozen and Preparation(final, recorded, copies or Copies())
         self._generators = randomness.generators_used(final.bound_symbols)
         self._saved_inputs, self._too_late = _inputs_to_save(running, recorded.catches_operator_errors)
         self.training = None if compiled.training is None else Training(compiled.training, self._generators)
@@ -60,19 +67,25 @@ class Unit:
             self.graphed = [forward, *(self.training.use_cuda_graphs() if self.training else ())]
         if recorded.has_subclasses:
             self._compute = without_handlers(self._compute)
+            self._prepare = self._prepare and without_handlers(self._prepare)
 
     def run(self, loaded: tuple[Any, ...], log: operator_log.Log) -> Any:
         """`loaded` has a value for each of `Recorded.loaded`. An exit and RunEagerly change only `log`."""
-        snapshot = None
+        inputs, snapshot = loaded[: self._input_count], None
+        if self._prepare is not None:
+            try:
+                inputs += self._prepare(loaded)
+            except CannotPrepare as error:
+                raise RunEagerly(*error.args) from error.__cause__
         if self._generators or self._saved_inputs:
             snapshot = Snapshot(self._generators, map(loaded.__getitem__, self._saved_inputs))
         call = None if self.training is None else self.training.begin(loaded[: self._tensor_count])
         try:
             if self.has_effects:
                 with operator_log.attempting(log):
-                    output = self._compute(*loaded[: self._input_count])
+                    output = self._compute(*inputs)
             else:
-                output = self._compute(*loaded[: self._input_count])
+                output = self._compute(*inputs)
         except Exit:
             _take_back(snapshot)
             raise

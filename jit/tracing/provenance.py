@@ -91,6 +91,10 @@ class Provenance(GuardList):
         self._fresh_classes[id(cls)] = cls
         self._outside.pop(id(cls), None)
 
+    def adopted(self, cls: type) -> list[Any]:
+        """The outside objects of a class."""
+        return [outside.value for outside in self._outside.values() if cls in mro(type(outside.value))]
+
     def position(self) -> dict[int, int]:
         """The order in which objects were adopted, by their ids."""
         return {key: position for position, key in enumerate(self._outside)}

@@ -26,6 +26,7 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import places
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
+from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
 from sferic.tracing.lookasides.pytorch.autograd import Backpropagation, Hooks
 from sferic.tracing.lookasides.replaced_functions import Replaced
@@ -91,6 +92,8 @@ def trace_call(
     past: PastCalls | None = None,
     fixed: FixedVariables | None = None,
     known_numbers: dict[str, Any] | None = None,
+    *,
+    frozen: bool = False,
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`."""
     opaque_backwards: set[type] = set()
@@ -104,7 +107,7 @@ def trace_call(
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
-                    result = _Session(tracer).run(fn, args, kwargs)
+                    result = _Session(tracer, frozen).run(fn, args, kwargs)
             except Interrupted:
                 continue
             except UntraceableBackward as untraceable:
@@ -128,8 +131,8 @@ def trace_call(
 
 
 class _Session:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, tracer: Tracer, frozen: bool) -> None:
+        self._tracer, self._is_frozen = tracer, frozen
         self._parameters = [Source(name) for name in ("fn", "args", "kwargs")]
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced | Untraceable | Raised:
@@ -228,6 +231,7 @@ class _Session:
         ending = Ending(tracer.recorder, results, tracer.ambient.tracker(Backpropagation).spent_nodes)
         if ending.needs_gradients and tracer.reshapes_an_input:
             raise Abort(Reason.TRACKED_INPUT_RESHAPED)
+        frozen = frozen_state(tracer) if self._is_frozen else None  # which may add inputs
         order = tracer.provenance.position()
         inputs = [*sorted(reals, key=lambda proxy: order[id(reals[proxy])]), *tracer.variation.inputs]
         computation = ending.computation(
@@ -239,7 +243,8 @@ class _Session:
             roles=tracer.roles,
             define=functools.partial(tracer.variation.definitions, {id(t): p for p, t in reals.items()}),
         )
-        return ending.recorded(inputs, computation, tracer.catches_operator_errors)
+        recorded = ending.recorded(inputs, computation, tracer.catches_operator_errors)
+        return dataclasses.replace(recorded, frozen=frozen)
 
     def _check_may_leave(self, result: Any, tensors: list[torch.Tensor]) -> None:
         tracer = self._tracer

@@ -162,6 +162,18 @@ ERRORS = [
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, ERRORS, SCOPES] * 2
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
+# Steps with work on weights alone, one of which ends each frozen program and each export.
+ON_WEIGHTS = rows(
+    "work on weights",
+    "F.linear({a}, {square} * {bias}.exp())",
+    "F.linear({a}, torch.cat([{square}, {square}.T]))[..., ::2]",
+    "{a} + F.embedding(torch.arange(2), {table}).sum(0)",
+    "F.batch_norm({a}.mT, {bias}, {bias}.exp(), {bias}).mT",
+    "F.batch_norm(F.conv1d({a}.mT, {filter}, padding=1, groups=8), {bias}, {bias}.exp(), None, {bias}).mT",
+    "F.batch_norm(F.linear({a}.flatten(0, 1), {square}, {bias}), {bias}, {bias}.exp()).view({a}.shape)",
+    "{v} = {bias} * 2\n{v}[:1] += {a}[0, 0, :1]\n{v} = {a} * {v}",
+    "({bias} * 2).expand_as({a})",
+)
 # An export covers one path, and one value of `n`.
 NOT_EXPORTED = {"branches", "try", "offsets", "integers past 64 bits", "writes"}
 
@@ -213,4 +225,5 @@ def draw_extras(rng: random.Random, settings):
     return {
         "transform": rng.choice(["none"] * 8 + ["outlined", "patterns"]) if can_transform else "none",
         "hooks": settings.mode == "gradients" and rng.random() < 0.3,
+        "frozen": settings.mode != "gradients" and rng.random() < 0.5,
     }

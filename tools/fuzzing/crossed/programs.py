@@ -39,6 +39,9 @@ class CrossedProgram:
         read = {name for step in builder.steps for name in step.operands}
         outputs = [step.name for step in builder.steps if step.name not in read or rng.random() < 0.1]
         settings = dataclasses.replace(builder.settings, **features.draw_extras(rng, builder.settings))
+        if settings.frozen or settings.mode == "export":
+            builder.try_step(rng.choice(features.ON_WEIGHTS))
+            outputs += [step.name for step in builder.steps[length:]]
         return cls(builder.weights, builder.steps, outputs, settings)
 
     def __str__(self):

@@ -27,6 +27,7 @@ class Settings:
     saved: str = "as they are"  # or "transposed" or "in float64" by hooks, or "emptied" through `x.data`
     transform: str = "none"  # or "outlined", or "patterns"; see transforms.py
     hooks: bool = False  # on the weights, which must fire in eager's order
+    frozen: bool = False  # then the weights are changed before the third call
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]

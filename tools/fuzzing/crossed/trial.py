@@ -103,6 +103,16 @@ def _trained_weights(program):
     return {name: value for name, value in program.__globals__.items() if type(value) is torch.nn.Parameter}
 
 
+def _change_weights(program):
+    """In turn by a write, and by new memory."""
+    with torch.no_grad():
+        for number, weight in enumerate(_trained_weights(program).values()):
+            if number % 2:
+                weight.data = weight.flip(0)
+            else:
+                weight.mul_(-0.75)
+
+
 def check(program, **options):
     """Raises unless every call matches eager. Returns words for what really ran."""
     settings = Settings(**options)
@@ -113,12 +123,15 @@ def check(program, **options):
         dynamic=dynamic,
         activation_memory_budget=settings.budget,
         transforms=TRANSFORMS[settings.transform](),
+        frozen=settings.frozen,
     )
     covered, evidence = set(), Evidence()
     with warnings.catch_warnings(action="ignore"), _noting_stated_refusals(covered):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
         compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
         for number, (_, length, *_) in enumerate(settings.calls):
+            if settings.frozen and number == 2:
+                _change_weights(program)
             with _noting_stated_refusals(covered, f"in call {number}"):
                 covered |= _compare_call(program, compiled, settings, number)
                 evidence.gather(compiled, length, "gradients" in covered)

@@ -1,0 +1,84 @@
+"""Write the work on frozen weights as functions of an export's program, which keep their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from sferic.exporting.printing import ProgramPrinter
+from sferic.ir.names import Names
+from sferic.ir.passes.hoisting import part_for, recipes
+from sferic.ir.proxies import Proxy
+from sferic.ir.trace import Trace
+
+# It is in the program, and not among the loader's names, so that every loader of format 1 can run it.
+_KEEPING = '''_preparations = []
+
+
+def _once_for(*names):
+    """Keep what a function makes of these weights, until one of them is written or replaced."""
+
+    def decorate(prepare):
+        kept = None, None, None
+
+        def prepared(weights):
+            nonlocal kept
+            sources = [weights[name] for name in names]
+            stamp = [(source.data_ptr(), source._version) for source in sources]
+            found = kept
+            if found[0] != stamp:
+                with torch.inference_mode(False), torch.no_grad():
+                    # The storages are held, so that no other tensor gets one of their addresses.
+                    kept = found = stamp, prepare(*sources), [source.untyped_storage() for source in sources]
+            return found[1]
+
+        _preparations.append(prepared)
+        return prepared
+
+    return decorate
+'''
+
+
+class Preparations:
+    """Those of one program. Its examples share a function for each copy that they have in common."""
+
+    def __init__(self) -> None:
+        self._functions: dict[str, str] = {}  # their source, by name
+        self._by_recipe: dict[str, str] = {}
+        self._names = Names()
+
+    def lines(
+        self,
+        preparation: Trace,
+        weights: Mapping[Proxy, str],
+        changing: set[Proxy],
+        printer_for: Callable[[Trace], ProgramPrinter],
+    ) -> list[str]:
+        """The lines that fetch an example's copies. What another example changes is prepared every time."""
+        printer, lines = printer_for(preparation), []
+        for copy, recipe in zip(preparation.output, recipes(preparation, weights)):
+            part = part_for(preparation, [copy])
+            is_kept = changing.isdisjoint(part.args)
+            if recipe not in self._by_recipe:
+                # With an underscore, which no variable of a trace begins with.
+                self._by_recipe[recipe] = name = "_" + self._names.like(f"prepare_{copy.name}")
+                decorator = f"@_once_for({printer.arguments([weights[arg] for arg in part.args])})\n"
+                self._functions[name] = decorator * is_kept + _source(name, part, printer_for(part))
+            arguments = "weights" if is_kept else printer.arguments(part.args)
+            lines.append(
+                f"{printer.value(copy)} = {self._by_recipe[recipe]}({arguments})  # {copy.describe()}"
+            )
+        return lines
+
+    def definitions(self) -> list[str]:
+        return [_KEEPING, *self._functions.values()] if self._functions else []
+
+
+def _source(name: str, part: Trace, printer: ProgramPrinter) -> str:
+    layout = part.output[0].layout.evaluated()
+    result = f"restride({printer.arguments([part.output[0], layout.shape, layout.strides, layout.dtype])})"
+    lines = [
+        f"def {name}({printer.arguments(part.args)}):",
+        *printer.body(as_operators=True),
+        f"return {result}.as_strided({printer.arguments([layout.shape, layout.strides])})",
+    ]
+    return "\n    ".join(lines) + "\n"
