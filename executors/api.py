@@ -251,6 +251,10 @@ class FusionExecutor(Executor):
         """
         raise NotImplementedError(f"{type(self).__name__} must define fuse")
 
+    def leads_region(self, bound: BoundSymbol) -> bool:
+        """Whether an operation needs its operands in memory, so that only what follows it can share its region."""
+        return False
+
     def rounds_alike(self, bound: BoundSymbol) -> bool:
         """Whether an operation that sums nothing gives the same bits in any region.
 

@@ -4,7 +4,8 @@ A fusible operation waits until something outside its region needs a result, or 
 comes up. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
 Views wait too: a region that can read through a view takes a copy of it, and torch makes the view
 only if something else asks for it. So does an operation whose result is only returned, such as a weight's
-gradient, if running it now would cut a region in two.
+gradient, if running it now would cut a region in two. An operation that leads a region, such as a product,
+waits only until the next one comes up that reads other tensors.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ class _OpenRegion:
     fuser: FusionExecutor
     is_inference: bool
     members: list[BoundSymbol]
+    factors: set[Proxy] = dataclasses.field(default_factory=set)  # what the members that lead it read
 
 
 def form_regions(assignments: Sequence[Assignment], fuse: Fuse) -> list[BoundSymbol]:
@@ -69,11 +71,12 @@ class _Planner:
             if bound in self._views:
                 continue
             # An operation that is there only for its error has nothing to fuse into.
-            if fuser is not None and any(self._readers[result] for result in bound.results):
-                self._defer(bound, fuser)
-                continue
-            if self._is_better_later(bound):
+            fuser = fuser if any(self._readers[result] for result in bound.results) else None
+            if (fuser is None or fuser.leads_region(bound)) and self._is_better_later(bound):
                 self._postponed.append(bound)
+                continue
+            if fuser is not None:
+                self._defer(bound, fuser)
                 continue
             reads_clock = Effect.NUMBERS in bound.effects and not bound.args
             if bound.writes or bound.sym is RETURN or Effect.OPAQUE in bound.effects or reads_clock:
@@ -99,7 +102,9 @@ class _Planner:
         ):
             return False
         return any(
-            self._position[reader] > self._position[bound] and self._fuser_of(reader) is group.fuser
+            self._position[reader] > self._position[bound]
+            and self._fuser_of(reader) is group.fuser
+            and self._may_join(reader)
             for group in self._awaited_by(bound)
             for member in group.members
             for result in member.results
@@ -113,16 +118,24 @@ class _Planner:
     def _fuser_of(self, bound: BoundSymbol) -> FusionExecutor | None:
         return self._assignments[self._position[bound]].fuser
 
+    def _may_join(self, reader: BoundSymbol) -> bool:
+        return (fuser := self._fuser_of(reader)) is not None and not fuser.leads_region(reader)
+
     def _demand(self, proxy: Proxy, reader: BoundSymbol) -> None:
         if group := self._group_of.get(self._views.base(proxy)):
             self._run(group, f"{describe_work(reader)} needs its result")
         self._planned += self._views.demand(proxy)
 
-    def _defer(self, bound: BoundSymbol, fuser: FusionExecutor) -> None:
-        group = _OpenRegion(fuser, bool(bound.mode and bound.mode.inference), [bound])
+    def _open(self, bound: BoundSymbol, fuser: FusionExecutor) -> _OpenRegion:
         for operand in bound.operands:
             if not all(map(fuser.can_fuse, self._views.chain(operand))):
                 self._demand(operand, bound)
+        return _OpenRegion(fuser, bool(bound.mode and bound.mode.inference), [bound])
+
+    def _defer(self, bound: BoundSymbol, fuser: FusionExecutor) -> None:
+        group = self._open(bound, fuser)
+        if fuser.leads_region(bound):
+            self._make_way(group, bound)
         # If not all operands can join, the largest have most to gain.
         for operand in sorted(
             bound.operands, key=lambda p: -hint(p.numel()) if isinstance(p, TensorProxy) else 0
@@ -134,6 +147,14 @@ class _Planner:
                 self._run(other, obstacle, alone=True)
         self._group_of.update(dict.fromkeys(bound.results, group))
 
+    def _make_way(self, group: _OpenRegion, leader: BoundSymbol) -> None:
+        """Earlier leaders run first, or they would keep their operands alive. Those that share one may merge."""
+        group.factors = set(map(self._views.base, leader.operands))
+        while awaited := self._awaited_by(leader):
+            self._run(awaited[0], f"{describe_work(leader)} needs its result")
+        while earlier := [g for g in self._group_of.values() if g.factors and not g.factors & group.factors]:
+            self._run(earlier[0], f"{describe_work(leader)} starts another region")
+
     def _join(self, group: _OpenRegion, other: _OpenRegion) -> str | None:
         """Move the other group's members into a group, or say why that cannot be."""
         if (other.fuser, other.is_inference) != (group.fuser, group.is_inference):
@@ -141,6 +162,7 @@ class _Planner:
         if len(other.members) + len(group.members) > _MOST_OPERATIONS:
             return f"a region has at most {_MOST_OPERATIONS} operations"
         group.members += other.members
+        group.factors |= other.factors
         self._group_of.update((result, group) for member in other.members for result in member.results)
         return None
 
@@ -161,7 +183,7 @@ class _Planner:
         for other in dict.fromkeys(self._group_of.get(result) for r in readers for result in r.results):
             if other is not None and other is not group and shared & self._largest_inputs(other):
                 later = {r for member in other.members for p in member.results for r in self._readers[p]}
-                if all(self._fuser_of(r) is None for r in later - {*other.members}):
+                if not any(map(self._may_join, later - {*other.members})):
                     self._join(group, other)
 
     def _run(self, group: _OpenRegion, cause: str, alone: bool = False) -> None:
@@ -175,7 +197,7 @@ class _Planner:
         inputs = dict.fromkeys(p for bound in ordered for p in bound.operands if p not in defined)
         results = [result for bound in ordered if bound in members for result in bound.results]
         for result in results:
-            del self._group_of[result]
+            self._group_of.pop(result, None)
         outputs = tuple(result for result in results if not self._readers[result] <= members)
         kernels = self._fuse(group.fuser, Region(tuple(ordered), tuple(inputs), outputs))
         # Each kernel's note is for its readers: those of the same region, or else those of a later one.
@@ -185,4 +207,7 @@ class _Planner:
             self._planned.append(kernel.replace(note=_SEVERAL_PASSES if is_internal else cause))
         while ready := next((bound for bound in self._postponed if not self._awaited_by(bound)), None):
             self._postponed.remove(ready)
-            self._add(ready)
+            if (fuser := self._fuser_of(ready)) is None:
+                self._add(ready)
+            else:
+                self._run(self._open(ready, fuser), "its result is only returned", alone=True)

@@ -2,6 +2,7 @@
 
 from sferic.executors.dequantized import open_dequantized_products
 from sferic.executors.launchers import Launcher
+from sferic.executors.products import open_products
 from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.executors.torch_executor import torch_executor
 from sferic.ir.aten.operators import named_arguments
@@ -33,6 +34,7 @@ __all__ = [
     "named_arguments",
     "number_as",
     "open_dequantized_products",
+    "open_products",
     "restride",
     "signature",
     "stride_order",

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir import windows
 from sferic.ir.layout import Layout
 from sferic.ir.printer import MODULES
 from sferic.ir.proxies import TensorProxy
@@ -239,18 +240,46 @@ gather = Prim(
 """`torch.gather`, raising `error` for an index out of range."""
 
 
-def _product_meta(x: TensorProxy, weight: TensorProxy) -> TensorProxy:
-    dtype = torch.promote_types(_common_dtype([x, weight]), torch.float32)
-    return _new((x.shape[0], weight.shape[0]), dtype, x.device)
+class Contraction(Prim):
+    """Sums of products of `x` and a weight, its first two operands. Half types give float32, and int8 int32.
+
+    The result's last dimension has the columns, `batch_dim` has the batches, and the others have the rows.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: Callable[..., Shape],
+        compute: Callable[..., torch.Tensor],
+        batch_dim: int | None = None,
+    ) -> None:
+        def meta(x: TensorProxy, weight: TensorProxy, *options: Any) -> TensorProxy:
+            if _sum_dtype(x) is not _sum_dtype(weight):
+                raise TypeError(f"prims.{name} cannot multiply {x} by {weight}")
+            return _new(shape(x, weight, *options), _sum_dtype(x), x.device)
+
+        def widened(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
+            return compute(x.to(_sum_dtype(x)), weight.to(_sum_dtype(x)), *options).contiguous()
+
+        super().__init__(name, meta, widened)
+        self.batch_dim = batch_dim
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.to(dtype) @ weight.to(dtype).t()
+def _sum_dtype(x: Any) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32 if x.dtype.is_floating_point else torch.int32)
 
 
-product = Prim("product", _product_meta, _product)
-"""Each row of a contiguous matrix `x`, times each row of `weight`. Half types give float32."""
+product = Contraction("product", lambda x, weight: (x.shape[0], weight.shape[0]), lambda x, w: x @ w.t())
+"""Each row of a contiguous matrix `x`, times each row of `weight`, which a kernel computes on the fly."""
+
+matmul = Contraction("matmul", lambda x, weight: (*x.shape[:2], weight.shape[2]), torch.bmm, batch_dim=0)
+"""`torch.bmm`, of two tensors in memory."""
+
+convolution = Contraction("convolution", windows.convolved_shape, windows.convolve, batch_dim=-2)
+"""`x` in memory, times a weight in panels. `sferic.ir.windows` describes the arguments."""
+
+stencil = Contraction("stencil", windows.stencil_shape, windows.apply_stencil)
+"""A depthwise `convolution`."""
 
 
 class Reduction(Prim):

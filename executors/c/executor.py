@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import expressions, routines
+from sferic.executors.c import choosing, expressions
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.launcher import CLauncher
@@ -22,10 +21,11 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.kernels.scheduler import Limits
+from sferic.executors.toolkit import open_products
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import hint
-from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.ir.symbols import BoundSymbol
 
 # Above this many elements, torch's vectorized libraries beat one call to libm for each element.
 _MOST_LIBRARY_CALLS = 2**13
@@ -43,7 +43,6 @@ class CExecutor(KernelExecutor):
 
     def __init__(self) -> None:
         super().__init__("c")
-        self._routines: weakref.WeakSet[BoundSymbol] = weakref.WeakSet()  # operators to be claimed whole
         self._driver: Any = None
 
     def accepts(self, tensor: TensorProxy) -> bool:
@@ -58,17 +57,20 @@ class CExecutor(KernelExecutor):
         )
 
     def prepare(self, trace: Trace) -> Trace:
-        trace = super().prepare(trace)
-        operators = [op for bound in trace.bound_symbols for op in bound.operators()]
-        with contextlib.suppress(CompilerError):  # which `finish` reports, if anything is claimed
-            self._routines.update(routines.chosen_among(operators, find_compiler))
-        return trace
+        # An earlier back end has spelled these, in order to take them.
+        taken = {op for bound in trace.bound_symbols for op in bound.operators() if op.subsymbols}
 
-    def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
-        if bound not in self._routines or (bound.subsymbols and self.can_fuse(bound)):
-            return None
-        routine = routines.Routine(bound)
-        return bound.replace(sym=Symbol(f"c_{routine.name}", routine, executor=self), subsymbols=())
+        def choose(candidates: list[Any]) -> list[Any]:
+            free = [each for each in candidates if each.operator not in taken and self._needs_template(each)]
+            with contextlib.suppress(CompilerError):  # which `finish` reports, if anything is claimed
+                return choosing.chosen_among(free, find_compiler)
+            return []
+
+        return open_products(super().prepare(trace), choose)
+
+    def _needs_template(self, candidate: Any) -> bool:
+        op = candidate.operator
+        return all(map(self.accepts, op.operands)) and not (op.subsymbols and self.can_fuse(op))
 
     def build(self, kernel: Kernel) -> CLauncher:
         return CLauncher(kernel, emit(kernel))
@@ -78,14 +80,14 @@ class CExecutor(KernelExecutor):
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels, each distinct one once, on all cores."""
-        launchers: list[CLauncher | routines.Routine] = [bound.sym.fn for bound in claimed]
+        launchers: list[CLauncher] = [bound.sym.fn for bound in claimed]
         if not launchers:
             return
         compiler = None
         try:
             compiler, folder = find_compiler(), cache_folder(self.name)
-            sources = list(dict.fromkeys(launcher.source for launcher in launchers))
-            may_link = len(launchers) > 1 or isinstance(launchers[0], routines.Routine)
+            sources = list(dict.fromkeys(source for launcher in launchers for source in launcher.sources))
+            may_link = len(launchers) > 1
             if may_link:
                 sources.append(header("driver.h"))
             sources.sort(key=len, reverse=True)
@@ -95,7 +97,7 @@ class CExecutor(KernelExecutor):
             reason = str(error) if compiler is None else _first_failures.setdefault(compiler, str(error))
             raise ExecutorUnavailableError(self, reason) from error
         for launcher in launchers:
-            launcher.load(libraries[launcher.source])
+            launcher.load(libraries)
         if may_link:
             self._driver = libraries[header("driver.h")].step
             self._driver.restype = ctypes.c_int64
@@ -107,5 +109,5 @@ class CExecutor(KernelExecutor):
 
     def _step(self, bound: BoundSymbol) -> NativeStep | None:
         launcher = bound.sym.fn
-        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | routines.Routine)
+        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher)
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None

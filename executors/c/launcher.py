@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ import torch
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import header
 from sferic.executors.c.steps import NativeStep
+from sferic.executors.c.templates import template_for
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import BoundSymbol
 
 
 class CLauncher(KernelLauncher):
-    """It can be called once it has been given the library that was built from its source."""
+    """It can be called once it has been given the libraries that were built from its `sources`."""
 
     native_step: Any = None
 
@@ -32,8 +34,14 @@ class CLauncher(KernelLauncher):
             "    fail(errors[min(error, len(errors)) - 1])",
         ]
         super().__init__(kernel, source, launch)
+        self._template = template_for(kernel.product) if kernel.product and kernel.product.weights else None
+        self.sources = [source, self._template.source] if self._template else [source]
 
-    def load(self, library: ctypes.CDLL) -> None:
+    def load(self, libraries: Mapping[str, ctypes.CDLL]) -> None:
+        library = libraries[self.source]
+        for template in self.sources[1:]:
+            multiply = ctypes.cast(libraries[template].multiply, ctypes.c_void_p)
+            ctypes.c_void_p.in_dll(library, "template").value = multiply.value
         library.kernel.argtypes = [getattr(ctypes, kind) for kind in self._parameters]
         self.namespace |= {"native": library.kernel, "threads": torch.get_num_threads}
         self.native_step = library.step
@@ -47,9 +55,14 @@ class CLauncher(KernelLauncher):
     def export(self, name: str) -> dict[str, str]:
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)
         setup = f'library = load_c("prelude.h", "{name}.c")\n'
+        shared = {"prelude.h": header("prelude.h")}
+        if self._template:
+            shared[file := f"template_{self._template.name}.c"] = self._template.source
+            setup += f'multiply = ctypes.cast(load_c("prelude.h", "{file}").multiply, ctypes.c_void_p)\n'
+            setup += 'ctypes.c_void_p.in_dll(library, "template").value = multiply.value\n'
         setup += f"native = library.kernel\nnative.argtypes = [{kinds}]\nthreads = torch.get_num_threads"
         return {
             f"{name}.py": self.exported_file("import ctypes\n\n", setup),
             f"{name}.c": f"{self.source}\n",
-            "prelude.h": header("prelude.h"),
+            **shared,
         }

@@ -40,7 +40,8 @@ class TooLarge(Exception):
 class Dataflow:
     """The prims of a region, by what they make."""
 
-    def __init__(self, parts: Sequence[BoundSymbol]) -> None:
+    def __init__(self, parts: Sequence[BoundSymbol], operators: Sequence[BoundSymbol] = ()) -> None:
+        """`operators` are those that the prims spell."""
         self.producer: dict[TensorProxy, BoundSymbol] = {}  # in order of execution, without views
         self.ancestors: dict[TensorProxy, set[TensorProxy]] = {}
         self.base = Views(part for part in parts if part.sym.fn is prims.view).base
@@ -49,6 +50,9 @@ class Dataflow:
                 self.producer[part.output] = part
                 sources = self.sources(part.output)
                 self.ancestors[part.output] = set(sources).union(*(self.ancestors[s] for s in sources))
+        # A product's prim, by its sums, and by its operator's result: the sums with their bias, dtype and strides.
+        self.products = {t: part for t, part in self.producer.items() if is_contraction(part)}
+        self.products |= {op.output: p for op in operators for p in op.subsymbols if is_contraction(p)}
 
     def sources(self, tensor: TensorProxy) -> list[TensorProxy]:
         """The tensors of the region that a tensor is directly made from."""
@@ -62,6 +66,10 @@ class Dataflow:
                 for source in self.sources(later):
                     distances[source] = max(distances.get(source, 0), distances[later] + 1)
         return distances
+
+
+def is_contraction(part: BoundSymbol) -> bool:
+    return isinstance(part.sym.fn, prims.Contraction)
 
 
 def address(tensor: TensorProxy, index: Index, offset: int = 0) -> Affine:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import FusionExecutor, Region
-from sferic.executors.kernels.elements import Dataflow
+from sferic.executors.kernels.elements import Dataflow, is_contraction
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.kernels.refusals import refusal
@@ -107,6 +107,9 @@ class KernelExecutor(FusionExecutor):
             for part in parts
         )
 
+    def leads_region(self, bound: BoundSymbol) -> bool:
+        return any(is_contraction(part) and part.sym.fn is not prims.product for part in bound.subsymbols)
+
     def rounds_alike(self, bound: BoundSymbol) -> bool:
         return True
 
@@ -130,7 +133,8 @@ class KernelExecutor(FusionExecutor):
         plan = self._plans.get(hash(key))
         if plan is None or plan.key != key:
             plan = _RegionPlan(key, [])
-            for kernel in schedule(Dataflow(all_prims), leaves(region.outputs), self.limits):
+            dataflow = Dataflow(all_prims, region.bound_symbols)
+            for kernel in schedule(dataflow, leaves(region.outputs), self.limits):
                 launcher = self.build(kernel)
                 launcher.made = [prim.output for prim in behind(all_prims, kernel.inputs, kernel.outputs)]
                 launcher.plan = plan

@@ -2,19 +2,23 @@
 
 A kernel is a list of nests. The iterations of a nest's `outer` variables are independent. Its body
 holds values that depend on those alone, and loops, which may reduce and store.
+
+A product's kernel is a template instead: the emitter has its own loops for the multiplications, with a hole
+for what becomes of the sums, and one for the weight if that is not in memory.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
+from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Size, Symbolic, simplified
+from sferic.ir.sizes import Shape, Size, Symbolic, simplified
 
 TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erf")
 
@@ -25,6 +29,7 @@ class Expr(IndexAtom):
     const    `detail` is the number, which may be Symbolic
     index    the value of `index`
     load     the element at `index` of the tensor `detail`
+    sums     the element at `index` of the product `detail`, which the template has just made
     checked  `args[0]` if it is below `extent` and not negative; else 0, and the kernel raises `detail`
     after    `args[0]`, which keeps the check `args[1]` alive even if it does not depend on it
     reduce   `args[0]` over the variables `detail[1]`, combined by the elementwise prim `detail[0]`
@@ -134,15 +139,54 @@ class Nest:
             yield from statement.body if isinstance(statement, Loop) else [statement]
 
 
+class Factor(NamedTuple):
+    """A view of one of the kernel's inputs."""
+
+    tensor: TensorProxy
+    offset: Size
+    shape: Shape
+    strides: Shape
+
+
+class Epilogue(NamedTuple):
+    """What becomes of one sum. Each group of variables counts through its role, the slowest first."""
+
+    batch: tuple[Var, ...]
+    row: tuple[Var, ...]
+    column: tuple[Var, ...]
+    body: list[Expr | Store]
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The output is `rows` rows of `x` times the `columns` rows that the kernel's one nest "stores"."""
+    """`x` times one or more weights, each of which gives one of `sums`. `options` are the prim's other arguments.
 
-    x: TensorProxy
-    offset: Size  # of the first row of `x`
-    rows: Size
-    columns: int
-    length: int  # of a row of either
+    With no `weights` in memory, there is one, and the kernel's one nest "stores" its rows.
+    """
+
+    prim: prims.Contraction
+    x: Factor
+    weights: list[Factor]
+    options: tuple[Any, ...]
+    sums: list[TensorProxy]
+    epilogue: Epilogue
+
+    @property
+    def batches(self) -> Size:
+        return iterations(self.epilogue.batch)
+
+    @property
+    def rows(self) -> Size:
+        return iterations(self.epilogue.row)
+
+    @property
+    def columns(self) -> Size:
+        return iterations(self.epilogue.column)
+
+    @property
+    def length(self) -> Size:
+        """Of a row of `x`."""
+        return self.x.shape[-1]
 
 
 @dataclasses.dataclass(eq=False)
@@ -166,6 +210,12 @@ class Kernel:
 
     def spell_tuple(self, sizes: Iterable[Size]) -> str:
         return f"({''.join(f'{self.spell(size)}, ' for size in sizes)})"
+
+    @property
+    def stores(self) -> list[Store]:
+        """Those to the outputs."""
+        bodies = [self.product.epilogue.body] if self.product else [nest.statements() for nest in self.nests]
+        return [statement for body in bodies for statement in body if isinstance(statement, Store)]
 
     @property
     def errors(self) -> list[type[Exception]]:

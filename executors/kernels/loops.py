@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Exprs, Loop, Nest, Store, reachable
+from sferic.executors.kernels.form import TRANSCENDENTAL, Epilogue, Expr, Exprs, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
 from sferic.ir.sizes import Shape, can_rely_on, hint, is_one, is_static, is_zero, surely
 
@@ -40,11 +40,20 @@ class LoopBuilder:
             merged.setdefault(outer, []).extend(stores)
         return [self._linearize(outer, stores) for outer, stores in merged.items()]
 
+    def epilogue(self, roles: Sequence[Sequence[Var]], stores: list[Store]) -> Epilogue:
+        """`roles` has the variables of the batch, the row and the column. They keep their order."""
+        indices = _indices(stores)
+        renaming: dict[IndexAtom, Affine] = {}
+        batch, row, column = (
+            self._rename(letter, _merged(role, indices), renaming) for letter, role in zip("gij", roles)
+        )
+        stores = self._renamed(stores, renaming, {})
+        return Epilogue(batch, row, column, [*reachable(store.value for store in stores), *stores])
+
     # ----- Order and merge the variables, and give loops of the same extents the same ones
 
     def _normalize(self, piece: Piece) -> tuple[tuple[Var, ...], list[Store]]:
-        exprs = reachable(store.value for store in piece.stores)
-        indices = [*(store.index for store in piece.stores), *(e.index for e in exprs if e.index is not None)]
+        exprs, indices = reachable(store.value for store in piece.stores), _indices(piece.stores)
         renaming: dict[IndexAtom, Affine] = {}
         if piece.outer is None:
             runs = _runs(piece.variables, indices)
@@ -57,8 +66,16 @@ class LoopBuilder:
             stored_over = tuple(var for var in piece.variables if var not in piece.outer)
             loops = [stored_over, *(expr.detail[1] for expr in exprs if expr.op == "reduce")]
             renamed_loops = {loop: self._rename("r", _runs(loop, indices), renaming) for loop in loops}
+        return outer, self._renamed(piece.stores, renaming, renamed_loops)
+
+    def _renamed(
+        self,
+        stores: list[Store],
+        renaming: dict[IndexAtom, Affine],
+        renamed_loops: dict[tuple[Var, ...], tuple[Var, ...]],
+    ) -> list[Store]:
         new: dict[Expr, Expr] = {}
-        for expr in exprs:
+        for expr in reachable(store.value for store in stores):
             detail = (expr.detail[0], renamed_loops[expr.detail[1]]) if expr.op == "reduce" else expr.detail
             index = None if expr.index is None else expr.index.substitute(renaming)
             args = [new[arg] for arg in expr.args]
@@ -68,9 +85,8 @@ class LoopBuilder:
             self.source[new[expr]], new[expr].origin = expr, expr.origin
             if expr.op == "checked":
                 renaming[expr] = Affine.of(new[expr])
-        return outer, [
-            dataclasses.replace(s, index=s.index.substitute(renaming), value=new[s.value])
-            for s in piece.stores
+        return [
+            dataclasses.replace(s, index=s.index.substitute(renaming), value=new[s.value]) for s in stores
         ]
 
     def _rename(
@@ -175,6 +191,11 @@ def _is_worth_keeping(expr: Expr, loop: Loop) -> bool:
 EXPENSIVE = frozenset({*TRANSCENDENTAL, "pow", "atan2", "sqrt", "fmod"})
 
 
+def _indices(stores: list[Store]) -> list[Affine]:
+    exprs = reachable(store.value for store in stores)
+    return [*(store.index for store in stores), *(e.index for e in exprs if e.index is not None)]
+
+
 def _runs(variables: Sequence[Var], indices: Sequence[Affine]) -> list[list[Var]]:
     """The variables from the slowest in memory to the fastest, in runs that can be one loop."""
     if not variables:
@@ -182,8 +203,13 @@ def _runs(variables: Sequence[Var], indices: Sequence[Affine]) -> list[list[Var]
     leading = max(
         indices, key=lambda index: sum(not is_zero(index.stride(var)) for var in variables), default=Affine()
     )
+    ordered = sorted(variables, key=lambda var: (-abs(hint(leading.stride(var))), hint(var.extent) == 1))
+    return _merged(ordered, indices)
+
+
+def _merged(variables: Sequence[Var], indices: Sequence[Affine]) -> list[list[Var]]:
     runs: list[list[Var]] = []
-    for var in sorted(variables, key=lambda var: (-abs(hint(leading.stride(var))), hint(var.extent) == 1)):
+    for var in variables:
         if runs and all(surely(i.stride(runs[-1][-1]), "==", i.stride(var) * var.extent) for i in indices):
             runs[-1].append(var)
         else:

@@ -19,9 +19,9 @@ def without_trailing_casts(kernels: list[Kernel], outputs: Collection[TensorProx
     """For a back end whose stores cast their values, and which adds up no sum in its output."""
     kept: list[Kernel] = []
     for kernel in kernels:
-        maker = {tensor: earlier for earlier in kept for tensor in earlier.outputs}
+        maker = {tensor: earlier for earlier in kept if not earlier.product for tensor in earlier.outputs}
         wanted = {*outputs, *(tensor for other in kernels if other is not kernel for tensor in other.inputs)}
-        stores = [s for nest in kernel.nests for s in nest.statements() if isinstance(s, Store)]
+        stores = kernel.stores
         casts: dict[Any, TensorProxy] = {_cast_by(store): store.tensor for store in stores}
         if len(casts) == len(stores) > 0 and not kernel.product and casts.keys() <= maker.keys() - wanted:
             for wide, narrow in casts.items():

@@ -52,6 +52,8 @@ def refusal(executor: KernelExecutor, op: BoundSymbol) -> str | None:
             return f"{name} gives a Python value"
         if part.sym.fn is prims.product:
             return f"a library's product is faster above {executor.most_product_rows} rows"
+        if isinstance(part.sym.fn, prims.Contraction) and not executor.can_print(part):
+            return f"{name} has no form as loops here, and is left to a library's kernel"
         if not part.is_view and not (executor.accepts(part.output) and executor.can_print(part)):
             return f"it leaves `{part.sym.name}` on {part.output.layout} to torch"
     return f"{name} takes or gives something other than tensors"

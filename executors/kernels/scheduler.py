@@ -3,11 +3,13 @@
 Kernels are planned from the last to the first. Each starts from one tensor that is still needed, and
 computes everything behind it on the fly. Where that is impossible or wasteful the tensor in question
 is cut: this kernel loads it, and it becomes needed in turn. Other needed tensors ride along if the
-kernel passes over each of their elements exactly once.
+kernel passes over each of their elements exactly once. A kernel that only works on a product's elements, one
+by one, then becomes that product's epilogue.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
 from sferic.executors.kernels.narrowing import without_trailing_casts
-from sferic.executors.kernels.products import plan_products
+from sferic.executors.kernels.products import MOST_WEIGHTS, NoEpilogue, ProductPlanner, can_merge
 from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
@@ -70,7 +72,7 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
 
 def _products_later(dataflow: Dataflow, ordered: list[TensorProxy]) -> list[TensorProxy]:
     """What is made from other products is planned before a product, so that they can share its kernel."""
-    products = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.product}
+    products = set(dataflow.products)
     if ordered[-1] not in products:
         return ordered
     for tensor in reversed(ordered):
@@ -89,12 +91,9 @@ class _KernelPlanner:
         sums: dict[TensorProxy, ColumnSum],
     ) -> None:
         self._dataflow, self._needed, self._limits = dataflow, needed, limits
-        # A product is a kernel of its own, which reads its first operand again and again.
-        self._products = {t: part for t, part in dataflow.producer.items() if part.sym.fn is prims.product}
+        self._products = dict(dataflow.products)
         self._in_memory = {*self._products, *sums} - {needed[-1]}
         self._sums = dict(sums)
-        if needed[-1] in self._products:
-            self._in_memory.add(dataflow.base(self._products[needed[-1]].args[0]))
 
     def plan(self) -> Kernel:
         anchors = [self._needed[-1]]
@@ -106,9 +105,26 @@ class _KernelPlanner:
                 try:
                     kernel = self._attempt([*anchors, tensor])
                     anchors.append(tensor)
-                except (Cut, TooLarge, CannotAccumulate):
+                except (Cut, TooLarge, CannotAccumulate, NoEpilogue):
                     pass
+        return kernel if anchors[0] in self._products else self._as_epilogue(kernel, anchors)
+
+    def _as_epilogue(self, kernel: Kernel, anchors: list[TensorProxy]) -> Kernel:
+        """The latest product that the kernel loads is tried first, with those that share its input."""
+        if (
+            any(loop.reductions for nest in kernel.nests for loop in nest.loops)
+            or self._sums.keys() & anchors
+        ):
+            return kernel
+        loaded = [t for t in reversed(self._dataflow.producer) if t in kernel.inputs and t in self._products]
+        groups = [[t for t in loaded if self._can_merge(t, first)][:MOST_WEIGHTS] for first in loaded[:1]]
+        for results in [*(group for group in groups if len(group) > 1), *([t] for t in loaded)]:
+            with contextlib.suppress(Cut, TooLarge, NoEpilogue):
+                return self._attempt_product(anchors, results)
         return kernel
+
+    def _can_merge(self, result: TensorProxy, other: TensorProxy) -> bool:
+        return can_merge(self._dataflow, self._products[result], self._products[other])
 
     def _may_accompany(self, tensor: TensorProxy, anchor: TensorProxy) -> bool:
         if self._domain(tensor) != self._domain(anchor):
@@ -116,12 +132,7 @@ class _KernelPlanner:
         if anchor not in self._products:
             return tensor not in self._in_memory or tensor in self._sums
         # Such as the queries, keys and values of one token. Each alone is too short to fill a GPU.
-        factors = [self._products[t].args[0] for t in (tensor, anchor) if t in self._products]
-        is_shared = len(factors) == 2 and self._dataflow.base(factors[0]) is self._dataflow.base(factors[1])
-        return is_shared and self._is_summed(anchor)
-
-    def _is_summed(self, product: TensorProxy) -> bool:
-        return surely(product.shape[0], "<=", self._limits.most_summed_product_rows)
+        return tensor in self._products and self._can_merge(tensor, anchor)
 
     def _summand(self, tensor: TensorProxy) -> TensorProxy:
         """The tensor that a kernel passes over in order to make this one."""
@@ -138,6 +149,9 @@ class _KernelPlanner:
                 return self._attempt([anchor])
             except CannotAccumulate:
                 del self._sums[anchor]
+                continue
+            except NoEpilogue:  # the sums go to memory as they are
+                del self._products[anchor]
                 continue
             except Cut as cut:
                 cuts = set(self._dataflow.sources(anchor) if anchor in cut.tensors else cut.tensors)
@@ -156,12 +170,9 @@ class _KernelPlanner:
         return self._dataflow.sources(tensor) if is_reduction and is_long else []
 
     def _attempt(self, anchors: list[TensorProxy]) -> Kernel:
-        elements = Elements(self._dataflow, self._in_memory)
         if anchors[0] in self._products:
-            longest_tiled_row = 0 if self._is_summed(anchors[0]) else self._limits.longest_tiled_row
-            kernel = plan_products(elements, anchors, longest_tiled_row)
-            self._check_order(kernel.inputs, anchors)
-            return kernel
+            return self._attempt_product(anchors, anchors)
+        elements = Elements(self._dataflow, self._in_memory)
         summands = [self._summand(anchor) for anchor in anchors]
         covered = elements.cover(
             fresh_index(summands[0].shape), lambda i: [elements.at(t, i) for t in summands]
@@ -187,6 +198,15 @@ class _KernelPlanner:
         exprs = reachable(store.value for piece in pieces for store in piece.stores)
         gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
         return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests, gathered)
+
+    def _attempt_product(self, anchors: list[TensorProxy], results: list[TensorProxy]) -> Kernel:
+        parts = [self._products[result] for result in results]
+        own = [*results, *(part.output for part in parts)]
+        planner = ProductPlanner(self._dataflow, self._in_memory.difference(own), parts)
+        is_summed = surely(parts[0].output.shape[0], "<=", self._limits.most_summed_product_rows)
+        kernel = planner.plan(anchors, self._needed, self._limits.longest_tiled_row, is_summed)
+        self._check_order(kernel.inputs, [*kernel.outputs, *own])  # or a product would be made twice
+        return kernel
 
     def _check_order(self, inputs: list[TensorProxy], outputs: list[TensorProxy]) -> None:
         if reloaded := set(inputs) & set(outputs):

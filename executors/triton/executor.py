@@ -64,6 +64,8 @@ class TritonExecutor(KernelExecutor):
         return open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
 
     def can_print(self, prim: BoundSymbol) -> bool:
+        if isinstance(prim.sym.fn, prims.Contraction) and prim.sym.fn is not prims.product:
+            return False  # the libraries are faster on factors in memory
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:
             return can_rely_on(prim.output.shape[0], "<=", 16)  # without tensor cores
         return prim.sym.fn is not prims.prod and prim.output.dtype not in FROM_BYTES

@@ -2,25 +2,26 @@
 
 A program takes a block of the rows of `x`, and XBLOCK rows of the weight, which are its blocks' columns.
 Half types go through the tensor cores. A weight with too few rows to fill a GPU is also split along them.
+The epilogue follows the last multiplication, or the adding up of those parts.
 """
 
 from __future__ import annotations
 
 import torch
 
-from sferic.executors.kernels.form import Loop, Nest, Product, Store
+from sferic.executors.kernels.form import Expr, Loop, Nest, Product, Store
 from sferic.executors.kernels.index import Affine, Var
 from sferic.executors.triton import blocks
 from sferic.executors.triton.expressions import TYPES
-from sferic.executors.triton.partials import Partials, Plan, add_up
+from sferic.executors.triton.partials import Partials, Plan
 from sferic.executors.triton.writer import Writer
-from sferic.ir.sizes import hint
+from sferic.ir.sizes import fixed, hint
 
 _FEWEST_LANES = 16  # that tl.dot takes in each dimension
 
 
 def plan_product(plan: Plan, nest: Nest, product: Product) -> None:
-    writer, (out,), dtype = plan.writer(), plan.kernel.outputs, product.x.dtype
+    writer, x_tensor, dtype = plan.writer(), product.x.tensor, product.x.tensor.dtype
     token, part = Var(product.rows), Var(blocks.splits_of_product(hint(nest.rows), hint(product.length)))
     tokens = str(max(_FEWEST_LANES, min(64, blocks.power_of_two(hint(product.rows)))))
     outer = nest.outer or (Var(1),)
@@ -33,11 +34,11 @@ def plan_product(plan: Plan, nest: Nest, product: Product) -> None:
     def in_x(store: Store) -> Affine:
         """The elements of `x` that meet these elements of the weight."""
         along = store.index.substitute(dict.fromkeys(nest.outer, Affine()))
-        return Affine.combine([(Affine.of(token), product.length), (along, 1)], product.offset)
+        return Affine.combine([(Affine.of(token), product.length), (along, 1)], product.x.offset)
 
     for statement in nest.body:
         if isinstance(statement, Store):  # a single column of the weight
-            x = writer.let("x", writer.load(product.x, in_x(statement)))
+            x = writer.let("x", writer.load(x_tensor, in_x(statement)))
             writer.add(
                 f"total += tl.where({writer.names[part]} == 0, {writer.names[statement.value]} * {x}, 0.0)"
             )
@@ -51,23 +52,41 @@ def plan_product(plan: Plan, nest: Nest, product: Product) -> None:
                 tiles = [_weight_tile(writer, statement, store, dtype) for store in stores]
                 writer.count(statement.variables, 1, "RBLOCK", step)  # in `x` they run across the block
                 for tile, store in zip(tiles, stores):
-                    x = f"tl.broadcast_to({writer.load(product.x, in_x(store))}, {tokens}, RBLOCK)"
+                    x = f"tl.broadcast_to({writer.load(x_tensor, in_x(store))}, {tokens}, RBLOCK)"
                     x = writer.let("x", f"{x}.to({TYPES[dtype][0]})")
                     precision = ', input_precision="ieee"' if dtype is torch.float32 else ""
                     writer.add(f"total = tl.dot({x}, {tile}, total{precision})")
 
+    # The nest may count through the weight's rows in another order than theirs.
     row = next(s for s in nest.statements() if isinstance(s, Store)).index
-    strides = [(var, row.stride(var) // product.length) for var in outer]
-    position = Affine(0, ((token, product.columns), *strides))
+    column = Affine(0, tuple((var, row.stride(var) // product.length) for var in outer))
     partials = None if part.extent == 1 else Partials(plan, part, (token, *outer), torch.float32)
     if partials is None:
-        writer.store(out, position, "total")
+        _finish(writer, product, Affine.of(token), column, "total")
     else:
         partials.store(writer, "total")
     programs = f"{weight_blocks} * {writer.block_count(product.rows, tokens)} * {part.extent}"
     candidates = blocks.for_products(hint(nest.rows), max(hint(loop.length) for loop in nest.loops))
     plan.functions.append(writer.finish("product", programs, candidates))
-    add_up(plan, [] if partials is None else [(partials, out, position)])
+    if partials is not None:
+        writer, count = plan.writer(), product.rows * product.columns
+        writer.count(partials.variables, 0, "XBLOCK", "tl.program_id(0)")
+        _finish(
+            writer, product, Affine.of(token), column, writer.let("total", partials.combined(writer, "add"))
+        )
+        candidates = blocks.for_partial_results(blocks.typical(count), fixed(part.extent))
+        plan.functions.append(writer.finish("sums_of_parts", writer.block_count(count, "XBLOCK"), candidates))
+
+
+def _finish(writer: Writer, product: Product, row: Affine, column: Affine, total: str) -> None:
+    _, rows, columns, body = product.epilogue
+    for variables, position in ((rows, row), (columns, column)):
+        if variables:
+            writer.unflatten(
+                variables, writer.let("place", writer.position(position)), writer.mask(position.free)
+            )
+    writer.names |= {expr: total for expr in body if isinstance(expr, Expr) and expr.op == "sums"}
+    writer.statements(body)
 
 
 def _weight_tile(writer: Writer, loop: Loop, store: Store, dtype: torch.dtype) -> str:

@@ -122,12 +122,15 @@ class Writer:
         inside = f"{counter} < {self.size(length)}"
         is_whole = f"({inside}) | ({self.size(length)} % {width} == 0)"  # which the compiler folds
         self.add(f"{counter}_mask = {is_whole if is_static(length) else inside}")
+        self.unflatten(variables, counter, f"{counter}_mask")
+        return counter
+
+    def unflatten(self, variables: Sequence[Var], counter: str, mask: str) -> None:
         for position, var in enumerate(variables):
             step = self.size(iterations(variables[position + 1 :]))
             value = counter if step == "1" else f"{counter} // {step}"
             value = f"{value} % {self.size(var.extent)}" if position else value
-            self.bind(var, value if value == counter else self.let("i", value), f"{counter}_mask")
-        return counter
+            self.bind(var, value if value == counter else self.let("i", value), mask)
 
     def bind(self, var: Var, name: str, mask: str = "") -> None:
         self.names[var], self._masks[var] = name, mask
@@ -219,7 +222,7 @@ class Writer:
 
 def _makes_half_types(kernel: Kernel) -> bool:
     """Whether a kernel rounds all that it writes to 16 bits, apart from sums of that."""
-    stores = [s for nest in kernel.nests for s in nest.statements() if isinstance(s, Store)]
+    stores = kernel.stores
     return all(s.tensor.dtype in (torch.bfloat16, torch.float16) or s.accumulates for s in stores) and any(
         not s.accumulates for s in stores
     )

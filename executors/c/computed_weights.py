@@ -1,12 +1,15 @@
 """Print a product whose weight is computed on the fly.
 
 Where the weight's formula is simple, vectors of it go from the load to the multiplication in registers.
-Any other formula fills a small buffer with ordinary loops, which product.h then multiplies.
+Any other formula fills a small buffer with ordinary loops, which product.h then multiplies. Either way, the
+sums of a band of the weight go to the epilogue together.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,15 +46,30 @@ class _ProductEmitter(ByRows):
         super().__init__(kernel, nest, lines, room)
         assert kernel.product is not None
         self.product = product = kernel.product
-        self.x = f"{self._tensors[product.x]} + {self.spell(product.offset)}"
+        self.columns, self.length = fixed(product.columns), fixed(product.length)
+        self.x = f"{self._tensors[product.x.tensor]} + {self.spell(product.x.offset)}"
         # The largest tensor behind the weight, which is worth fetching ahead.
+        loaded = [s.detail for s in nest.statements() if isinstance(s, Expr) and s.op == "load"]
         self.packed = max(
-            kernel.inputs, key=lambda t: hint(t.layout.span) * t.dtype.itemsize * (t is not product.x)
+            loaded, key=lambda t: hint(t.layout.span) * t.dtype.itemsize, default=product.x.tensor
         )
+
+    @contextmanager
+    def bands(self) -> Iterator[None]:
+        """The block fills `totals`, for the rows of the weight from `band_top` to `band_end`."""
+        rows = self.product.rows
+        self.lines.add(self.room.declare("float", "totals", rows * _BAND))
+        with self.tasks([Var(-(-self.columns // _BAND), "band")]):
+            self.lines.add(
+                f"i64 band_top = {_BAND} * band, band_end = LESSER(band_top + {_BAND}, {self.columns});"
+            )
+            yield
+            block = f"totals, {_BAND}, 0, 0, 0, {self.spell(rows)}, band_top, band_end - band_top"
+            self.lines.add(f"store_block(t, &(Block){{{block}}});")
 
     def select_row(self, n: str) -> None:
         """Rows past the last repeat it, and their results are dropped."""
-        self.lines.add(f"i64 n = {n} < {self.product.columns} ? {n} : {self.product.columns - 1};")
+        self.lines.add(f"i64 n = {n} < {self.columns} ? {n} : {self.columns - 1};")
         self.unflatten("n", self.nest.outer)
 
     def along_row(self, store: Store) -> str:
@@ -60,23 +78,23 @@ class _ProductEmitter(ByRows):
 
 class ByTiles(_ProductEmitter):
     def emit(self) -> None:
-        columns, length = self.product.columns, self.product.length
+        columns, length = self.columns, self.length
         self.lines.add(self.room.declare("float", "weights", _TILE_ROWS * length))
-        with self.tasks([Var(-(-columns // _TILE_ROWS), "tile")]):
+        with self.bands(), self.block(f"for (i64 top = band_top; top < band_end; top += {_TILE_ROWS})"):
             with self.block(f"for (i64 row = 0; row < {_TILE_ROWS}; row++)"):
-                self.select_row(f"{_TILE_ROWS} * tile + row")
+                self.select_row("top + row")
                 self.row()
-            stride = _TILE_ROWS * (hint(self.packed.layout.span) // columns)
-            ahead = f"{self._tensors[self.packed]} + {stride} * (tile + 1)"
+            stride = hint(self.packed.layout.span) // columns
+            ahead = f"{self._tensors[self.packed]} + {stride} * (top + {_TILE_ROWS})"
             self.lines.add(
                 f"multiply_tile({self.spell(self.product.rows)}, {self.x}, weights, {length},",
-                f"    out0 + {_TILE_ROWS} * tile, {columns}, {columns} - {_TILE_ROWS} * tile,",
-                f"    {ahead}, {stride * self.packed.dtype.itemsize});",
+                f"    totals + (top - band_top), {_BAND}, band_end - top,",
+                f"    {ahead}, {_TILE_ROWS * stride * self.packed.dtype.itemsize});",
             )
 
     def statement(self, statement: Expr | Store) -> None:
         if isinstance(statement, Store):
-            position = f"{self.product.length} * row + {self.along_row(statement)}"
+            position = f"{self.length} * row + {self.along_row(statement)}"
             self.lines.add(f"weights[{position}] = {self.name(statement.value)};")
         else:
             super().statement(statement)
@@ -126,7 +144,7 @@ def _has_vector_form(statement: Expr | Store, fast: Var) -> bool:
 class InRegisters(_ProductEmitter):
     def emit(self) -> None:
         rows = self.product.rows
-        with self.tasks([Var(-(-self.product.columns // _BAND), "band")]):
+        with self.bands():
             if is_static(rows):
                 self._known_rows(fixed(rows))
             else:
@@ -161,17 +179,13 @@ class InRegisters(_ProductEmitter):
 
     def _block(self, rows: str) -> None:
         """Some rows of x, times a band of the weight, a tile at a time."""
-        columns = self.product.columns
         self.lines.add(f"enum {{ ROWS = {rows}, TILE = LESSER(SUMS / ROWS, TILE_ROWS) }};")
-        with self.block(
-            f"for (i64 top = {_BAND} * band; top < {_BAND} * (band + 1) && top < {columns}; top += TILE)"
-        ):
+        with self.block("for (i64 top = band_top; top < band_end; top += TILE)"):
             self.lines.add("vector sums[ROWS][TILE] = {0};")
             for loop in self.nest.loops:
                 self._vector_loop(loop)
             with self._unrolled("m", "ROWS"), self._unrolled("row", "TILE"):
-                element = f"out0[{columns} * (m0 + m) + top + row]"
-                self.lines.add(f"if (top + row < {columns}) {element} = total(sums[m][row]);")
+                self.lines.add(f"totals[{_BAND} * (m0 + m) + top - band_top + row] = total(sums[m][row]);")
 
     def _vector_loop(self, loop: Loop) -> None:
         *slow, fast = loop.variables
@@ -194,14 +208,14 @@ class InRegisters(_ProductEmitter):
                 self.lines.add(*(f"weights[{i}][row] = {self.name(s.value)};" for i, s in enumerate(stores)))
             for i, store in enumerate(stores):
                 with self._unrolled("m", "ROWS"):
-                    position = f"{self.product.length} * (m0 + m) + {self.along_row(store)}"
+                    position = f"{self.length} * (m0 + m) + {self.along_row(store)}"
                     self.lines.add(f"vector x = load_once({self.x} + {position});")
                     with self._unrolled("row", "TILE"):
                         self.lines.add(f"sums[m][row] = VECTOR_FMA(x, weights[{i}][row], sums[m][row]);")
 
     def _prefetch(self, loop: Loop, steps: int) -> None:
         """Walk through the memory of the next band, evenly over all the passes that x makes over this one."""
-        per_row = hint(self.packed.layout.span) // self.product.columns * self.packed.dtype.itemsize
+        per_row = hint(self.packed.layout.span) // self.columns * self.packed.dtype.itemsize
         per_tile = f"{per_row} * TILE / ({loop.length} * PASSES)"
         done = f"{per_row} * (m0 / BLOCK * {_BAND} + top - {_BAND} * band) / PASSES"
         start = f"(const char *){self._tensors[self.packed]} + {per_row * _BAND} * (band + 1) + {done}"

@@ -1,0 +1,123 @@
+"""Choose between our templates and torch's libraries: by the processor's instructions, and by measuring.
+
+Matrix units such as AMX leave any loop over vectors far behind, and only a library reaches them. So each dtype is
+timed once on each machine, and the verdict is kept with the kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sferic.executors.c import sanitizer
+from sferic.executors.c.compiler import Compiler
+from sferic.executors.c.steps import words_to_bytes
+from sferic.executors.c.templates import Template
+from sferic.executors.kernels.cache import cache_folder, mark_as_used
+from sferic.ir.sizes import hint, surely
+
+# The compiler must have one of these macros.
+_INSTRUCTIONS = {
+    torch.float32: ("__FMA__", "__aarch64__"),
+    torch.bfloat16: ("__FMA__", "__aarch64__"),
+    torch.float16: ("__F16C__", "__aarch64__"),
+    torch.int8: ("__AVX512VNNI__", "__AVXVNNI__"),
+}
+
+# In multiplications. Below the first, calling a library costs about as much as its work.
+_MOST_SMALL_WORK, _LEAST_LARGE_WORK = 2**19, 2**22
+LEAST_CONVOLUTION_WORK = 2**20  # of all those in a trace, and
+FEWEST_SMALL = 16  # small products in one, to be worth the time that their kernels take to build
+_FEWEST_COLUMNS, _ROWS_PER_WEIGHT = 16, 8  # reading a weight takes as long as multiplying it by so many rows
+
+_TRIAL_SIZES, _TURNS = (192, 512, 512), 7
+_LEAST_LEAD = 1.3  # of a library, which fuses nothing, and whose time on a busy machine is as noisy as ours
+
+
+def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -> list[Any]:
+    """Those of a trace's products and convolutions on which a template beats torch's library."""
+    convolutions = [each for each in candidates if each.convolution]
+    products = [each for each in candidates if not each.convolution]
+    large = [each for each in products if _is_wide(each) and hint(_work(each)) >= _LEAST_LARGE_WORK]
+    if sum(hint(_work(each)) for each in convolutions) >= LEAST_CONVOLUTION_WORK:
+        large += convolutions
+    if not large and len(products) < FEWEST_SMALL:
+        return []
+    compiler = find_compiler()
+
+    def is_faster(each: Any) -> bool:
+        is_streaming = surely(each.rows, "<=", _ROWS_PER_WEIGHT)  # and so no matrix unit can help
+        is_depthwise = each.convolution and each.convolution.is_depthwise
+        return _is_able(compiler, each.dtype) and (is_streaming or is_depthwise or wins(compiler, each.dtype))
+
+    def is_small(each: Any) -> bool:
+        return surely(each.batches * each.rows * each.columns * each.length, "<=", _MOST_SMALL_WORK)
+
+    many = [each for each in products if is_small(each) or (_is_wide(each) and is_faster(each))]
+    return [*filter(is_faster, large), *(many if len(many) >= FEWEST_SMALL else [])]
+
+
+def _work(each: Any) -> Any:
+    return each.batches * (each.rows + _ROWS_PER_WEIGHT) * each.columns * each.length
+
+
+def _is_wide(each: Any) -> bool:
+    return hint(each.columns) >= _FEWEST_COLUMNS
+
+
+def _is_able(compiler: Compiler, dtype: torch.dtype) -> bool:
+    return any(macro in compiler.identity for macro in _INSTRUCTIONS[dtype])
+
+
+def wins(compiler: Compiler, dtype: torch.dtype) -> bool:
+    """The choice changes the order of sums, so no timing makes it when runs have to repeat."""
+    is_fixed = os.environ.get("SFERIC_AUTOTUNE") == "0" or torch.are_deterministic_algorithms_enabled()
+    if is_fixed or sanitizer.is_on():
+        return dtype is torch.float32 or "__AMX_TILE__" not in compiler.identity
+    return _verdict(compiler, dtype, cache_folder("c"))
+
+
+@functools.cache
+def _verdict(compiler: Compiler, dtype: torch.dtype, folder: Path) -> bool:
+    template = Template(dtype, ("MANY_ROWS",))
+    key = repr((compiler, template.source, torch.__version__))
+    record = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.choice"
+    mark_as_used(record)
+    with contextlib.suppress(OSError, KeyError):  # a record that is missing or half written says nothing
+        return {b"template": True, b"library": False}[record.read_bytes()]
+    ours, theirs = _seconds(compiler.load(template.source, folder), dtype)
+    is_ours = ours < _LEAST_LEAD * theirs
+    with contextlib.suppress(OSError):
+        record.write_bytes(b"template" if is_ours else b"library")
+    return is_ours
+
+
+def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:
+    """The best times of the template and of torch for one linear layer."""
+    rows, columns, length = _TRIAL_SIZES
+    x, weight = (torch.ones(count, length, dtype=dtype, device="cpu") for count in (rows, columns))
+    factors = [x.data_ptr(), weight.data_ptr(), 0, 0]
+    strides = [0, length, 1, 0, 1, length]
+    problem = words_to_bytes([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 22])
+    multiply = torch.ops.aten._int_mm if dtype is torch.int8 else torch.ops.aten.mm
+
+    def timed(fn: Callable[..., Any], *args: Any) -> float:
+        start = time.perf_counter()
+        fn(*args)
+        return time.perf_counter() - start
+
+    threads = torch.get_num_threads()
+    with torch.autocast("cpu", enabled=False):
+        turns = [
+            (timed(library.multiply, problem, threads), timed(multiply, x, weight.t())) for _ in range(_TURNS)
+        ]
+    return min(ours for ours, _ in turns), min(theirs for _, theirs in turns)

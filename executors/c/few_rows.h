@@ -1,0 +1,97 @@
+/* With few rows the time goes into reading b, which is then read once, where it lies. */
+
+#define MOST_DOT_ROWS 16
+#define MOST_STREAMED_ROWS 4
+#define DOT_ROWS 3
+#define DOT_COLUMNS 4
+#define DOT_BLOCK 256 /* columns */
+
+INLINE sum total_of(sums v) {
+    typedef sum four __attribute__((vector_size(16)));
+    union { sums whole; four fours[LANES / 4]; } parts = {v};
+    UNROLLED for (int i = LANES / 4 - 1; i > 0; i--) parts.fours[(i - 1) / 2] += parts.fours[i];
+    return (parts.fours[0][0] + parts.fours[0][2]) + (parts.fours[0][1] + parts.fours[0][3]);
+}
+
+INLINE void dot_tile(const Problem *job, int rows, const element *a, const element *b, i64 valid, sum *to) {
+    enum { STEP = LANES * PACKED };
+    const element *columns[DOT_COLUMNS];
+    UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) columns[n] = b + LESSER(n, valid - 1) * job->b_step.column;
+    sums totals[DOT_ROWS][DOT_COLUMNS] = {0};
+    i64 length = job->length, whole = length - length % STEP, a_stride = job->a_step.row;
+    const element *ahead = b + 2 * DOT_COLUMNS * job->b_step.column;
+    for (i64 k = 0; k < whole; k += STEP) {
+        UNROLLED for (int byte = 0; byte < DOT_COLUMNS * STEP * (int)sizeof(element); byte += 64)
+            FETCH((const char *)(ahead + DOT_COLUMNS * k) + byte);
+        UNROLLED for (int phase = 0; phase < PHASES; phase++) {
+            words xs[DOT_ROWS];
+            UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(in_phase(load_words(a + m * a_stride + k), phase));
+            UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) {
+                words weight = held(in_phase(raised(load_words(columns[n] + k)), phase));
+                UNROLLED for (int m = 0; m < rows; m++) totals[m][n] = multiply_add(xs[m], weight, totals[m][n]);
+            }
+        }
+    }
+    UNROLLED for (int m = 0; m < rows; m++)
+        UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) to[m * DOT_BLOCK + n] = total_of(totals[m][n]);
+    for (i64 k = whole; k < length; k++)
+        for (i64 m = 0; m < rows; m++)
+            for (i64 n = 0; n < valid; n++)
+                to[m * DOT_BLOCK + n] += widened(a[m * a_stride + k]) * (widened(b[n * job->b_step.column + k]) + RAISED_BY);
+}
+
+/* The columns of b lie along memory. */
+BY_HAND void by_dots(const Problem *job, const element *a, const element *b, i64 rows, i64 columns, sum *to) {
+    for (i64 n = 0; n < columns; n += DOT_COLUMNS, b += DOT_COLUMNS * job->b_step.column) {
+        i64 m = 0, valid = LESSER(DOT_COLUMNS, columns - n);
+        for (; m + 3 <= rows; m += 3) dot_tile(job, 3, a + m * job->a_step.row, b, valid, to + m * DOT_BLOCK + n);
+        if (rows - m == 2) dot_tile(job, 2, a + m * job->a_step.row, b, valid, to + m * DOT_BLOCK + n);
+        if (rows - m == 1) dot_tile(job, 1, a + m * job->a_step.row, b, valid, to + m * DOT_BLOCK + n);
+    }
+}
+
+/* The rows of b lie along memory. */
+BY_HAND void by_streams(const Problem *job, const element *a, const element *b, i64 rows, i64 columns, sum *to, i64 pitch) {
+    enum { STEPS = 4 };
+    i64 whole = columns - columns % LANES, stride = job->b_step.row;
+    for (i64 m = 0; m < rows; m++) __builtin_memset(to + m * pitch, 0, columns * sizeof(sum));
+    for (i64 k = 0; k < job->length; k += STEPS, b += STEPS * stride) {
+        i64 steps = LESSER(STEPS, job->length - k);
+        for (i64 m = 0; m < rows; m++) {
+            sum x[STEPS], *own = to + m * pitch;
+            for (i64 i = 0; i < steps; i++) x[i] = widened(a[m * job->a_step.row + (k + i) * job->a_step.column]);
+            i64 n = 0;
+            for (; steps == STEPS && n < whole; n += LANES) {
+                sums total = *(sums *)(own + n);
+                UNROLLED for (int i = 0; i < STEPS; i++) total += x[i] * load_widened(b + i * stride + n);
+                *(sums *)(own + n) = total;
+            }
+            for (; n < columns; n++)
+                for (i64 i = 0; i < steps; i++) own[n] += x[i] * widened(b[i * stride + n]);
+        }
+    }
+}
+
+/* Says whether it has taken the share. That depends on the whole problem, and so not on the threads. */
+static int multiply_few_rows(const Problem *job, Share share) {
+    static __thread sum totals[MOST_WEIGHTS][MOST_FINISHED] __attribute__((aligned(64)));
+    int is_dots = job->rows <= MOST_DOT_ROWS && job->a_step.column == 1 && job->b_step.row == 1;
+    if (!is_dots && (ELEMENT == I8 || job->rows > MOST_STREAMED_ROWS || job->b_step.column != 1)) return 0;
+    const element *a = (const element *)job->a + share.batch * job->a_step.batch + share.first_row * job->a_step.row;
+    i64 rows = share.end_row - share.first_row;
+    i64 pitch = is_dots ? DOT_BLOCK : MOST_FINISHED / (job->is_turned ? PANEL : MOST_STREAMED_ROWS);
+    for (i64 n = share.first_column; n < share.end_column; n += pitch) {
+        i64 columns = LESSER(pitch, share.end_column - n);
+        for (i64 i = 0; i < job->weights; i++) {
+            const element *b = (const element *)job->b[i] + share.batch * job->b_step.batch + n * job->b_step.column;
+            if (is_dots) by_dots(job, a, b, rows, columns, totals[i]);
+            else by_streams(job, a, b, rows, columns, totals[i], pitch);
+        }
+        finish(job, (Block){totals, pitch, MOST_FINISHED, share.batch, share.first_row, rows, n, columns});
+    }
+    return 1;
+}
+
+#ifndef MANY_ROWS
+static void multiply_share(const Problem *job, Share share) { multiply_few_rows(job, share); }
+#endif

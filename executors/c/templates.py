@@ -1,0 +1,106 @@
+"""Put together the template for a product of factors in memory, and describe the product to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from sferic.executors.c.compiler import header
+from sferic.executors.c.epilogues import is_turned
+from sferic.executors.kernels.form import Factor, Kernel, Product
+from sferic.executors.toolkit import dtype_name
+from sferic.ir import prims
+from sferic.ir.sizes import is_one, is_static, simplified
+
+_MOST_DOT_ROWS, _MOST_STREAMED_ROWS = 16, 4  # as in few_rows.h
+_NO_AXIS = (1, 0, 1, 1, 1, 0, 1)
+
+# Each feature is a macro, and brings these headers. A template has only those that it needs, to build quickly.
+_HEADERS = {
+    "TURNS": (),
+    "FEW_ROWS": ("few_rows.h",),
+    "MANY_ROWS": ("packing.h", "panels.h"),
+    "WINDOWS": ("windows.h", "panels.h"),
+    "STENCILS": ("windows.h", "stencils.h"),
+}
+
+
+class Template(NamedTuple):
+    dtype: torch.dtype
+    features: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join([dtype_name(self.dtype), *self.features]).lower()
+
+    @property
+    def source(self) -> str:
+        macros = [
+            f"#define {macro}" for macro in (f"ELEMENT {dtype_name(self.dtype).upper()}", *self.features)
+        ]
+        own = [name for feature in self.features for name in _HEADERS[feature]]
+        return "\n".join([*macros, *map(header, ["template.h", "words.h", "blocks.h", *own])])
+
+
+def template_for(product: Product) -> Template:
+    dtype = product.x.tensor.dtype
+    if (
+        product.prim is not prims.matmul
+    ):  # a network has both kinds of store, and one build is quicker than two
+        return Template(dtype, ("TURNS", "STENCILS" if product.prim is prims.stencil else "WINDOWS"))
+    x, weight, rows = product.x, product.weights[0], simplified(product.rows)
+    is_dots = is_one(x.strides[2]) and is_one(weight.strides[1])
+    is_streams = is_one(weight.strides[2]) and dtype is not torch.int8
+    most_few = _MOST_DOT_ROWS if is_dots else _MOST_STREAMED_ROWS if is_streams else 0
+    wanted = {
+        "TURNS": is_turned(product),
+        "FEW_ROWS": most_few and (not is_static(rows) or rows <= most_few),
+        "MANY_ROWS": not is_static(rows) or rows > most_few,
+    }
+    return Template(dtype, tuple(feature for feature, is_wanted in wanted.items() if is_wanted))
+
+
+def problem(kernel: Kernel, product: Product) -> list[str]:
+    """The fields of template.h's `Problem` that say what to multiply."""
+
+    def address(factor: Factor) -> str:
+        return f"(char *){kernel.names[factor.tensor]} + {kernel.spell(factor.offset * factor.tensor.dtype.itemsize)}"
+
+    def spelled(value: Any) -> str:
+        is_group = isinstance(value, Sequence) and not isinstance(value, str)
+        return f"{{{', '.join(map(spelled, value))}}}" if is_group else kernel.spell(value)
+
+    fields = {
+        "is_turned": int(is_turned(product)),
+        "a": address(product.x),
+        "b": [*map(address, product.weights)],
+        "weights": len(product.weights),
+        "batches": product.batches,
+        "rows": product.rows,
+        "columns": product.columns,
+        "length": 1 if product.prim is prims.stencil else product.length,
+        **(_strides(product) if product.prim is prims.matmul else _windows(product)),
+    }
+    return [f".{name} = {spelled(value)}," for name, value in fields.items()]
+
+
+def _strides(product: Product) -> dict[str, Any]:
+    return {"a_step": product.x.strides, "b_step": product.weights[0].strides}
+
+
+def _windows(product: Product) -> dict[str, Any]:
+    x, (*_, axes, is_transposed) = product.x, product.options
+    described: Iterable[Any] = [
+        (size, step, *axis) for size, step, axis in zip(x.shape[1:], x.strides[1:], axes)
+    ]
+    if not axes:  # the rows of a matrix are then the places of a window with one tap
+        described = [(x.shape[0], x.strides[0], x.shape[0], 1, 1, 0, 1)]
+    group, panel, *_ = product.weights[0].strides
+    return {
+        "a_step": (x.strides[-2], x.strides[0], 1),
+        "b_step": (group, 0, panel),
+        "is_transposed": int(is_transposed),
+        "axes": [_NO_AXIS, _NO_AXIS, *described][-3:],
+    }
