@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SOURCES := $(shell find jit ir executors -type f -not -path '*/__pycache__/*' | LC_ALL=C sort)
 
-.PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench always
+.PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench engines always
 
 test: $(VENV)/has-dev
 	$(BIN)/ruff check .
@@ -30,6 +30,9 @@ demo: $(VENV)/has-demo
 bench: $(VENV)/has-bench
 	$(BIN)/python tools/bench.py $(ARGS)
 
+# Installs ONNX Runtime and OpenVINO, which `make bench` then measures too.
+engines: $(VENV)/has-engines
+
 # Torch goes first and alone, so that no extra chooses its version.
 $(VENV)/has-torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -40,7 +43,7 @@ $(VENV)/has-torch:
 $(VENV)/sources: always | $(VENV)/has-torch
 	@echo '$(SOURCES)' | cmp -s - $@ && test -d build/__editable__.sferic-* || echo '$(SOURCES)' > $@
 
-$(VENV)/has-dev $(VENV)/has-demo $(VENV)/has-bench: $(VENV)/has-%: pyproject.toml $(VENV)/sources
+$(VENV)/has-dev $(VENV)/has-demo $(VENV)/has-bench $(VENV)/has-engines: $(VENV)/has-%: pyproject.toml $(VENV)/sources
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings editable_mode=strict
 	@touch $@
 

@@ -1,4 +1,4 @@
-"""Time eager, torch.compile and Sferic side by side, on the device at hand.
+"""Time Sferic beside eager, torch.compile and inference engines, on the device at hand.
 
 Results are checked against eager before anything is timed. The contenders then take turns, in rotating
 order, and each figure is the median of its turns. Both compilers start with empty caches.
@@ -17,16 +17,19 @@ import tempfile
 import time
 from unittest import mock
 
+import engines
 import hardware
 import torch
-from bench_report import EAGER, OURS, PEER, SYMBOLIC, UNQUANTIZED, draw, print_group, speedup
+from bench_report import EAGER, OURS, PEER, SYMBOLIC, UNQUANTIZED, draw, over_best_peer, print_group
 from torch.profiler import ProfilerActivity, profile
-from workloads import WORKLOADS
+from workloads import BY_NAME, matching
 
 import sferic
 
 CONTENDERS = {EAGER: lambda fn: fn, PEER: torch.compile, OURS: lambda fn: sferic.jit(fn, strict=True)}
+BESIDE_ENGINES = {EAGER: lambda fn: fn, OURS: lambda fn: sferic.jit(fn, strict=True, frozen=True)}
 SECONDS_PER_TURN = 0.02
+SECONDS_TO_STOP_SPINNING = 0.05
 
 
 def synchronize(device):
@@ -41,6 +44,12 @@ def seconds_per_call(call, device, calls=1):
         call()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def take_over_cores(call):
+    """Each engine has its own threads, which spin for a while after a call, and then have to be woken."""
+    time.sleep(SECONDS_TO_STOP_SPINNING)
+    call()
 
 
 def peak_bytes(call, device):
@@ -66,14 +75,16 @@ def prepare(workload, options):
 
     Also the bytes that the work has to read.
     """
-    torch.manual_seed(0)
     torch.set_grad_enabled(workload.needs_grad)
-    fn, args, *unquantized = workload.build(options.device, getattr(torch, options.dtype))
+    fn, args, *unquantized = workload.seeded(options.device, workload.dtype or options.dtype)
     run = workload.drive or (forward_and_backward(fn, args) if workload.needs_grad else forward)
-    runnables = {name: wrap(fn) for name, wrap in CONTENDERS.items()} | dict(zip([UNQUANTIZED], unquantized))
+    contenders = BESIDE_ENGINES if workload.against_engines else CONTENDERS
+    runnables = {name: wrap(fn) for name, wrap in contenders.items()} | dict(zip([UNQUANTIZED], unquantized))
     if workload.has_symbolic_twin:
         runnables[SYMBOLIC] = sferic.jit(fn, strict=True, dynamic=True)
     calls = {name: functools.partial(run, runnable, args=args) for name, runnable in runnables.items()}
+    if workload.against_engines:
+        calls |= engines.calls(*workload.seeded("cpu", "float32"), workload.dtype)
     return calls, bytes_read(fn, args) + getattr(run, "seed", torch.empty(0)).nbytes
 
 
@@ -108,18 +119,27 @@ def check(name, result, expected, tolerance):
         zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]
     ):
         scale = max(1.0, wanted.abs().max().item())
+        got = got if name in (PEER, OURS, SYMBOLIC) else got.to(wanted.dtype)  # engines answer in float32
         torch.testing.assert_close(
             got, wanted, rtol=tolerance, atol=tolerance * scale, msg=lambda m: f"{name}: {m}"
         )
 
 
+def check_with_kinks(name, result, expected, tolerance):
+    """One ReLU that flips moves a gradient by about 1% of its norm, as between eager's float32 and float64."""
+    check(name, result[0], expected[0], tolerance)
+    for got, wanted in zip(result[1:], expected[1:], strict=True):
+        error = (got - wanted).norm() / wanted.norm()
+        assert error < 0.05, f"{name}: a gradient is off by {error:.0%} of its norm"
+
+
 def measure(workload, options):
     (calls, read), first_call = prepare(workload, options), {}
-    tolerance = workload.tolerance if options.dtype == "float32" else 5e-2
+    tolerance = workload.tolerance if (workload.dtype or options.dtype) == "float32" else 5e-2
     for name, call in calls.items():
         first_call[name] = seconds_per_call(call, options.device)
         if name != UNQUANTIZED:
-            check(name, call(), calls[EAGER](), tolerance)
+            (check_with_kinks if workload.has_kinks else check)(name, call(), calls[EAGER](), tolerance)
     batch = {
         name: max(1, int(SECONDS_PER_TURN / seconds_per_call(c, options.device, 2)))
         for name, c in calls.items()
@@ -127,17 +147,15 @@ def measure(workload, options):
     samples, names = {name: [] for name in calls}, list(calls)
     for turn in range(min(options.turns, workload.most_turns)):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if workload.against_engines:
+                take_over_cores(calls[name])
             samples[name].append(seconds_per_call(calls[name], options.device, batch[name]))
-    row = {
-        name: {
-            "seconds": statistics.median(samples[name]),
-            "first_call": first_call[name],
-            "peak": peak_bytes(calls[name], options.device),
-        }
-        for name in calls
-    }
+    row = {name: {"seconds": statistics.median(samples[name])} for name in calls}
+    if not workload.against_engines:  # which compile as they load, and keep their memory from the profiler
+        for name, call in calls.items():
+            row[name] |= {"first_call": first_call[name], "peak": peak_bytes(call, options.device)}
     row[OURS]["tokens"] = workload.tokens
-    if options.device == "cpu" and not workload.tokens:
+    if options.device == "cpu" and not workload.tokens and workload.dtype != "bfloat16":
         row[OURS]["limit"] = hardware.least_seconds(calls[EAGER], read)
     return row
 
@@ -182,6 +200,13 @@ def settle_threads():
         x.exp()
 
 
+def runnable_here(chosen, device):
+    if any(w.against_engines for w in chosen) and not (device == "cpu" and engines.are_installed()):
+        print(f"Skipping the engines: {engines.HOW_TO_GET}, and they run with `--device cpu`.")
+        return [w for w in chosen if not w.against_engines]
+    return chosen
+
+
 def main():
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -199,14 +224,15 @@ def main():
     parser.add_argument("--chart", help="an SVG file to draw the ratios in")
     parser.add_argument("--first-call", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    by_name = {workload.name: workload for workload in WORKLOADS}
     if options.first_call:
         name, contender = options.first_call
-        print(seconds_per_call(prepare(by_name[name], options)[0][contender], options.device))
+        print(seconds_per_call(prepare(BY_NAME[name], options)[0][contender], options.device))
         return
-    chosen = [w for w in WORKLOADS if any(word in w.name or word in w.group for word in options.k)]
+    chosen = matching(options.k)
     if not chosen:
-        parser.error(f"no workload matches; the names are {', '.join(by_name)}")
+        parser.error(f"no workload matches; the names are {', '.join(BY_NAME)}")
+    if not (chosen := runnable_here(chosen, options.device)):
+        return
 
     machine = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
     print(f"{machine}, {torch.get_num_threads()} threads, torch {torch.__version__}, {options.dtype}")
@@ -217,9 +243,9 @@ def main():
         for group, workloads in itertools.groupby(chosen, key=lambda workload: workload.group):
             results = {workload.name: measure(workload, options) for workload in workloads}
             print_group(group, results)
-            ratios[group] = {name: speedup(row, PEER) for name, row in results.items()}
-        if by_name["gpt2"] in chosen and not options.no_cold_start:
-            ratios["GPT-2's first call"] = print_first_calls(by_name["gpt2"], options)
+            ratios[group] = {name: over_best_peer(row) for name, row in results.items()}
+        if BY_NAME["gpt2"] in chosen and not options.no_cold_start:
+            ratios["GPT-2's first call"] = print_first_calls(BY_NAME["gpt2"], options)
     if options.chart:
         draw(ratios, options.chart)
 

@@ -10,6 +10,14 @@ def speedup(row, over):
     return row[over]["seconds"] / row[OURS]["seconds"]
 
 
+def _peers(row):
+    return [name for name in row if name not in (EAGER, OURS, SYMBOLIC, UNQUANTIZED)]
+
+
+def over_best_peer(row):
+    return min(speedup(row, name) for name in _peers(row))
+
+
 def _milliseconds(entry):
     rounded = float(f"{entry['seconds'] * 1e3:.3g}")
     return f"{rounded:g} ms"
@@ -22,33 +30,37 @@ def _limit(row):
     return f"{seconds / row[OURS]['seconds']:.0%} of {resource}"
 
 
+def _each(row, names, key, unit=1):
+    return " / ".join(f"{row[name][key] / unit:.2f}" for name in names) if key in row[OURS] else ""
+
+
 def print_group(group, results):
+    first = next(iter(results.values()))
+    peers = _peers(first)
+    over_peers = f"over {peers[0] if len(peers) == 1 else 'the faster engine'}"
+    ratios = {f"over {EAGER}": lambda row: speedup(row, EAGER), over_peers: over_best_peer}
+    symbolic = {"time with symbolic sizes": lambda row: speedup(row, SYMBOLIC)} if SYMBOLIC in first else {}
     columns = {
-        **{name: lambda row, name=name: _milliseconds(row[name]) for name in (EAGER, PEER)},
+        **{name: lambda row, name=name: _milliseconds(row[name]) for name in (EAGER, *peers)},
         "Sferic": lambda row: _milliseconds(row[OURS]),
-        **{f"over {name}": lambda row, name=name: f"{speedup(row, name):.2f}x" for name in (EAGER, PEER)},
+        **{title: lambda row, ratio=ratio: f"{ratio(row):.2f}x" for title, ratio in ratios.items()},
         "hardware limit reached": _limit,
-        "time with symbolic sizes": lambda row: f"{speedup(row, SYMBOLIC):.2f}x" if SYMBOLIC in row else "",
-        "first call, s (torch.compile / Sferic)": lambda row: " / ".join(
-            f"{row[name]['first_call']:.2f}" for name in (PEER, OURS)
-        ),
-        "peak MB (eager / torch.compile / Sferic)": lambda row: " / ".join(
-            f"{row[name]['peak'] / 2**20:.2f}" for name in COMPARED
-        ),
+        **{title: lambda row, ratio=ratio: f"{ratio(row):.2f}x" for title, ratio in symbolic.items()},
+        "first call, s (torch.compile / Sferic)": lambda row: _each(row, (PEER, OURS), "first_call"),
+        "peak MB (eager / torch.compile / Sferic)": lambda row: _each(row, COMPARED, "peak", 2**20),
     }
     columns = {title: cell for title, cell in columns.items() if any(map(cell, results.values()))}
     print(f"\n## {group.capitalize()}\n\n| work | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
     for name, row in results.items():
         print(f"| {name} | {' | '.join(cell(row) for cell in columns.values())} |")
     if len(results) > 1:
-        ratios = {f"over {EAGER}": EAGER, f"over {PEER}": PEER, "time with symbolic sizes": SYMBOLIC}
-        means = (
-            f"{statistics.geometric_mean(speedup(row, ratios[title]) for row in results.values()):.2f}x"
-            if title in ratios
-            else ""
-            for title in columns
-        )
-        print(f"| geometric mean | {' | '.join(means)} |")
+        means = {
+            title: f"{statistics.geometric_mean(map(ratio, results.values())):.2f}x"
+            for title, ratio in (ratios | symbolic).items()
+        }
+        print(f"| geometric mean | {' | '.join(means.get(title, '') for title in columns)} |")
+        worst = min(results, key=lambda name: over_best_peer(results[name]))
+        print(f"\nThe worst line is {worst}, at {over_best_peer(results[worst]):.2f}x {over_peers}.")
     for name, row in results.items():
         if UNQUANTIZED in row:
             print(f"\n{name}: unquantized, eager takes {speedup(row, UNQUANTIZED):.2f}x Sferic's time.")
@@ -59,7 +71,7 @@ def print_group(group, results):
 
 
 def draw(ratios, path):
-    """`ratios` has, for each group, each line's speed over torch.compile."""
+    """`ratios` has, for each group, each line's speed over its best peer's."""
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
@@ -68,8 +80,8 @@ def draw(ratios, path):
         bars = axes.barh(list(lines), [ratio - 1 for ratio in lines.values()], left=1, label=group)
         axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in lines.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="Sferic's speed over torch.compile's")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1x", "2x", "5x", "10x", "20x"])
+    axes.set(xscale="log", xlabel="Sferic's speed over torch.compile's, or over the faster engine's")
+    axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "1x", "2x", "5x", "10x", "20x"])
     axes.margins(x=0.12, y=0.01)
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)

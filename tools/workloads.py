@@ -1,4 +1,7 @@
-"""What the benchmark runs. Each workload builds a function and its arguments on a device."""
+"""What the benchmark runs. Each workload builds a function and its arguments on a device.
+
+To use one in a script, put this folder on the path, and call `fn, args = workloads.load("resnet_float32")`.
+"""
 
 import copy
 import dataclasses
@@ -7,6 +10,8 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from architectures import ENGINE_MODELS, OTHER_ARCHITECTURES, resnet_training
+from epilogues import EPILOGUES
 
 ROWS, WIDTH = 1536, 1280
 
@@ -22,6 +27,13 @@ class Workload:
     drive: Callable | None = None  # (fn, args) -> result, if the work is more than one call
     tokens: int = 0  # that it generates
     most_turns: int = 1000
+    dtype: str | None = None  # that it computes in, whatever the run asks for
+    has_kinks: bool = False  # so many that rounding puts some value on the other side of one
+    against_engines: bool = False  # in place of torch.compile, and with frozen weights
+
+    def seeded(self, device, dtype):
+        torch.manual_seed(0)
+        return self.build(device, getattr(torch, dtype))
 
 
 def bias_gelu(x, bias):
@@ -108,41 +120,6 @@ def bert(device, dtype):
     return Logits(model), (_tokens(2, 64, device), mask.long())
 
 
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x):
-        return self.model(x)[0]
-
-
-def _from_transformers(name, make_input, **config):
-    def build(device, dtype):
-        import transformers
-
-        cls = getattr(transformers, name)
-        model = cls(cls.config_class(**config)).to(device, dtype).eval()
-        return FirstOutput(model), (make_input(device, dtype),)
-
-    return build
-
-
-def _image(device, dtype):
-    return torch.randn(1, 3, 224, 224, device=device, dtype=dtype)
-
-
-OTHER_ARCHITECTURES = {
-    "vit_small": _from_transformers(
-        "ViTModel", _image, hidden_size=384, num_attention_heads=6, intermediate_size=1536
-    ),
-    "t5_small_encoder": _from_transformers("T5EncoderModel", lambda device, _: _tokens(3, 77, device)),
-    "resnet_18": _from_transformers(
-        "ResNetModel", _image, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
-    ),
-}
-
-
 def llama(width, layers, vocabulary=8000):
     import transformers
 
@@ -184,6 +161,17 @@ class Loss(torch.nn.Module):
 def llama_training(device, dtype, width=256, layers=4, tokens=(4, 128), vocabulary=8000):
     model = llama(width, layers, vocabulary).to(device, dtype).train()
     return Loss(model), (torch.randint(vocabulary, tokens, device=device),)
+
+
+class UnderAutocast(Loss):
+    def forward(self, ids):
+        with torch.autocast(ids.device.type, torch.bfloat16):
+            return super().forward(ids) * ids.numel()  # a mean's gradients would all be within the tolerance
+
+
+def llama_training_autocast(device, _):
+    loss, args = llama_training(device, torch.float32)
+    return UnderAutocast(loss.model), args
 
 
 def _kernel_with_gradients(fn):
@@ -258,9 +246,27 @@ WORKLOADS = [
     Workload("bert", "models", bert, tolerance=1e-3),
     Workload("llama_training", "models", llama_training, needs_grad=True),
     *(Workload(name, "other architectures", build, 1e-3) for name, build in OTHER_ARCHITECTURES.items()),
+    *(Workload(name, "epilogues", build) for name, build in EPILOGUES.items()),
+    Workload("resnet_training", "training steps", resnet_training, needs_grad=True, has_kinks=True),
+    Workload("llama_autocast", "training steps", llama_training_autocast, needs_grad=True, dtype="bfloat16"),
+    *(
+        Workload(f"{name}_{dtype}", f"engines, {dtype}", build, 1e-3, dtype=dtype, against_engines=True)
+        for dtype in ("float32", "bfloat16")
+        for name, build in ENGINE_MODELS.items()
+    ),
     Workload("int8_llama_1_token", "int8 weights", int8_llama(1), tolerance=1e-3),
     Workload("int8_llama_8_tokens", "int8 weights", int8_llama(8), tolerance=1e-3),
     Workload("two_operations", "cost of a call", two_operations),
     Workload("narrow_llama", "cost of a call", narrow_llama),
     Workload("generate", "generation", chat, drive=generate, tokens=NEW_TOKENS, most_turns=7),
 ]
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
+
+
+def matching(words):
+    return [w for w in WORKLOADS if any(word in w.name or word in w.group for word in words)]
+
+
+def load(name, device="cpu", dtype="float32"):
+    """The function and the arguments that the benchmark times on this line."""
+    return BY_NAME[name].seeded(device, BY_NAME[name].dtype or dtype)[:2]
