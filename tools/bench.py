@@ -126,7 +126,7 @@ def check(name, result, expected, tolerance):
 
 
 def check_with_kinks(name, result, expected, tolerance):
-    """One ReLU that flips moves a gradient by about 1% of its norm, as between eager's float32 and float64."""
+    """A ReLU that flips moves a gradient by about 1% of its norm, also between two dtypes in eager."""
     check(name, result[0], expected[0], tolerance)
     for got, wanted in zip(result[1:], expected[1:], strict=True):
         error = (got - wanted).norm() / wanted.norm()
