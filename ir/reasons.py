@@ -206,6 +206,14 @@ class Reason(enum.Enum):
     TENSOR_IN_METADATA = _tensor(
         "a tensor subclass keeps a tensor inside a {}", "List that tensor in `__tensor_flatten__`."
     )
+    NOT_PER_ELEMENT = _tensor(
+        "flex attention's `{}` {}",
+        "Use pointwise operators, and give a captured tensor one index for each of its dimensions.",
+    )
+    FLEX_ATTENTION_HANDLED = _tensor(
+        "flex attention is given a tensor subclass, or runs under a torch function mode",
+        "Pass plain tensors, and call it outside the mode.",
+    )
     ODD_ARGUMENT = _tensor("`{}` is given a {}", _PLAIN_VALUES)
     USERS_ERROR = _tensor(
         "an executor or a subclass has raised: {}", "Mend it, since running eagerly would hide the mistake."

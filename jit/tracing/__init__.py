@@ -7,6 +7,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     calls,
     checkpoints,
     distributed,
+    flex_attention,
     jagged,
     misc,
     module_hooks,
