@@ -38,7 +38,7 @@ _BLIND = _names(
 )
 # Functions that may give their argument back without running an operator.
 _CONVERSIONS = _names("to type type_as contiguous cpu cuda bool int long half bfloat16 float double")
-# In these functions alone, eager's `vmap` lets a captured tensor without dimensions yield its dtype.
+# In eager, these promote dtypes as if the varying tensors had dimensions. The others do not.
 _PROMOTING_AS_BROADCAST = _names("where clamp clip")
 # Operators that are not marked pointwise, and work on each element alone.
 _PER_ELEMENT = _names(
