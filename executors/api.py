@@ -252,7 +252,7 @@ class FusionExecutor(Executor):
         raise NotImplementedError(f"{type(self).__name__} must define fuse")
 
     def leads_region(self, bound: BoundSymbol) -> bool:
-        """Whether an operation needs its operands in memory, so that only what follows it can share its region."""
+        """Whether an operation needs its operands in memory, so that only what follows can fuse with it."""
         return False
 
     def rounds_alike(self, bound: BoundSymbol) -> bool:

@@ -121,7 +121,7 @@ def _offer(bound: BoundSymbol, executor: Executor) -> Assignment | None:
 def _assign_parts(
     bound: BoundSymbol, preferred: Sequence[Executor], executors: Sequence[Executor], refused: Refused
 ) -> list[Assignment] | None:
-    """Split an operation if a preferred executor replaces a part, or fuses all parts or one with another."""
+    """Split an operation if a preferred executor replaces a part, or fuses parts to some gain."""
     if not preferred or bound.sym.level is not Level.CALL:
         return None
     parts = live_bound_symbols(bound.subsymbols, bound.results)
@@ -131,4 +131,5 @@ def _assign_parts(
     fused = [a for a in working if a.fuser is not None]
     made = {result for a in fused for result in a.bound.results}
     gains = len(fused) == len(working) or any(not made.isdisjoint(a.bound.operands) for a in fused)
+    gains = gains or any(a.fuser.leads_region(a.bound) for a in fused if a.fuser)
     return assignments if is_replaced or (gains and any(a.fuser in preferred for a in fused)) else None

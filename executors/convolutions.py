@@ -16,7 +16,7 @@ from sferic.ir.decompositions.registry import decompose_with
 from sferic.ir.decompositions.value import Value, apply
 from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.sizes import Shape, Size, is_one, is_static, simplified
+from sferic.ir.sizes import Shape, Size, ints, is_one, is_static, simplified
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
 from sferic.ir.windows import PANEL, Axis, taps_of
 
@@ -40,15 +40,21 @@ class Convolution:
     last_padding: int = 0  # after the last input of the last axis
     groups: int = 1
     is_transposed: bool = False
-    has_inputs_first: bool = True  # in the weight
+
+    @property
+    def has_inputs_first(self) -> bool:
+        """Of the weight's first two dimensions."""
+        return self.is_transposed or not self.axes
 
     @property
     def channels(self) -> int:
-        return self.weight.shape[0] // self.groups if self.has_inputs_first else self.weight.shape[1]
+        first, second = ints(self.weight.shape[:2])
+        return first // self.groups if self.has_inputs_first else second
 
     @property
     def columns(self) -> int:
-        return self.weight.shape[1] if self.has_inputs_first else self.weight.shape[0] // self.groups
+        first, second = ints(self.weight.shape[:2])
+        return second if self.has_inputs_first else first // self.groups
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,16 +97,16 @@ def describe(
     if not is_transposed and (padding := _padding_behind(x, producer, is_written)):
         x, widths = padding
         befores, afters = ([p + w for p, w in zip(befores, widths[side::2][::-1])] for side in (0, 1))
-    axes = tuple(zip(map(simplified, result.shape[2:]), weight.shape[2:], strides, befores, dilations))
+    axes: Any = tuple(zip(map(simplified, result.shape[2:]), weight.shape[2:], strides, befores, dilations))
     found = Convolution(
-        x, weight, given.get("bias"), result, axes, afters[-1], given["groups"], is_transposed, is_transposed
+        x, weight, given.get("bias"), result, axes, afters[-1], given["groups"], is_transposed
     )
     taps = taps_of(axes[:-1] if found.joins_taps else axes)
     fills_panels = found.is_depthwise or found.groups == 1 or 2 * found.columns >= PANEL
     return found if taps <= _MOST_TAPS and fills_panels else None
 
 
-def _for_each_axis(numbers: Sequence[Size], rank: int) -> list[Size]:
+def _for_each_axis(numbers: Sequence[Size], rank: int) -> list[Any]:
     return [*map(simplified, numbers)] * (rank if len(numbers) == 1 else 1)
 
 
@@ -175,7 +181,7 @@ class _Lines:
 
 
 def spell(convolution: Convolution, op: BoundSymbol) -> tuple[BoundSymbol, ...]:
-    """Operators that give the results of `op`, or none. One of them multiplies, and has prims for subsymbols."""
+    """Operators that give the results of `op`, or none. The one that multiplies is spelled in prims."""
     lines, result = _Lines(op), convolution.result
     factors = (_for_stencil if convolution.is_depthwise else _for_panels)(convolution, lines)
     symbol = _symbol("convolution" if convolution.axes else op.sym.name)
@@ -228,8 +234,8 @@ def _for_panels(own: Convolution, lines: _Lines) -> tuple[Any, ...]:
     panels = math.ceil(own.columns / PANEL)
     weight = weight.split(rank + 2, channels // packed, packed).split(1, panels, PANEL)
     weight = lines.copy(weight.permuted(0, 1, *range(3, rank + 4), 2, rank + 4), own.dtype)
-    shape = (own.groups, panels, taps_of(own.axes) * channels // packed, PANEL, packed)
-    weight = _Look(weight.tensor, shape, contiguous_strides(shape))
+    flat = (own.groups, panels, taps_of(own.axes) * channels // packed, PANEL, packed)
+    weight = _Look(weight.tensor, flat, contiguous_strides(flat))
     return lines.view(x), lines.view(weight), own.columns, axes, own.is_transposed
 
 

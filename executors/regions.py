@@ -148,7 +148,7 @@ class _Planner:
         self._group_of.update(dict.fromkeys(bound.results, group))
 
     def _make_way(self, group: _OpenRegion, leader: BoundSymbol) -> None:
-        """Earlier leaders run first, or they would keep their operands alive. Those that share one may merge."""
+        """Earlier leaders run first, or they would keep operands alive. Those that share one may merge."""
         group.factors = set(map(self._views.base, leader.operands))
         while awaited := self._awaited_by(leader):
             self._run(awaited[0], f"{describe_work(leader)} needs its result")

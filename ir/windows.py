@@ -3,9 +3,9 @@
 `x` is channels-last: [images, *sizes, groups, channels] for `convolution`, and [images, *sizes, channels] for
 `stencil`. Its last stride is 1. The result has the same form. With no axes at all, it is a matrix product.
 
-A convolution's weight is in panels, [groups, panels, steps, PANEL, packed]. A panel has PANEL columns, and its
-steps run over the taps and then the channels, `packed` at a time: as many as fill four bytes. A stencil's weight
-is [*taps, channels], in float32.
+A convolution's weight is in panels, [groups, panels, steps, PANEL, packed]. A panel has PANEL columns, and
+its steps run over the taps and then the channels, `packed` at a time: as many as fill four bytes. A stencil's
+weight is [*taps, channels], in float32.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Choose between our templates and torch's libraries: by the processor's instructions, and by measuring.
 
-Matrix units such as AMX leave any loop over vectors far behind, and only a library reaches them. So each dtype is
-timed once on each machine, and the verdict is kept with the kernels.
+Matrix units such as AMX leave any loop over vectors far behind, and only a library reaches them. So each
+dtype is timed once on each machine, and the verdict is kept with the kernels.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ _SHORTEST_TURNED_RUN = 4
 
 
 def is_turned(product: Product) -> bool:
-    """Whether more of the memory lies along the rows than along the columns, as that of an NCHW image does."""
+    """Whether memory lies more along the rows than along the columns, as that of an NCHW image does."""
     rows, columns, body = product.epilogue.row, product.epilogue.column, product.epilogue.body
     if not product.weights or not rows or hint(rows[-1].extent) < _SHORTEST_TURNED_RUN:
         return False

@@ -17,7 +17,7 @@ from sferic.ir.sizes import is_one, is_static, simplified
 _MOST_DOT_ROWS, _MOST_STREAMED_ROWS = 16, 4  # as in few_rows.h
 _NO_AXIS = (1, 0, 1, 1, 1, 0, 1)
 
-# Each feature is a macro, and brings these headers. A template has only those that it needs, to build quickly.
+# Each feature is a macro, and brings these headers. A template has no more than it needs, to build quickly.
 _HEADERS = {
     "TURNS": (),
     "FEW_ROWS": ("few_rows.h",),
@@ -66,7 +66,8 @@ def problem(kernel: Kernel, product: Product) -> list[str]:
     """The fields of template.h's `Problem` that say what to multiply."""
 
     def address(factor: Factor) -> str:
-        return f"(char *){kernel.names[factor.tensor]} + {kernel.spell(factor.offset * factor.tensor.dtype.itemsize)}"
+        shift = factor.offset * factor.tensor.dtype.itemsize
+        return f"(char *){kernel.names[factor.tensor]} + {kernel.spell(shift)}"
 
     def spelled(value: Any) -> str:
         is_group = isinstance(value, Sequence) and not isinstance(value, str)

@@ -159,7 +159,7 @@ class Epilogue(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`x` times one or more weights, each of which gives one of `sums`. `options` are the prim's other arguments.
+    """`x` times one or more weights, each for one of `sums`. `options` are the prim's other arguments.
 
     With no `weights` in memory, there is one, and the kernel's one nest "stores" its rows.
     """

@@ -1,8 +1,8 @@
 """Plan a product's kernel: a template, with its holes filled.
 
-The epilogue computes the outputs from one sum. Factors in memory need no more. A weight that is computed on the
-fly is a second hole, a nest that "stores" its rows. Where that would run badly, as for a single row of `x` on a
-GPU, there is no template, and each sum is an ordinary reduction under the same epilogue.
+The epilogue computes the outputs from one sum. Factors in memory need no more. A weight that is computed on
+the fly is a second hole, a nest that "stores" its rows. Where that would run badly, as for a single row of
+`x` on a GPU, there is no template, and each sum is an ordinary reduction under the same epilogue.
 """
 
 from __future__ import annotations
