@@ -117,7 +117,7 @@ CASES = {
         lambda: [whole(8200), whole(130, 8200), whole(64, 8200), whole(64, 8200)],
     ),
     "a product of one row that feeds another's weight": (
-        "held_rows tiles held_rows",
+        "held_rows held_rows",
         lambda x, a, b: (y := a @ x, (b + y) @ x),
         lambda: [whole(64), whole(64, 64), whole(64, 64)],
     ),
