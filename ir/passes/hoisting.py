@@ -86,7 +86,7 @@ class _Copies:
     """Chooses the frozen tensors to keep. Each owns its storage, and views of it are made on every call."""
 
     def __init__(self, trace: Trace, operators: list[BoundSymbol]) -> None:
-        self._inputs: Any = trace.frozen
+        self._inputs = {proxy for proxy in trace.frozen if isinstance(proxy, TensorProxy)}
         self._owner: dict[Storage, TensorProxy] = {tensor.storage: tensor for tensor in self._inputs}
         self._made_from: dict[TensorProxy, list[TensorProxy]] = {}
         self._behind: dict[TensorProxy, frozenset[TensorProxy]] = {p: frozenset([p]) for p in self._inputs}

@@ -57,7 +57,7 @@ class Unit:
         self._compute = self._computation.function
         self._epilogue = epilogue
         self._input_count, self._tensor_count = len(final.given_args), len(recorded.loaded)
-        self._prepare = recorded.frozen and Preparation(final, recorded, copies or Copies())
+        self._prepare = None if recorded.frozen is None else Preparation(final, recorded, copies or Copies())
         self._generators = randomness.generators_used(final.bound_symbols)
         self._saved_inputs, self._too_late = _inputs_to_save(running, recorded.catches_operator_errors)
         self.training = None if compiled.training is None else Training(compiled.training, self._generators)

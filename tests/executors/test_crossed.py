@@ -41,6 +41,13 @@ def test_eager_accepts_every_row():
         assert any(builder.try_step(row) or builder.steps[1:] for _ in range(10)), row
 
 
+def test_eager_accepts_every_row_on_weights():
+    for row in features.ON_WEIGHTS:
+        builder = Builder(random.Random(0), Settings([(2, 6)]))
+        builder.try_step(row)
+        assert builder.steps, row
+
+
 def test_a_seed_names_one_program():
     texts = [str(CrossedProgram.random(seed)) for seed in (1, 2, 1)]
     assert texts[0] == texts[2] != texts[1]
@@ -59,8 +66,9 @@ def test_a_seed_names_one_program():
         ),
         (program("{a}.tanh() + 1", mode="export", sizes="marked"), {"an export with kernels"}),
         (program("{a} + F.embedding(labels, layers[0, :16])"), {"an error", "C kernels with symbolic sizes"}),
+        (program("F.linear({a}, layers[0].sin())", frozen=True), {"prepared copies"}),
     ],
-    ids=["quantized", "checkpoint", "export", "error"],
+    ids=["quantized", "checkpoint", "export", "error", "frozen"],
 )
 def test_what_ran_is_counted(crossed, reached):
     assert reached <= crossed.check()

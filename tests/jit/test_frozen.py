@@ -194,18 +194,16 @@ def test_what_an_executor_repacks_runs_once(made):
 
 def test_large_expansions_stay_on_the_fly():
     model = nn.Module()
-    model.register_buffer("packed", torch.randint(256, (512, 256), dtype=torch.uint8))
-    model.register_buffer("scale", torch.rand(512, 1) / 512)
+    model.register_buffer("packed", torch.randint(256, (1024, 512), dtype=torch.uint8))
+    model.register_buffer("scale", torch.rand(1024, 1) / 1024)
 
     def fn(x):
         weight = torch.stack([model.packed & 15, model.packed >> 4], -1).flatten(1)
         return F.linear(x, weight.float() * model.scale.sqrt()), x * model.packed.sum(1)
 
     jitted = frozen(fn)
-    agree(jitted, fn, torch.randn(2, 512), atol=1e-3, rtol=1e-4)
-    kept = [p.shape for p in copies(jitted)]
-    assert (512,) in kept and (512, 1) in kept
-    assert sum(p.numel() * p.dtype.itemsize for p in copies(jitted)) <= 1.5 * model.packed.nbytes
+    agree(jitted, fn, torch.randn(2, 1024), atol=1e-3, rtol=1e-4)
+    assert {p.shape for p in copies(jitted)} == {(1024, 1), (1024,)}
 
 
 NOT_KEPT = {
