@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -107,7 +107,7 @@ class _Copies:
         storages = (proxy.storage for proxy in proxies if isinstance(proxy, TensorProxy))
         return list(dict.fromkeys(self._owner[storage] for storage in storages if storage in self._owner))
 
-    def worthwhile(self) -> set[Proxy]:
+    def worthwhile(self) -> set[TensorProxy]:
         return {copy for tensor in self._read for copy in self._kept_for(tensor)} - self._inputs
 
     def _kept_for(self, tensor: TensorProxy) -> list[TensorProxy]:
@@ -141,7 +141,7 @@ class _Remainder:
     """What is left to do on each call. `needed` ends as the tensors that this reads and does not make."""
 
     def __init__(
-        self, copies: set[Proxy], moving: set[BoundSymbol], must_stay_whole: Callable[[BoundSymbol], bool]
+        self, copies: Set[Proxy], moving: set[BoundSymbol], must_stay_whole: Callable[[BoundSymbol], bool]
     ) -> None:
         self.needed: set[Proxy] = set()
         self._copies, self._moving, self._must_stay_whole = copies, moving, must_stay_whole

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import torch
+
 from sferic.exporting.printing import ProgramPrinter
 from sferic.ir.names import Names
 from sferic.ir.passes.hoisting import part_for, recipes
 from sferic.ir.proxies import Proxy
 from sferic.ir.trace import Trace
+from sferic.ir.tree import leaves
 
 # It is in the program, and not among the loader's names, so that every loader of format 1 can run it.
 _KEEPING = '''_preparations = []
@@ -28,7 +31,7 @@ def _once_for(*names):
             if found[0] != stamp:
                 with torch.inference_mode(False), torch.no_grad():
                     # The storages are held, so that no other tensor gets one of their addresses.
-                    kept = found = stamp, prepare(*sources), [source.untyped_storage() for source in sources]
+                    kept = found = stamp, prepare(weights), [source.untyped_storage() for source in sources]
             return found[1]
 
         _preparations.append(prepared)
@@ -42,7 +45,7 @@ class Preparations:
     """Those of one program. Its examples share a function for each copy that they have in common."""
 
     def __init__(self) -> None:
-        self._functions: dict[str, str] = {}  # their source, by name
+        self._functions: list[str] = []
         self._by_recipe: dict[str, str] = {}
         self._names = Names()
 
@@ -56,28 +59,31 @@ class Preparations:
         """The lines that fetch an example's copies. What another example changes is prepared every time."""
         printer, lines = printer_for(preparation), []
         for copy, recipe in zip(preparation.output, recipes(preparation, weights)):
-            part = part_for(preparation, [copy])
-            is_kept = changing.isdisjoint(part.args)
             if recipe not in self._by_recipe:
+                part = part_for(preparation, [copy])
                 # With an underscore, which no variable of a trace begins with.
                 self._by_recipe[recipe] = name = "_" + self._names.like(f"prepare_{copy.name}")
-                decorator = f"@_once_for({printer.arguments([weights[arg] for arg in part.args])})\n"
-                self._functions[name] = decorator * is_kept + _source(name, part, printer_for(part))
-            arguments = "weights" if is_kept else printer.arguments(part.args)
-            lines.append(
-                f"{printer.value(copy)} = {self._by_recipe[recipe]}({arguments})  # {copy.describe()}"
-            )
+                decorator = _decorator(part, weights, printer) if changing.isdisjoint(part.args) else ""
+                self._functions.append(decorator + _source(name, part, weights, printer_for(part)))
+            lines.append(f"{printer.value(copy)} = {self._by_recipe[recipe]}(weights)  # {copy.describe()}")
         return lines
 
     def definitions(self) -> list[str]:
-        return [_KEEPING, *self._functions.values()] if self._functions else []
+        return [_KEEPING, *self._functions] if self._functions else []
 
 
-def _source(name: str, part: Trace, printer: ProgramPrinter) -> str:
+def _decorator(part: Trace, weights: Mapping[Proxy, str], printer: ProgramPrinter) -> str:
+    constants = leaves([(op.args, op.kwargs) for op in part.bound_symbols], torch.Tensor)
+    names = [*(weights[arg] for arg in part.args), *map(printer.constant_name, constants)]
+    return f"@_once_for({printer.arguments(names)})\n"
+
+
+def _source(name: str, part: Trace, weights: Mapping[Proxy, str], printer: ProgramPrinter) -> str:
     layout = part.output[0].layout.evaluated()
     result = f"restride({printer.arguments([part.output[0], layout.shape, layout.strides, layout.dtype])})"
     lines = [
-        f"def {name}({printer.arguments(part.args)}):",
+        f"def {name}(weights):",
+        *(f"{printer.value(arg)} = weights[{weights[arg]!r}]" for arg in part.args),
         *printer.body(as_operators=True),
         f"return {result}.as_strided({printer.arguments([layout.shape, layout.strides])})",
     ]

@@ -54,6 +54,9 @@ class ProgramPrinter(Printer):
         printer.operators = self.operators
         return printer
 
+    def constant_name(self, tensor: torch.Tensor) -> str:
+        return self._weights.name(tensor, "constant")
+
     def constant(self, value: Any, hint: str) -> str:
         raise _Unprintable(f"it uses {value!r:.80}")
 
@@ -66,7 +69,7 @@ class ProgramPrinter(Printer):
             name = super().value(value)
             return f"{name}_" if name in _GLOBALS else name
         if isinstance(value, torch.Tensor):
-            return f"weights[{self._weights.name(value, 'constant')!r}]"
+            return f"weights[{self.constant_name(value)!r}]"
         if isinstance(value, float) and math.isnan(value):
             return "math.nan"
         if type(value) is complex:

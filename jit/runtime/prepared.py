@@ -103,7 +103,7 @@ class Preparation:
             return self._prepare(self._trace, key, stamp, dict(zip(self._watched, watched)))
 
     def _prepare(self, trace: Trace, key: Any, stamp: Any, tensors: dict[Proxy, Any]) -> tuple[Any, ...]:
-        addresses = dict(zip(trace.args, key[1:]))
+        addresses: dict[Proxy, int] = {p: t.data_ptr() for p, t in tensors.items() if type(p) is TensorProxy}
         states = {id(t): (addresses.get(p), version) for (p, t), version in zip(tensors.items(), stamp[1])}
         contents = {
             source: [(id(tensors[p]), states[id(tensors[p])]) for p in watchers]

@@ -501,3 +501,20 @@ def test_exports_are_frozen(kernels, tmp_path):
     for weights in (loaded.weights, model.state_dict()):
         weights["1.running_var"].add_(1)
     assert prepares(image()) and not prepares(image(1))
+
+
+def test_an_export_with_a_constant_and_a_buffer_that_one_example_replaces(tmp_path):
+    model, x = Scaled(2), torch.randn(3, 2)
+
+    def fn(x, resets):
+        if resets:
+            model.gain = x[0].cos()
+            return x + 1
+        return x @ (model.weight * torch.tensor([1.0, 2.0])) * model.gain.exp()
+
+    sferic.export(fn, (x, False), tmp_path, more_examples=[(x, True)])
+    assert (tmp_path / "program.py").read_text().count("@_once_for") == 1
+    loaded = sferic.load(tmp_path)
+    for resets in (False, True, False):
+        with torch.inference_mode():
+            assert_same(loaded(x, resets), fn(x, resets))
