@@ -194,18 +194,16 @@ def test_what_an_executor_repacks_runs_once(made):
 
 def test_large_expansions_stay_on_the_fly():
     model = nn.Module()
-    model.register_buffer("packed", torch.randint(256, (512, 256), dtype=torch.uint8))
-    model.register_buffer("scale", torch.rand(512, 1) / 512)
+    model.register_buffer("packed", torch.randint(256, (1024, 512), dtype=torch.uint8))
+    model.register_buffer("scale", torch.rand(1024, 1) / 1024)
 
     def fn(x):
         weight = torch.stack([model.packed & 15, model.packed >> 4], -1).flatten(1)
         return F.linear(x, weight.float() * model.scale.sqrt()), x * model.packed.sum(1)
 
     jitted = frozen(fn)
-    agree(jitted, fn, torch.randn(2, 512), atol=1e-3, rtol=1e-4)
-    kept = [p.shape for p in copies(jitted)]
-    assert (512,) in kept and (512, 1) in kept
-    assert sum(p.numel() * p.dtype.itemsize for p in copies(jitted)) <= 1.5 * model.packed.nbytes
+    agree(jitted, fn, torch.randn(2, 1024), atol=1e-3, rtol=1e-4)
+    assert {p.shape for p in copies(jitted)} == {(1024, 1), (1024,)}
 
 
 NOT_KEPT = {
@@ -503,3 +501,20 @@ def test_exports_are_frozen(kernels, tmp_path):
     for weights in (loaded.weights, model.state_dict()):
         weights["1.running_var"].add_(1)
     assert prepares(image()) and not prepares(image(1))
+
+
+def test_an_export_with_a_constant_and_a_buffer_that_one_example_replaces(tmp_path):
+    model, x = Scaled(2), torch.randn(3, 2)
+
+    def fn(x, resets):
+        if resets:
+            model.gain = x[0].cos()
+            return x + 1
+        return x @ (model.weight * torch.tensor([1.0, 2.0])) * model.gain.exp()
+
+    sferic.export(fn, (x, False), tmp_path, more_examples=[(x, True)])
+    assert (tmp_path / "program.py").read_text().count("@_once_for") == 1
+    loaded = sferic.load(tmp_path)
+    for resets in (False, True, False):
+        with torch.inference_mode():
+            assert_same(loaded(x, resets), fn(x, resets))
