@@ -18,6 +18,7 @@ from sferic.ir.autograd.segments import Backward
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
+from sferic.ir.passes.channels_last import with_channels_last
 from sferic.ir.passes.common_subexpressions import remove_common_subexpressions
 from sferic.ir.passes.conditions import with_checks, without_unused_sizes
 from sferic.ir.passes.dead_code import remove_dead_code
@@ -28,6 +29,7 @@ from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
+from sferic.ir.patterns.running_statistics import with_fused_statistics
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.recorded import Recorded, can_run_under_autograd
 from sferic.ir.runtime.evaluation import variables_in
@@ -66,7 +68,15 @@ def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | 
         )
     if options.functionalize:
         traces.append(functionalize(traces[-1]))
+    traces += _for_convolutions(traces[-1], options)
     return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
+
+
+def _for_convolutions(trace: Trace, options: Options) -> list[Trace]:
+    lines = with_fused_statistics(trace.bound_symbols, options.is_fused, options.is_replaced)
+    lines = with_channels_last(lines, options.is_fused, options.is_replaced)
+    origin = "Made by arranging the work around convolutions"
+    return [] if lines == trace.bound_symbols else [trace.derive(lines, origin)]
 
 
 def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:

@@ -13,12 +13,14 @@ from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
 from sferic.ir.autograd.segments import Backward, Bridge, Segment
 from sferic.ir.mode import Mode
+from sferic.ir.passes.channels_last import with_channels_last
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.functionalize import functionalize
 from sferic.ir.passes.memory import peak_memory
 from sferic.ir.passes.rewriting import swap_proxies
 from sferic.ir.passes.scopes import close_calls, made_inside
 from sferic.ir.passes.tracking import untracked
+from sferic.ir.patterns.running_statistics import with_fused_statistics
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.subclasses import bind_ctor
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Level, Symbol
@@ -130,6 +132,8 @@ def _joint_parts(
         joint = functionalize(
             trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")
         ).bound_symbols[:-1]
+    joint = with_fused_statistics(joint, policy.is_fused, policy.is_replaced)
+    joint = with_channels_last(joint, policy.is_fused, policy.is_replaced)
     ends = [position + 1 for position, bound in enumerate(joint) if bound.sym is _GIVE]
     return [joint[start:end] for start, end in zip([0, *ends], ends)]
 

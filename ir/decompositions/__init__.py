@@ -1,6 +1,23 @@
 """Rules that spell ATen operators in prims. Importing a module of rules registers them."""
 
-from sferic.ir.decompositions import backward, movement, normalization, pointwise, reductions
+from sferic.ir.decompositions import (
+    backward,
+    movement,
+    normalization,
+    pointwise,
+    pooling,
+    reductions,
+    resizing,
+)
 from sferic.ir.decompositions.registry import decompose
 
-__all__ = ["backward", "decompose", "movement", "normalization", "pointwise", "reductions"]
+__all__ = [
+    "backward",
+    "decompose",
+    "movement",
+    "normalization",
+    "pointwise",
+    "pooling",
+    "reductions",
+    "resizing",
+]

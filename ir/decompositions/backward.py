@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from sferic.ir.decompositions.images import channel_total
 from sferic.ir.decompositions.movement import cat, lookup
 from sferic.ir.decompositions.normalization import MEAN, affine, inverse_deviation, per_channel, trailing_dims
 from sferic.ir.decompositions.pointwise import GELU_CUBIC, SQRT_HALF, SQRT_TWO_OVER_PI, pointwise, sigmoid
-from sferic.ir.decompositions.reductions import mean, total
+from sferic.ir.decompositions.reductions import count, mean, total
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, full, iota, require, where
 from sferic.ir.layout import Layout
@@ -112,13 +113,16 @@ def rms_norm_backward(
 @rule("native_batch_norm_backward.default")
 def batch_norm_backward(out: Layout, grad: Value, x: Value, weight: Any, *saved: Any) -> Any:
     running_mean, running_variance, batch_mean, batch_scale, training, eps, _wanted = saved
-    grad, x, dims = grad.widened(), x.widened(), [0, *range(2, x.ndim)]
+    grad, x, layout = grad.widened(), x.widened(), x.proxy.layout
     statistics = (batch_mean, batch_scale) if training else (running_mean, running_variance)
     weight, center, scale = per_channel(x, weight, *statistics)
     scale = scale if training else inverse_deviation(scale, eps)
     standard, factor = (x - center) * scale, affine(scale, weight)
-    grad_x = _standardize_backward(grad, standard, factor, dims) if training else grad * factor
-    return grad_x, total(grad * standard, dims), total(grad, dims)
+    grad_weight, grad_bias = channel_total(grad * standard, layout), channel_total(grad, layout)
+    if training:
+        share = 1 / full((), count(x, [0, *range(2, x.ndim)]), x.dtype, x.device)
+        grad = grad - grad_bias * share - standard * (grad_weight * share)
+    return grad * factor, grad_weight, grad_bias
 
 
 def _among_zeros(out: Layout, grad: Value, dim: int, start: Size) -> Value:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir import prims
+from sferic.ir.decompositions.images import channel_moments, has_moments_in_one_pass, moments, total_in_bands
 from sferic.ir.decompositions.movement import lookup
 from sferic.ir.decompositions.reductions import largest, mean, total, variance_and_mean
 from sferic.ir.decompositions.registry import rule
@@ -82,22 +83,45 @@ def per_channel(x: Value, *vectors: Value | None) -> list[Any]:
 @rule("native_group_norm.default")
 def group_norm(out: Layout, x: Value, weight: Any, bias: Any, *sizes_and_eps: Any) -> Any:
     batch, channels, area, groups, eps = sizes_and_eps
+    if has_moments_in_one_pass(x.proxy.layout):
+        return _group_norm_by_channels(x.widened(), weight, bias, groups, eps)
     grouped = x.widened().reshape((batch, groups, channels // groups, area))
     standard, center, scale = _standardize(grouped, (2, 3), eps)
     standard = standard.reshape(x.shape)
     return affine(standard, *per_channel(standard, weight, bias)), center, scale
 
 
+def _group_norm_by_channels(x: Value, weight: Any, bias: Any, groups: int, eps: float) -> Any:
+    """A group is no stretch of memory here. So each channel is summed first, in one pass over the image."""
+    shape = batch, groups, width = x.shape[0], groups, x.shape[1] // groups
+    variance, center = moments(
+        x, lambda wide: total(total_in_bands(wide, False).reshape(shape), 2), width * math.prod(x.shape[2:])
+    )
+    scale = inverse_deviation(variance, eps)
+    weight, bias = (None if v is None else v.to(x.dtype).reshape((groups, width)) for v in (weight, bias))
+    factor = affine(scale, weight)
+    factor, shift = (
+        each.expand(shape).reshape((batch, x.shape[1], *[1] * (x.ndim - 2)))
+        for each in (factor, affine(-center * factor, None, bias))
+    )
+    return x * factor + shift, center, scale
+
+
 @rule("native_batch_norm.default")
 def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
     *vectors, training, _momentum, eps = arguments
-    x = x.widened()
+    x, layout = x.widened(), x.proxy.layout
     weight, bias, center, variance = per_channel(x, *vectors)
     if training:  # with running statistics to update, the operator writes and has no decomposition
-        standard, center, scale = _standardize(x, [0, *range(2, x.ndim)], eps)
-        return affine(standard, weight, bias), center, scale
+        variance, center = channel_moments(x, layout)
     scale = inverse_deviation(variance, eps)
     return affine((x - center) * scale, weight, bias), center, scale
+
+
+@rule("batch_norm_update_stats.default")
+def batch_statistics(out: Layout, x: Value, *running_and_momentum: Any) -> Any:
+    variance, center = channel_moments(x.widened(), x.proxy.layout)
+    return center, variance
 
 
 @rule("cudnn_batch_norm.default")
