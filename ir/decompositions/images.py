@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from sferic.ir import prims
 from sferic.ir.decompositions.reductions import count, total
-from sferic.ir.decompositions.value import Value, compute_dtype
+from sferic.ir.decompositions.value import Value, apply, compute_dtype
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, exact_quotient, hint, is_one
+from sferic.ir.sizes import Size, exact_quotient, hint, is_one, is_static
 
+LONGEST_UNROLLED = 4  # a loop this short is not worth having, and would be a kernel's innermost
 _MOST_BANDS = 128  # in a whole batch
 _FEWEST_PIXELS_IN_BAND = 32
 
@@ -53,6 +55,21 @@ def split(x: Value, dim: int, outer: Size, inner: Size) -> Value:
         (*x.shape[:dim], outer, inner, *x.shape[dim + 1 :]),
         (*strides[:dim], inner * strides[dim], *strides[dim:]),
     )
+
+
+def joined(parts: Sequence[Value], dim: int) -> Value:
+    return parts[0] if len(parts) == 1 else apply(prims.cat, list(parts), dim)
+
+
+def unrolled(x: Value) -> Value:
+    """The same values. A kernel spells out their last dimensions if those are short, and loops over others."""
+    copies = 1
+    for dim in reversed(range(x.ndim)):
+        if not is_static(x.shape[dim]) or copies * x.shape[dim] > LONGEST_UNROLLED:
+            break
+        copies *= hint(x.shape[dim])
+        x = joined([x.narrow(dim, i, 1) for i in range(hint(x.shape[dim]))], dim)
+    return x
 
 
 def is_summed_in_bands(layout: Layout) -> bool:

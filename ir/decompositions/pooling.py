@@ -1,13 +1,8 @@
-"""Rules for pooling and its gradients.
-
-A window's elements are strided views of the input, one for each *tap*. Where windows hang over an edge,
-the result is joined from pieces that have fewer taps. So nothing is padded, and no load needs a mask.
-"""
+"""Rules for pooling and its gradients."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,35 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.ir import prims
-from sferic.ir.decompositions.images import Arrangement
+from sferic.ir.decompositions.images import LONGEST_UNROLLED, Arrangement, joined
 from sferic.ir.decompositions.reductions import largest, reduce, total
 from sferic.ir.decompositions.registry import rule
-from sferic.ir.decompositions.value import Value, apply, full, iota, require, where
+from sferic.ir.decompositions.stencils import MOST_TAPS, Run, Stencil, Window
+from sferic.ir.decompositions.value import Value, full, iota, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, can_rely_on, exact_quotient, fits, is_static, is_zero, surely
-
-# Beyond these, a kernel's code grows too long, and torch's loops do better.
-_MOST_PIECES, _MOST_TAPS = 9, 27
-
-
-class Window(NamedTuple):
-    """Along one dimension, result `i` reads the positions `i * step + tap * spacing - padding`."""
-
-    width: int
-    step: int
-    padding: int = 0
-    spacing: int = 1
-
-    def offsets(self) -> list[int]:
-        return [tap * self.spacing - self.padding for tap in range(self.width)]
-
-
-class Run(NamedTuple):
-    """Consecutive results along one dimension, for which the same offsets fall inside the input."""
-
-    start: Size
-    length: Size
-    offsets: list[int]
+from sferic.ir.sizes import Size, exact_quotient, fits, is_static, surely
 
 
 def _windows(sides: int, width: Any, step: Any = (), padding: Any = 0, spacing: Any = 1) -> list[Window]:
@@ -60,66 +33,15 @@ def _even_windows(sizes: Sequence[Size], counts: Sequence[Size]) -> list[Any]:
     return widths
 
 
-def _runs(size: Size, count: Size, step: int, offsets: list[int]) -> list[Run]:
-    def is_inside(position: Size) -> bool:
-        # A guard here would compile again for each remainder of the size.
-        require(surely(position, "<", size) or surely(position, ">=", size))
-        return surely(position, "<", size)
-
-    first = -(min(0, *offsets) // step)
-    last = next(n for n in itertools.count() if is_inside((count - 1 - n) * step + max(offsets)))
-    if is_static(count) and first + last >= count:
-        return [Run(i, 1, [o for o in offsets if 0 <= i * step + o < size]) for i in range(count)]
-    require(not first + last or can_rely_on(count, ">", first + last))
-    return [
-        *(Run(i, 1, [o for o in offsets if i * step + o >= 0]) for i in range(first)),
-        Run(first, count - first - last, offsets),
-        *(
-            Run(count - n, 1, [o for o in offsets if is_inside((count - n) * step + o)])
-            for n in range(last, 0, -1)
-        ),
-    ]
-
-
-class Stencil:
-    """Results at `counts` positions along some `dims`, each of which reads a few positions of its inputs."""
-
-    def __init__(
-        self, like: Value, dims: Sequence[int], counts: Sequence[Size], windows: Sequence[Window]
-    ) -> None:
-        self.dims, self._steps = dims, [window.step for window in windows]
-        require(not is_zero(like.proxy.numel()) and math.prod(w.width for w in windows) <= _MOST_TAPS)
-        self._runs = [
-            _runs(like.shape[dim], count, window.step, window.offsets())
-            for dim, count, window in zip(dims, counts, windows)
-        ]
-        require(math.prod(map(len, self._runs)) <= _MOST_PIECES)
-
-    def joined(self, compute: Callable[[Sequence[Run]], list[Value]], *chosen: Run) -> list[Value]:
-        """`compute` gives the results for one piece, which is a run along each dimension."""
-        if len(chosen) == len(self.dims):
-            return compute(chosen)
-        parts = [self.joined(compute, *chosen, run) for run in self._runs[len(chosen)]]
-        if len(parts) == 1:
-            return parts[0]
-        return [apply(prims.cat, list(each), self.dims[len(chosen)]) for each in zip(*parts)]
-
-    def taps(self, piece: Sequence[Run]) -> list[tuple[int, ...]]:
-        return list(itertools.product(*(run.offsets for run in piece)))
-
-    def read(self, x: Value, piece: Sequence[Run], tap: Sequence[int]) -> Value:
-        shape, strides, start = list(x.shape), list(x.proxy.strides), 0
-        for dim, step, run, offset in zip(self.dims, self._steps, piece, tap):
-            start += (run.start * step + offset) * strides[dim]
-            shape[dim], strides[dim] = run.length, strides[dim] * step
-        return x.view(shape, strides, start)
-
-
 def _flat(coordinates: Sequence[Any], sizes: Sequence[Size]) -> Any:
     """A position within one image, as pooling's indices count it."""
     return functools.reduce(
         lambda flat, pair: flat * pair[1] + pair[0], zip(coordinates[1:], sizes[1:]), coordinates[0]
     )
+
+
+def _counting(like: Value, dim: int, length: Size) -> Value:
+    return iota(length, like.device).along(dim, like.ndim)
 
 
 def _index_dtype(sizes: Sequence[Size]) -> torch.dtype:
@@ -142,7 +64,7 @@ def _in_tiles(x: Value, dims: Sequence[int], counts: Sequence[Size], widths: Seq
 
 def _are_large_tiles(windows: Sequence[Window]) -> bool:
     is_tiling = all(w == Window(w.width, w.width) for w in windows)
-    return is_tiling and math.prod(w.width for w in windows) > _MOST_TAPS
+    return is_tiling and math.prod(w.width for w in windows) > MOST_TAPS
 
 
 def _tile_dims(dims: Sequence[int]) -> list[int]:
@@ -169,16 +91,16 @@ def _max_pool(sides: int, out: Layout, x: Value, *options: Any) -> list[Value]:
     def compute(piece: Sequence[Run]) -> list[Value]:
         require(stencil.taps(piece))
         first, *others = stencil.taps(piece)
-        best = stencil.read(x, piece, first).widened()
+        best = stencil.read(x, piece, first, -math.inf).widened()
         shift = full(best.shape, _flat(first, sizes), _index_dtype(sizes), x.device)
         for tap in others:
-            value = stencil.read(x, piece, tap).widened()
+            value = stencil.read(x, piece, tap, -math.inf).widened()
             wins = (value > best) | value.ne(value)  # as in eager: the first maximum, or the last NaN
             best, shift = where(wins, value, best), where(wins, _flat(tap, sizes), shift)
         return [best, shift]
 
     best, shift = stencil.joined(compute)
-    corners = [iota(best.shape[d], x.device).along(d, x.ndim) * w.step for d, w in zip(order.sides, windows)]
+    corners = [_counting(best, d, best.shape[d]) * w.step for d, w in zip(order.sides, windows)]
     return [order.undone(best), order.undone(shift.to(torch.int64) + _flat(corners, sizes))]
 
 
@@ -186,20 +108,14 @@ def _max_of_tiles(out: Layout, x: Value, widths: Sequence[Size]) -> list[Value]:
     sides = len(widths)
     order, sizes, counts = Arrangement(out, sides), x.shape[-sides:], out.shape[-sides:]
     tiles, inner = _in_tiles(order.of(x), order.sides, counts, widths).widened(), _tile_dims(order.sides)
-    best, places = largest(tiles, inner), _places(tiles, inner, counts, widths, sizes)
+    coordinates = [
+        _counting(tiles, dim - 1, count) * width + _counting(tiles, dim, width)
+        for dim, count, width in zip(inner, counts, widths)
+    ]
+    best, places = largest(tiles, inner), _flat(coordinates, sizes).to(_index_dtype(sizes))
     first = reduce(prims.amin, where(tiles.eq(best), places, math.prod(sizes)), inner)
     last_nan = largest(where(tiles.ne(tiles), places, -1), inner)
     return [order.undone(_without(each, inner)) for each in (best, where(best.ne(best), last_nan, first))]
-
-
-def _places(like: Value, inner: Sequence[int], counts: Any, widths: Any, sizes: Sequence[Size]) -> Value:
-    """The index of each element of a tensor in tiles."""
-    rank, device = like.ndim, like.device
-    coordinates = [
-        iota(count, device).along(dim - 1, rank) * width + iota(width, device).along(dim, rank)
-        for dim, count, width in zip(inner, counts, widths)
-    ]
-    return _flat(coordinates, sizes).to(_index_dtype(sizes))
 
 
 def _adaptive_max_pool(out: Layout, x: Value, counts: Sequence[Size]) -> list[Value]:
@@ -271,37 +187,51 @@ def _adaptive_average_pool(out: Layout, x: Value, counts: Sequence[Size]) -> Val
 # ----- Gradients
 
 
-def _spread(
-    out: Layout, order: Arrangement, grad: Value, windows: Sequence[Window], share: Callable[..., Value]
-) -> Value:
+class _Cell(NamedTuple):
+    """Some pixels of each tile in a piece, and one window that may cover them, along one dimension."""
+
+    tiles: Run
+    pixels: range  # within a tile
+    window: Window
+    shift: int  # of the window's number from the tile's
+
+    def covered(self) -> list[int]:
+        positions = (self.shift * self.window.step + offset for offset in self.window.offsets())
+        return [position for position in positions if position in self.pixels]
+
+
+Share = Callable[[Callable[[Value], Value], Sequence[_Cell]], Value]
+
+
+def _spread(out: Layout, order: Arrangement, grad: Value, windows: Sequence[Window], share: Share) -> Value:
     """Each pixel adds up its shares of the windows that may cover it, so nothing is scattered.
 
     The pixels are taken in tiles of one step, since all in a tile lie under the same few windows. `share`
-    gets a function that reads a tensor of the results at one of those, the piece, and the window's shift.
+    gets a function that reads a tensor like `grad` at one of those windows.
     """
-    sizes = out.shape[-len(windows) :]
-    counts = [(size + window.step - 1) // window.step for size, window in zip(sizes, windows)]
-    require(all(surely(n * w.step, "==", size) for n, w, size in zip(counts, windows, sizes)))
-    reaches = []
-    for window in windows:
-        back, ahead = max(window.offsets()) // window.step, -(min(window.offsets()) // window.step)
-        reaches.append(Window(back + ahead + 1, 1, back))
-    inner = _tile_dims(order.sides)
-    ones = [1] * len(windows)
+    sizes, inner = out.shape[-len(windows) :], _tile_dims(order.sides)
+    counts = _even_steps(sizes, windows)
 
     def tiled(x: Value) -> Value:
-        return _in_tiles(x, order.sides, [x.shape[dim] for dim in order.sides], ones)
+        return _in_tiles(x, order.sides, [x.shape[dim] for dim in order.sides], [1] * len(windows))
 
-    stencil = Stencil(tiled(grad), [dim - 1 for dim in inner], counts, reaches)
+    stencil = Stencil(tiled(grad), [dim - 1 for dim in inner], counts, [w.reversed() for w in windows])
+    *whole, row = (range(window.step) for window in windows)
+    columns = [range(i, i + 1) for i in row] if len(row) <= LONGEST_UNROLLED else [row]
 
-    def compute(piece: Sequence[Run]) -> list[Value]:
+    def column(piece: Sequence[Run], pixels: Sequence[range]) -> Value:
         shape = list(tiled(grad).shape)
-        for dim, run, window in zip(inner, piece, windows):
-            shape[dim - 1 : dim + 1] = run.length, window.step
+        for dim, run, some in zip(inner, piece, pixels):
+            shape[dim - 1 : dim + 1] = run.length, len(some)
         result = full(shape, 0, grad.dtype, grad.device)
         for tap in stencil.taps(piece):
-            result += share(lambda x, tap=tap: stencil.read(tiled(x), piece, tap), piece, tap)
-        return [result]
+            cells = list(map(_Cell, piece, pixels, windows, tap))
+            if all(cell.covered() for cell in cells):
+                result += share(lambda x: stencil.read(tiled(x), piece, tap), cells)  # noqa: B023
+        return result
+
+    def compute(piece: Sequence[Run]) -> list[Value]:
+        return [joined([column(piece, [*whole, pixels]) for pixels in columns], inner[-1])]
 
     shape = list(grad.shape)
     for dim, size in zip(order.sides, sizes):
@@ -309,16 +239,21 @@ def _spread(
     return order.undone(stencil.joined(compute)[0].reshape(shape))
 
 
+def _even_steps(sizes: Sequence[Size], windows: Sequence[Window]) -> list[Any]:
+    return _even_windows(sizes, [window.step for window in windows])
+
+
 def _max_pool_gradient(out: Layout, grad: Value, indices: Value, windows: Sequence[Window]) -> Value:
     _require_images(grad)
     order, sizes = Arrangement(out, len(windows)), out.shape[-len(windows) :]
     grad, indices = order.of(grad).widened(), order.of(indices).to(_index_dtype(sizes))
-    inner, steps = _tile_dims(order.sides), [window.step for window in windows]
 
-    def share(read: Callable[[Value], Value], piece: Sequence[Run], shift: Sequence[int]) -> Value:
-        places = _places(read(grad), inner, [run.length for run in piece], steps, sizes)
-        corner = _flat([run.start * step for run, step in zip(piece, steps)], sizes)
-        return where(read(indices).eq(places + corner), read(grad), 0)
+    def share(read: Callable[[Value], Value], cells: Sequence[_Cell]) -> Value:
+        value, coordinates = read(grad), []
+        for dim, (tiles, pixels, window, _) in zip(_tile_dims(order.sides), cells):
+            corner = _counting(value, dim - 1, tiles.length) * window.step + tiles.start * window.step
+            coordinates.append(corner + pixels.start + _counting(value, dim, len(pixels)))
+        return where(read(indices).eq(_flat(coordinates, sizes).to(indices.dtype)), value, 0)
 
     return _spread(out, order, grad, windows, share)
 
@@ -331,13 +266,12 @@ def _average_pool_gradient(
     grad = order.of(grad).widened()
     grad = grad / _divisors(grad, order.sides, sizes, windows, options)
 
-    def share(read: Callable[[Value], Value], piece: Sequence[Run], shift: Sequence[int]) -> Value:
+    def share(read: Callable[[Value], Value], cells: Sequence[_Cell]) -> Value:
         value = read(grad)
-        for dim, window, distance in zip(_tile_dims(order.sides), windows, shift):
-            start = distance * window.step - window.padding  # of the window, from the tile's first pixel
-            if start > 0 or start + window.width < window.step:
-                place = iota(window.step, grad.device).along(dim, value.ndim)
-                value = where((place >= start) & (place < start + window.width), value, 0)
+        for dim, cell in zip(_tile_dims(order.sides), cells):
+            if len(covered := cell.covered()) < len(cell.pixels):
+                place = _counting(value, dim, len(cell.pixels))
+                value = where((place >= covered[0]) & (place <= covered[-1]), value, 0)
         return value
 
     return _spread(out, order, grad, windows, share)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sferic.ir import prims
-from sferic.ir.decompositions.images import Arrangement, permuted, split
+from sferic.ir.decompositions.images import Arrangement, permuted, split, unrolled
 from sferic.ir.decompositions.pooling import sum_of_tiles
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, compute_dtype, full, iota, require
@@ -58,6 +58,7 @@ def nearest(out: Layout, x: Value, counts: Sequence[Size], *scales: Any) -> Valu
         if (times := _repeats(size, count, scale)) is not None:
             apart = split(x, dim, size, 1)
             apart = apart.expand((*x.shape[: dim + 1], times, *x.shape[dim + 1 :]))
+            apart = unrolled(apart) if dim == x.ndim - 1 else apart
             x = apart.reshape((*x.shape[:dim], count, *x.shape[dim + 1 :]))
         else:
             # Some of eager's kernels work in doubles, and some ignore a scale that gives these lengths.
@@ -124,4 +125,4 @@ def _merged(out: Layout, x: Value, groups: Sequence[Sequence[int]]) -> Value:
     order = Arrangement(out, 2)
     groups = [groups[dim] for dim in order.dims]
     shape = [math.prod(x.shape[dim] for dim in group) for group in groups]
-    return order.undone(permuted(x, [dim for group in groups for dim in group]).reshape(shape))
+    return order.undone(unrolled(permuted(x, [dim for group in groups for dim in group])).reshape(shape))
