@@ -20,6 +20,13 @@ def normalization_backward(grad: Layout, x: Layout, *others: Any) -> Any:
     return [x.shape, x.shape[1:2], x.shape[1:2]]
 
 
+@rule("batch_norm_update_stats")
+def batch_statistics(x: Layout, *running_and_momentum: Any) -> Any:
+    for vector in tensors(running_and_momentum):
+        expect_same(vector.shape, x.shape[1:2])
+    return [x.shape[1:2]] * 2
+
+
 @rule("native_group_norm")
 def group_norm(x: Layout, weight: Any, bias: Any, batch: Size, *sizes_and_eps: Any) -> Any:
     _fix_channels(x, weight, bias)

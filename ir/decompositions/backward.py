@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.decompositions.images import channel_total
+from sferic.ir.decompositions.images import channel_totals
 from sferic.ir.decompositions.movement import cat, lookup
 from sferic.ir.decompositions.normalization import MEAN, affine, inverse_deviation, per_channel, trailing_dims
 from sferic.ir.decompositions.pointwise import GELU_CUBIC, SQRT_HALF, SQRT_TWO_OVER_PI, pointwise, sigmoid
@@ -118,7 +118,7 @@ def batch_norm_backward(out: Layout, grad: Value, x: Value, weight: Any, *saved:
     weight, center, scale = per_channel(x, weight, *statistics)
     scale = scale if training else inverse_deviation(scale, eps)
     standard, factor = (x - center) * scale, affine(scale, weight)
-    grad_weight, grad_bias = channel_total(grad * standard, layout), channel_total(grad, layout)
+    grad_weight, grad_bias = channel_totals(layout, grad * standard, grad)
     if training:
         share = 1 / full((), count(x, [0, *range(2, x.ndim)]), x.dtype, x.device)
         grad = grad - grad_bias * share - standard * (grad_weight * share)

@@ -62,7 +62,7 @@ def joined(parts: Sequence[Value], dim: int) -> Value:
 
 
 def unrolled(x: Value) -> Value:
-    """The same values. A kernel spells out their last dimensions if those are short, and loops over others."""
+    """The same values. A kernel spells out their last dimensions, if those are short."""
     copies = 1
     for dim in reversed(range(x.ndim)):
         if not is_static(x.shape[dim]) or copies * x.shape[dim] > LONGEST_UNROLLED:
@@ -77,40 +77,41 @@ def is_summed_in_bands(layout: Layout) -> bool:
     return layout.device.type == "cpu" and is_channels_last(layout)
 
 
-def total_in_bands(x: Value, across_batch: bool) -> Value:
-    """The sum over the pixels, in bands that threads can share. Reduced dimensions stay, with size 1."""
+def band_totals(x: Value) -> Value:
+    """Sums over bands of pixels, which threads can share out: [batch, bands, channels]."""
     area = hint(math.prod(x.shape[2:]))
     most = min(_MOST_BANDS // max(1, hint(x.shape[0])), area // _FEWEST_PIXELS_IN_BAND)
     bands = next((n for n in range(most, 1, -1) if exact_quotient(x.shape[2], n) is not None), 1)
     banded = split(x, 2, bands, x.shape[2] // bands)
-    # With the channels last in the partial sums, both steps run along them.
-    partial = total(permuted(banded, [0, *range(2, banded.ndim), 1]), range(2, x.ndim))
-    sums = total(partial, (0, 1) if across_batch else (1,))
-    return sums.reshape((1 if across_batch else x.shape[0], x.shape[1], *[1] * (x.ndim - 2)))
+    sums = total(permuted(banded, [0, *range(2, banded.ndim), 1]), range(2, x.ndim))
+    return sums.reshape((x.shape[0], bands, x.shape[1]))
 
 
-def channel_total(x: Value, layout: Layout) -> Value:
-    """The sum of each channel, for a value that is computed from images with this layout."""
-    return total_in_bands(x, True) if is_summed_in_bands(layout) else total(x, [0, *range(2, x.ndim)])
+def channel_totals(layout: Layout, *values: Value) -> list[Value]:
+    """The sums of each channel, for values that are computed from images with this layout."""
+    rank = len(layout.shape)
+    if not is_summed_in_bands(layout):
+        return [total(x, [0, *range(2, rank)]) for x in values]
+    partial = list(map(band_totals, values))  # next to each other, so that they share a kernel
+    return [total(x, (0, 1)).along(1, rank) for x in partial]
 
 
 def channel_moments(x: Value, layout: Layout) -> tuple[Value, Value]:
     """The variance and the mean of each channel."""
     length = count(x, [0, *range(2, x.ndim)])
     if has_moments_in_one_pass(layout):
-        return moments(x, lambda wide: total_in_bands(wide, True), length)
-    center = channel_total(x, layout) / length
+        return moments(x, lambda *powers: channel_totals(layout, *powers), length)
+    center = channel_totals(layout, x)[0] / length
     deviation = x - center
-    return channel_total(deviation * deviation, layout) / length, center
+    return channel_totals(layout, deviation * deviation)[0] / length, center
 
 
 def has_moments_in_one_pass(layout: Layout) -> bool:
     return is_summed_in_bands(layout) and compute_dtype(layout.dtype) is torch.float32
 
 
-def moments(x: Value, add_up: Callable[[Value], Value], length: Size) -> tuple[Value, Value]:
+def moments(x: Value, add_up: Callable[..., list[Value]], length: Size) -> tuple[Value, Value]:
     """The variance and the mean of floats, from one pass. Doubles hold their squares exactly."""
     wide = x.to(torch.float64)
-    center = add_up(wide) / length
-    variance = (add_up(wide * wide) / length - center * center).maximum(0)
-    return variance.to(torch.float32), center.to(torch.float32)
+    center, square = (each / length for each in add_up(wide, wide * wide))
+    return (square - center * center).maximum(0).to(torch.float32), center.to(torch.float32)

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from sferic.ir import prims
-from sferic.ir.decompositions.images import channel_moments, has_moments_in_one_pass, moments, total_in_bands
+from sferic.ir.decompositions.images import (
+    band_totals,
+    channel_moments,
+    has_moments_in_one_pass,
+    is_summed_in_bands,
+    moments,
+    split,
+)
 from sferic.ir.decompositions.movement import lookup
 from sferic.ir.decompositions.reductions import largest, mean, total, variance_and_mean
 from sferic.ir.decompositions.registry import rule
@@ -94,9 +101,12 @@ def group_norm(out: Layout, x: Value, weight: Any, bias: Any, *sizes_and_eps: An
 def _group_norm_by_channels(x: Value, weight: Any, bias: Any, groups: int, eps: float) -> Any:
     """A group is no stretch of memory here. So each channel is summed first, in one pass over the image."""
     shape = batch, groups, width = x.shape[0], groups, x.shape[1] // groups
-    variance, center = moments(
-        x, lambda wide: total(total_in_bands(wide, False).reshape(shape), 2), width * math.prod(x.shape[2:])
-    )
+
+    def add_up(*values: Value) -> list[Value]:
+        partial = [split(band_totals(value), 2, groups, width) for value in values]
+        return [total(each, (1, 3)).reshape((batch, groups, 1)) for each in partial]
+
+    variance, center = moments(x, add_up, width * math.prod(x.shape[2:]))
     scale = inverse_deviation(variance, eps)
     weight, bias = (None if v is None else v.to(x.dtype).reshape((groups, width)) for v in (weight, bias))
     factor = affine(scale, weight)
@@ -115,6 +125,9 @@ def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
     if training:  # with running statistics to update, the operator writes and has no decomposition
         variance, center = channel_moments(x, layout)
     scale = inverse_deviation(variance, eps)
+    if eps and is_summed_in_bands(layout):
+        # A kernel reads a root from memory, and would do a division after it again for each pixel.
+        scale = (1 / (variance + eps)).sqrt()
     return affine((x - center) * scale, weight, bias), center, scale
 
 

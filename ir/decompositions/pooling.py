@@ -26,8 +26,8 @@ def _windows(sides: int, width: Any, step: Any = (), padding: Any = 0, spacing: 
     return list(map(Window, *columns))
 
 
-def _even_windows(sizes: Sequence[Size], counts: Sequence[Size]) -> list[Any]:
-    """The widths of an adaptive pooling's windows, if they tile the input."""
+def _quotients(sizes: Sequence[Size], counts: Sequence[Size]) -> list[Any]:
+    """Each of the last sizes over its count, if those are whole: then tiles fill the image."""
     widths = [exact_quotient(size, count) for size, count in zip(sizes[-len(counts) :], counts)]
     require(all(width is not None for width in widths))
     return widths
@@ -52,6 +52,12 @@ def _index_dtype(sizes: Sequence[Size]) -> torch.dtype:
 def _require_images(x: Value) -> None:
     # On a GPU, nothing has shown these kernels to beat torch's.
     require(x.device.type == "cpu" and x.dtype.is_floating_point)
+
+
+def _arrangement(out: Layout, sides: int) -> Arrangement:
+    """A kernel cannot follow a permutation of pieces whose corners are symbolic, and would store them."""
+    is_fixed = all(map(is_static, out.shape[-sides:]))
+    return Arrangement(out if is_fixed else Layout.contiguous(out.shape, out.dtype, out.device), sides)
 
 
 def _in_tiles(x: Value, dims: Sequence[int], counts: Sequence[Size], widths: Sequence[Size]) -> Value:
@@ -84,7 +90,7 @@ def _max_pool(sides: int, out: Layout, x: Value, *options: Any) -> list[Value]:
     windows = _windows(sides, *options[:4])
     if _are_large_tiles(windows):
         return _max_of_tiles(out, x, [window.width for window in windows])
-    order, sizes = Arrangement(out, sides), x.shape[-sides:]
+    order, sizes = _arrangement(out, sides), x.shape[-sides:]
     x = order.of(x)
     stencil = Stencil(x, order.sides, out.shape[-sides:], windows)
 
@@ -120,7 +126,7 @@ def _max_of_tiles(out: Layout, x: Value, widths: Sequence[Size]) -> list[Value]:
 
 def _adaptive_max_pool(out: Layout, x: Value, counts: Sequence[Size]) -> list[Value]:
     _require_images(x)
-    widths = _even_windows(x.shape, counts)
+    widths = _quotients(x.shape, counts)
     if all(map(is_static, widths)):
         return _max_pool(len(counts), out, x, widths)
     return _max_of_tiles(out, x, widths)
@@ -151,7 +157,7 @@ def _divisors(
 def _average_pool(sides: int, out: Layout, x: Value, *options: Any) -> Value:
     _require_images(x)
     windows = _windows(sides, *options[:3])
-    order, sizes, counts = Arrangement(out, sides), x.shape[-sides:], out.shape[-sides:]
+    order, sizes, counts = _arrangement(out, sides), x.shape[-sides:], out.shape[-sides:]
     x = order.of(x)
     if _are_large_tiles(windows):
         require(all(surely(n * w.width, "<=", size) for n, w, size in zip(counts, windows, sizes)))
@@ -180,7 +186,7 @@ def sum_of_tiles(out: Layout, x: Value, widths: Sequence[Any]) -> Value:
 
 def _adaptive_average_pool(out: Layout, x: Value, counts: Sequence[Size]) -> Value:
     _require_images(x)
-    widths = _even_windows(x.shape, counts)
+    widths = _quotients(x.shape, counts)
     return sum_of_tiles(out, x, widths) / math.prod(widths)
 
 
@@ -210,7 +216,7 @@ def _spread(out: Layout, order: Arrangement, grad: Value, windows: Sequence[Wind
     gets a function that reads a tensor like `grad` at one of those windows.
     """
     sizes, inner = out.shape[-len(windows) :], _tile_dims(order.sides)
-    counts = _even_steps(sizes, windows)
+    counts = _quotients(sizes, [window.step for window in windows])
 
     def tiled(x: Value) -> Value:
         return _in_tiles(x, order.sides, [x.shape[dim] for dim in order.sides], [1] * len(windows))
@@ -237,10 +243,6 @@ def _spread(out: Layout, order: Arrangement, grad: Value, windows: Sequence[Wind
     for dim, size in zip(order.sides, sizes):
         shape[dim] = size
     return order.undone(stencil.joined(compute)[0].reshape(shape))
-
-
-def _even_steps(sizes: Sequence[Size], windows: Sequence[Window]) -> list[Any]:
-    return _even_windows(sizes, [window.step for window in windows])
 
 
 def _max_pool_gradient(out: Layout, grad: Value, indices: Value, windows: Sequence[Window]) -> Value:
@@ -278,7 +280,7 @@ def _average_pool_gradient(
 
 
 def _tiling(out: Layout, grad: Value, sides: int) -> list[Window]:
-    return _windows(sides, _even_windows(out.shape, grad.shape[-sides:]))
+    return _windows(sides, _quotients(out.shape, grad.shape[-sides:]))
 
 
 def _register(sides: int) -> None:

@@ -70,9 +70,7 @@ def nearest(out: Layout, x: Value, counts: Sequence[Size], *scales: Any) -> Valu
     return order.undone(x)
 
 
-@rule(
-    "upsample_nearest1d_backward.default upsample_nearest2d_backward.default upsample_nearest3d_backward.default"
-)
+@rule(" ".join(f"upsample_nearest{sides}d_backward.default" for sides in (1, 2, 3)))
 def nearest_backward(out: Layout, grad: Value, counts: Sequence[Size], shape: Any, *scales: Any) -> Value:
     times = [*map(_repeats, out.shape[2:], grad.shape[2:], _scales(grad, len(counts), scales))]
     require(None not in times)

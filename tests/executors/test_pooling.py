@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import assert_same, check, ran_by, verify_traces
 
 import sferic

@@ -102,6 +102,19 @@ LAYERS = [
     *rows(
         "convolutions", "F.conv2d({a}.mT[..., None], {filter}[..., None], None, 2, (2, 0), 1, 8)[..., 0].mT"
     ),
+    *rows(
+        "chains of convolutions",
+        "convolved(lambda t: {of_t}, {a}, {filter})",
+        "convolved(lambda t: {of_t}, {a}, {filter}) + convolved(torch.relu_, {b}, {filter})",
+        "as_image(lambda t: normalized(t).relu() + t, {a}, {filter})",
+        "as_image(lambda t: F.group_norm(F.max_pool2d(t, 3, (1, 2), 1), 2), {a}, {filter})",
+        "as_image(lambda t: F.interpolate(F.avg_pool2d(t, (1, 2)), scale_factor=(1, 2)), {a}, {filter})",
+    ),
+    *rows("pooling", "F.max_pool2d({a}, 3, (2, 1), 1)", "F.avg_pool1d({a}.mT, 3, 2, 1, True, False).mT"),
+    *rows("pooling", "F.avg_pool2d({a}, (2, 1), ceil_mode=True)", "F.adaptive_max_pool2d({a}, (1, 32))"),
+    *rows(
+        "resizing", "F.interpolate({a}.mT, scale_factor=2).mT", "F.interpolate({a}.mT, 5, mode='linear').mT"
+    ),
     *rows("lookups", "{a} + F.embedding(ids, {table})", "{a}[:, ids[0] % {a}.shape[1]]"),
 ]
 # A trace gets the C routines for small products once it has sixteen. {few} reaches that in backward alone.

@@ -12,7 +12,18 @@ from torchao import quantization
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from subclass_zoo import PackedInt4, ScaleTensorSubclass
 
-__all__ = ["F", "attend", "checkpoint", "decode", "torch", "tower", "weight"]
+__all__ = [
+    "F",
+    "as_image",
+    "attend",
+    "checkpoint",
+    "convolved",
+    "decode",
+    "normalized",
+    "torch",
+    "tower",
+    "weight",
+]
 
 
 def _by_torchao(config):
@@ -58,3 +69,22 @@ def decode(x, memory, weights):
     for layer in weights.unbind():
         x = attend(F.linear(x, layer), memory)
     return x
+
+
+def convolved(between, x, filters):
+    """Along the length, before and after a function. Eager has the channels first."""
+    hidden = F.conv1d(x.mT.contiguous(), filters, padding=1, groups=8)
+    return F.conv1d(between(hidden.mT).mT, filters, padding=1, groups=8).mT
+
+
+def as_image(between, x, filters):
+    """Like `convolved`, for a function of images that are four pixels wide."""
+    image = torch.stack([x.mT, x.mT.sin(), -x.mT, x.mT * 0.5], -1).contiguous()
+    hidden = F.conv2d(image, filters[..., None], padding=(1, 0), groups=8)
+    return F.conv2d(between(hidden), filters[:, :, None], padding=(0, 1), groups=8).mean(-1).mT
+
+
+def normalized(image):
+    """As in training. The result also depends on the updated statistics."""
+    mean, variance = image.new_zeros(image.shape[1]), image.new_ones(image.shape[1])
+    return F.batch_norm(image, mean, variance, training=True) + (mean + variance)[:, None, None]
