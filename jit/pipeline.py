@@ -19,6 +19,7 @@ from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.batch_norms import fold_batch_norms
+from sferic.ir.passes.channels_last import with_channels_last
 from sferic.ir.passes.common_subexpressions import remove_common_subexpressions
 from sferic.ir.passes.conditions import with_checks, without_unused_sizes
 from sferic.ir.passes.dead_code import remove_dead_code
@@ -29,6 +30,7 @@ from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
+from sferic.ir.patterns.running_statistics import with_fused_statistics
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.recorded import FrozenState, Recorded, can_run_under_autograd
 from sferic.ir.runtime.evaluation import variables_in
@@ -70,6 +72,7 @@ def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | 
         traces.append(functionalize(traces[-1]))
     if recorded.frozen is not None and not uses_autograd:
         traces.append(_frozen(traces[-1], recorded.frozen, options))
+    traces += _for_convolutions(traces[-1], options)
     return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
 
 
@@ -92,6 +95,13 @@ def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
     inputs = (p for p in trace.args if p in state.witnesses and getattr(p, "storage", None) not in written)
     marked = dataclasses.replace(trace, frozen=frozenset(inputs), origin="Made by marking the frozen inputs")
     return fold_batch_norms(marked, options.is_replaced, options.is_fused)
+
+
+def _for_convolutions(trace: Trace, options: Options) -> list[Trace]:
+    lines = with_fused_statistics(trace.bound_symbols, options.is_fused, options.is_replaced)
+    lines = with_channels_last(lines, options.is_fused, options.is_replaced)
+    origin = "Made by arranging the work around convolutions"
+    return [] if lines == trace.bound_symbols else [trace.derive(lines, origin)]
 
 
 def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
