@@ -1,86 +1,25 @@
-/* Attention for a few queries, each of which passes over its keys once. Included after product.h and elements.h. */
+/* What every attention kernel is given, in the words that attention.py writes. Included after product.h and elements.h. */
 
-#define KEYS 256   /* whose scores are held at a time */
-#define WIDEST 512 /* head */
+/* A stack of matrices, of float32 or bfloat16. Heads that share their keys differ in the last leading index alone. */
+typedef struct { char *data; i64 itemsize, offset, lead[3], row, column; } Matrices;
 
-typedef struct { i64 batch, head, row; } Strides; /* the last dimension lies along memory */
 typedef struct {
-    const element *query, *key, *value, *mask; /* the mask may be null */
-    element *out;
-    float *log_sum;
-    i64 batches, heads, key_heads, queries, keys, width, is_causal;
+    i64 leads[3], queries, keys, width, value_width, is_causal;
+    i64 is_safe; /* a query that may see no key gives zeros, and not NaN */
+    i64 has_scale;
     double scale;
-    Strides query_step, key_step, value_step, mask_step, out_step, log_sum_step;
-    i64 mask_key_step;
+    Matrices query, key, value, mask, out, log_sum; /* the data of `mask` and `log_sum` may be null */
 } Problem;
 
-INLINE i64 at(Strides step, i64 batch, i64 head, i64 row) { return batch * step.batch + head * step.head + row * step.row; }
+INLINE i64 matrix_count(const Problem *job) { return job->leads[0] * job->leads[1] * job->leads[2]; }
+INLINE float scale_of(const Problem *job) { return job->has_scale ? job->scale : 1.0 / __builtin_sqrt(job->width); }
 
-SCALAR NOT_INLINE void score(float *scores, const element *query, const element *key, i64 stride, i64 count, i64 width) {
-    i64 whole = width - width % VECTOR_LANES;
-    for (i64 j = 0; j < count; j++, key += stride) {
-        vector sums = {0};
-        for (i64 d = 0; d < whole; d += VECTOR_LANES) sums = VECTOR_FMA(load_elements(query + d), load_elements(key + d), sums);
-        scores[j] = total(sums);
-        for (i64 d = whole; d < width; d++) scores[j] = FMA(widened(query[d]), widened(key[d]), scores[j]);
-    }
+SCALAR NOT_INLINE void *row_of(const Problem *job, const Matrices *x, i64 matrix, i64 row) {
+    i64 outer = matrix / job->leads[2], at = x->offset + matrix % job->leads[2] * x->lead[2] + row * x->row;
+    return x->data + (at + outer / job->leads[1] * x->lead[0] + outer % job->leads[1] * x->lead[1]) * x->itemsize;
 }
 
-SCALAR NOT_INLINE void add_values(float *sums, const float *weights, const element *value, i64 stride, i64 count, i64 width) {
-    i64 d = 0;
-    for (; d + 4 * VECTOR_LANES <= width; d += 4 * VECTOR_LANES) {
-        vector parts[4] = {0};
-        for (i64 j = 0; j < count; j++)
-            UNROLLED for (int i = 0; i < 4; i++)
-                parts[i] = VECTOR_FMA(spread(weights[j]), load_elements(value + j * stride + d + i * VECTOR_LANES), parts[i]);
-        UNROLLED for (int i = 0; i < 4; i++) ((vector *)(sums + d))[i] += parts[i];
-    }
-    for (; d + VECTOR_LANES <= width; d += VECTOR_LANES) {
-        vector part = {0};
-        for (i64 j = 0; j < count; j++) part = VECTOR_FMA(spread(weights[j]), load_elements(value + j * stride + d), part);
-        *(vector *)(sums + d) += part;
-    }
-    for (; d < width; d++)
-        for (i64 j = 0; j < count; j++) sums[d] = FMA(weights[j], widened(value[j * stride + d]), sums[d]);
-}
-
-static void attend(const Problem *job, i64 batch, i64 head, i64 row) {
-    i64 shared = head / (job->heads / job->key_heads), keys = job->is_causal ? LESSER(job->keys, row + 1) : job->keys;
-    const element *query = job->query + at(job->query_step, batch, head, row);
-    const element *mask = job->mask ? job->mask + at(job->mask_step, batch, head, row) : 0;
-    float scores[KEYS], sums[WIDEST], peak = -INF, sum = 0.0f, scale = job->scale;
-    __builtin_memset(sums, 0, job->width * sizeof(float));
-    for (i64 first = 0; first < keys; first += KEYS) {
-        i64 count = LESSER(KEYS, keys - first);
-        score(scores, query, job->key + at(job->key_step, batch, shared, first), job->key_step.row, count, job->width);
-        float earlier = peak;
-        for (i64 j = 0; j < count; j++) {
-            scores[j] = scores[j] * scale + (mask ? widened(mask[(first + j) * job->mask_key_step]) : 0.0f);
-            peak = scores[j] > peak ? scores[j] : peak;
-        }
-        float shift = peak == -INF ? 0.0f : peak, rescale = exp_f32(earlier - shift), added = 0.0f;
-        for (i64 j = 0; j < count; j++) scores[j] = exp_f32(scores[j] - shift);
-        for (i64 j = 0; j < count; j++) added += scores[j];
-        sum = sum * rescale + added;
-        for (i64 d = 0; first && d < job->width; d++) sums[d] *= rescale;
-        add_values(sums, scores, job->value + at(job->value_step, batch, shared, first), job->value_step.row, count, job->width);
-    }
-    /* A query that may see no key gives zeros, as in eager. */
-    float factor = sum == 0.0f ? 1.0f : 1.0f / sum;
-    element *out = job->out + at(job->out_step, batch, head, row);
-    for (i64 d = 0; d < job->width; d++) out[d] = narrowed(sums[d] * factor);
-    job->log_sum[at(job->log_sum_step, batch, head, row)] = sum == 0.0f ? 0.0f : peak + log_f32(sum);
-}
-
-static int attend_part(void *const *arguments, i64 part, i64 parts) {
-    const Problem *job = (const Problem *)arguments;
-    i64 count = job->batches * job->heads * job->queries;
-    for (i64 task = count * part / parts; task < count * (part + 1) / parts; task++)
-        attend(job, task / job->queries / job->heads, task / job->queries % job->heads, task % job->queries);
-    return 0;
-}
-
-int step(const Problem *job, int threads) {
-    i64 work = job->batches * job->heads * job->queries * job->keys * job->width;
-    return run(attend_part, (void *const *)job, threads, between(1, work >> 15, 1024));
+/* How many threads have enough to do. */
+INLINE int useful_threads(const Problem *job) {
+    return between(1, matrix_count(job) * job->queries * job->keys * job->width >> 15, 1024);
 }

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import expressions, routines
+from sferic.executors.c import attention, expressions, routines
+from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.launcher import CLauncher
@@ -58,13 +59,16 @@ class CExecutor(KernelExecutor):
         )
 
     def prepare(self, trace: Trace) -> Trace:
-        trace = super().prepare(trace)
+        trace = attention.prepare(super().prepare(trace), self)
         operators = [op for bound in trace.bound_symbols for op in bound.operators()]
+        operators = [op for op in operators if op.sym.fn is not attention.FORWARD]
         with contextlib.suppress(CompilerError):  # which `finish` reports, if anything is claimed
             self._routines.update(routines.chosen_among(operators, find_compiler))
         return trace
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
+        if claimed := attention.claim(bound, self):
+            return claimed
         if bound not in self._routines or (bound.subsymbols and self.can_fuse(bound)):
             return None
         routine = routines.Routine(bound)
@@ -78,13 +82,13 @@ class CExecutor(KernelExecutor):
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels, each distinct one once, on all cores."""
-        launchers: list[CLauncher | routines.Routine] = [bound.sym.fn for bound in claimed]
+        launchers: list[Any] = [bound.sym.fn for bound in claimed]
         if not launchers:
             return
         compiler = None
         try:
             compiler, folder = find_compiler(), cache_folder(self.name)
-            sources = list(dict.fromkeys(launcher.source for launcher in launchers))
+            sources = list(dict.fromkeys(source for launcher in launchers for source in _sources(launcher)))
             may_link = len(launchers) > 1 or isinstance(launchers[0], routines.Routine)
             if may_link:
                 sources.append(header("driver.h"))
@@ -95,7 +99,7 @@ class CExecutor(KernelExecutor):
             reason = str(error) if compiler is None else _first_failures.setdefault(compiler, str(error))
             raise ExecutorUnavailableError(self, reason) from error
         for launcher in launchers:
-            launcher.load(libraries[launcher.source])
+            launcher.load(*(libraries[source] for source in _sources(launcher)))
         if may_link:
             self._driver = libraries[header("driver.h")].step
             self._driver.restype = ctypes.c_int64
@@ -107,5 +111,9 @@ class CExecutor(KernelExecutor):
 
     def _step(self, bound: BoundSymbol) -> NativeStep | None:
         launcher = bound.sym.fn
-        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | routines.Routine)
+        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | AttentionLauncher | routines.Routine)
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None
+
+
+def _sources(launcher: Any) -> list[str]:
+    return launcher.sources if isinstance(launcher, AttentionLauncher) else [launcher.source]

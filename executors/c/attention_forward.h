@@ -1,0 +1,168 @@
+/* Attention at any length, with a softmax that is updated block by block. Included after attention_blocks.h. */
+
+#define MOST_BANDS 4 /* of QUERIES queries each, which share the copies of keys and values in one task */
+
+/* Generated code, which works on one block. It gives 0, or the number of an error. */
+typedef int Hole(const i64 *words, i64 matrix, i64 first_query, i64 queries, i64 first_key, i64 keys, float *block,
+                 const float *staged);
+
+typedef struct {
+    Problem job;
+    Hole *modify; /* turns products into scores; may be null */
+    Hole *probe;  /* writes the scores that products of zero would get, to find the hidden keys; may be null */
+    Hole *stage;  /* copies the `staged` blocks of tensors that lie along the keys, a row for each query */
+    i64 staged, words[];
+} Forward;
+
+typedef struct { const Forward *call; i64 bands_per_task; Queue queue; } Work;
+typedef struct { float *queries, *outs, *peaks, *sums; int is_tame; } Band; /* all with their lanes along the queries */
+typedef struct {
+    float *keys, *values, *paired_keys, *paired_values, *scores, *bias, *staged, *spare, *bands;
+    const float *key_factor, *value_factor;
+    i64 stride, value_stride;
+    int is_tame; /* the keys and values; -1 until somebody asks */
+} Scratch;
+
+INLINE int call_hole(Hole *hole, const Forward *call, const Place *at, float *block, const float *staged) {
+    return hole(call->words, at->matrix, at->first_query, at->queries, at->first_key, at->keys, block, staged);
+}
+
+/* Turns scores into weights relative to the new peaks, as a factor. `keep` is what earlier weights shrink by. */
+ROUTINE void weigh(float *scores, float *keep, const float *peaks, Band *band, const Place *at) {
+    i64 keys = at->keys;
+    EACH_VECTOR(i, at->queries) {
+        vector shift = either(AT(peaks + i) == -INF, (vector){0}, AT(peaks + i)), sum = {0};
+        for (i64 j = 0; j < keys; j += TERMS) {
+            vector weight = weight_of(AT(scores + j * QUERIES + i) - shift);
+            sum += weight;
+#if TERMS == 2
+            vector next = j + 1 < keys ? weight_of(AT(scores + (j + 1) * QUERIES + i) - shift) : (vector){0};
+            sum += next;
+            weight = interleaved(weight, next);
+#endif
+            AT(scores + j / TERMS * QUERIES + i) = weight;
+        }
+        AT(keep + i) = weight_of(AT(band->peaks + i) - shift);
+        AT(band->sums + i) = VECTOR_FMA(AT(band->sums + i), AT(keep + i), sum);
+        AT(band->peaks + i) = AT(peaks + i);
+    }
+}
+
+/* Adds a block of `loaded` keys to a band. */
+ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at, i64 loaded) {
+    const Problem *job = &call->job;
+    i64 first_key = at.first_key;
+    int error = 0;
+    if (call->staged) call_hole(call->stage, call, &at, s->spare, 0);
+    for (i64 i = 0; i < call->staged; i++) transpose(s->staged + i * BLOCK, QUERIES, s->spare + i * BLOCK, KEYS, at.queries, at.keys);
+    if (job->mask.data) load_mask(s->bias, s->spare, job, &at);
+    if (call->probe) error = call_hole(call->probe, call, &at, s->bias, s->staged);
+    if ((job->mask.data || call->probe) && band->is_tame) {
+        Place visible = visible_part(at, s->bias, band->peaks);
+        if (visible.keys < at.keys && s->is_tame < 0)
+            s->is_tame = are_tame(s->keys, loaded * s->stride) && are_tame(s->values, loaded * s->value_stride);
+        if (s->is_tame > 0) at = visible;
+    }
+    if (error || !at.keys) return error;
+
+    i64 skipped = at.first_key - first_key, key_row = s->stride / TERMS;
+    float peaks[QUERIES], keep[QUERIES];
+    multiply(&(Product){s->scores, QUERIES, 0, s->key_factor + skipped * key_row, key_row, 1, band->queries, at.keys, at.queries, job->width});
+    if (call->modify) error = call_hole(call->modify, call, &at, s->scores, s->staged + skipped * QUERIES);
+    __builtin_memcpy(peaks, band->peaks, sizeof peaks);
+    finish_scores(s->scores, peaks, job->mask.data ? s->bias + skipped * QUERIES : 0, job, &at);
+    weigh(s->scores, keep, peaks, band, &at);
+    const float *values = s->value_factor + skipped / TERMS * s->value_stride;
+    multiply(&(Product){band->outs, QUERIES, keep, values, 1, s->value_stride, s->scores, job->value_width, at.queries, at.keys});
+    return error;
+}
+
+ROUTINE void start_band(const Problem *job, const Scratch *s, Band *band, const Place *at) {
+    i64 lanes = rounded_up(at->queries, VECTOR_LANES), row = s->stride / TERMS;
+    load_rows(s->spare, s->stride, lanes, &job->query, row_of(job, &job->query, at->matrix, at->first_query), at->queries, job->width);
+    band->is_tame = are_tame(s->spare, lanes * s->stride);
+    transpose(band->queries, QUERIES, summed_along(s->spare, s->spare, s->stride, lanes), row, lanes, row);
+    __builtin_memset(band->outs, 0, s->value_stride * QUERIES * sizeof(float));
+    EACH_VECTOR(i, QUERIES) AT(band->peaks + i) = spread(-INF), AT(band->sums + i) = (vector){0};
+}
+
+NOT_INLINE void add_logs(float *restrict peaks, const float *restrict sums) {
+    for (int i = 0; i < QUERIES; i++) peaks[i] = choose(sums[i] == 0.0f, 0.0f, choose(peaks[i] == INF, INF, peaks[i] + log_f32(sums[i])));
+}
+
+ROUTINE void finish_band(const Problem *job, const Scratch *s, const Band *band, const Place *at) {
+    EACH_VECTOR(i, at->queries) {
+        vector sum = AT(band->sums + i), factor = either(sum == 0.0f, spread(job->is_safe || !job->keys ? 1.0f : NAN), 1.0f / sum);
+        for (float *out = band->outs + i, *end = out + job->value_width * QUERIES; out < end; out += QUERIES) AT(out) *= factor;
+    }
+    transpose(s->spare, s->value_stride, band->outs, QUERIES, job->value_width, at->queries);
+    store_rows(&job->out, row_of(job, &job->out, at->matrix, at->first_query), s->spare, s->value_stride, at->queries, job->value_width);
+    if (!job->log_sum.data) return;
+    add_logs(band->peaks, band->sums);
+    float *log_sum = row_of(job, &job->log_sum, at->matrix, at->first_query);
+    for (i64 i = 0; i < at->queries; i++) log_sum[i * job->log_sum.row] = band->peaks[i];
+}
+
+INLINE i64 band_length(const Scratch *s) { return (s->stride + s->value_stride + 2) * QUERIES; }
+
+ROUTINE int attend(const Forward *call, Scratch *s, i64 matrix, i64 first_query, i64 end_query) {
+    const Problem *job = &call->job;
+    i64 count = pieces(end_query - first_query, QUERIES), step = keys_per_block(job->keys);
+    Band bands[MOST_BANDS];
+    Place places[MOST_BANDS];
+    for (i64 i = 0; i < count; i++, first_query += QUERIES) {
+        float *peaks = s->bands + i * band_length(s), *queries = peaks + 2 * QUERIES;
+        bands[i] = (Band){queries, queries + s->stride * QUERIES, peaks, peaks + QUERIES};
+        places[i] = (Place){matrix, first_query, LESSER(QUERIES, end_query - first_query)};
+        start_band(job, s, bands + i, places + i);
+    }
+    for (i64 first = 0; first < job->keys && (first < end_query || !job->is_causal); first += step) {
+        i64 keys = LESSER(step, job->keys - first);
+        load_rows(s->keys, s->stride, keys, &job->key, row_of(job, &job->key, matrix, first), keys, job->width);
+        load_rows(s->values, s->value_stride, keys, &job->value, row_of(job, &job->value, matrix, first), keys, job->value_width);
+        s->key_factor = summed_along(s->paired_keys, s->keys, s->stride, keys);
+        s->value_factor = summed_across(s->paired_values, s->values, s->value_stride, keys, job->value_width);
+        s->is_tame = -1;
+        for (i64 i = 0; i < count; i++) {
+            Place at = places[i];
+            at.first_key = first, at.keys = keys;
+            at.keys = keys_in_reach(job, &at);
+            int error = at.keys > 0 ? attend_block(call, s, bands + i, at, keys) : 0;
+            if (error) return error;
+        }
+    }
+    for (i64 i = 0; i < count; i++) finish_band(job, s, bands + i, places + i);
+    return 0;
+}
+
+ROUTINE int attend_part(void *const *arguments, i64 part, i64 parts) {
+    Work *work = (Work *)arguments;
+    const Forward *call = work->call;
+    const Problem *job = &call->job;
+    Scratch s = {.stride = padded(job->width), .value_stride = padded(job->value_width)};
+    i64 keys = KEYS * s.stride, values = KEYS * s.value_stride;
+    Share shares[] = {
+        {&s.scores, BLOCK}, {&s.keys, keys}, {&s.values, values}, {&s.paired_keys, keys / 2 * (TERMS - 1)},
+        {&s.paired_values, values / 2 * (TERMS - 1)}, {&s.bias, BLOCK}, {&s.staged, call->staged * BLOCK},
+        {&s.spare, (call->staged + 1) * BLOCK + band_length(&s)}, {&s.bands, work->bands_per_task * band_length(&s)},
+    };
+    if (!allocate(shares, sizeof shares / sizeof *shares)) return -1;
+    /* The holes leave the lanes past the last query alone, and stray subnormals there would be slow. */
+    if (call->modify) __builtin_memset(s.bias, 0, (char *)s.bands - (char *)s.bias);
+    i64 length = work->bands_per_task * QUERIES, per_matrix = pieces(job->queries, length);
+    int error = 0;
+    for (i64 task; !error && (task = draw(&work->queue)) < matrix_count(job) * per_matrix;) {
+        i64 first = (per_matrix - 1 - task % per_matrix) * length; /* the last queries may have most to do */
+        error = attend(call, &s, task / per_matrix, first, LESSER(first + length, job->queries));
+    }
+    free(s.scores);
+    return error;
+}
+
+/* A band's result does not depend on its task, so the size of the tasks may follow the threads. */
+int step(const Forward *call, int threads) {
+    i64 per_matrix = pieces(call->job.queries, QUERIES), bands = matrix_count(&call->job) * per_matrix;
+    if (!bands) return 0;
+    Work work = {call, between(1, bands / (4 * threads), LESSER(MOST_BANDS, per_matrix))};
+    return run(attend_part, (void *const *)&work, threads, between(1, bands, useful_threads(&call->job)));
+}

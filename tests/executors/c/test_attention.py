@@ -1,0 +1,219 @@
+"""The C templates for torch's flash attention, forward and backward."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import C_COMPILERS, assert_same, check, need, ran_by
+
+import sferic
+from sferic.executors.c import CExecutor, attention
+
+aten = torch.ops.aten
+flash = aten._scaled_dot_product_flash_attention_for_cpu
+
+TOLERANCES = {torch.float32: {"rtol": 1e-5, "atol": 2e-5}, torch.bfloat16: {"rtol": 1.6e-2, "atol": 1.6e-2}}
+FLOAT = TOLERANCES[torch.float32]
+
+
+@pytest.fixture
+def always_chosen(monkeypatch):
+    monkeypatch.setattr(attention, "is_worth_it", lambda bound, problem: True)
+
+
+@pytest.fixture(params=C_COMPILERS)
+def each_compiler(request, monkeypatch, always_chosen):
+    need(request.param.split()[0])
+    monkeypatch.setenv("CC", request.param)
+    return [CExecutor()]
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+pytestmark = pytest.mark.usefixtures("always_chosen")
+
+
+def heads(batch, count, length, width, dtype=torch.float32):
+    """As a model has them: a slice of a wider projection."""
+    return torch.randn(batch, length, count, width + 3).to(dtype)[..., 1:-2].transpose(1, 2)
+
+
+def window(queries, keys, reach):
+    distance = torch.arange(queries)[:, None] - torch.arange(keys)
+    return (distance >= 0) & (distance < reach)
+
+
+def bias_of(visible, hidden=-math.inf):
+    return torch.randn(visible.shape).masked_fill(~visible, hidden)
+
+
+MASKS = {
+    "none": lambda queries, keys: None,
+    "scattered": lambda queries, keys: torch.rand(2, 1, queries, keys) > 0.3,
+    "padding": lambda queries, keys: torch.arange(keys) < torch.tensor([keys // 3, keys])[:, None, None, None],
+    "window": lambda queries, keys: window(queries, keys, 21),
+    "least float": lambda queries, keys: bias_of(window(queries, keys, 90), torch.finfo(torch.bfloat16).min),
+    "for each head": lambda queries, keys: torch.randn(1, 4, keys, queries).mT,
+    "for each query": lambda queries, keys: torch.rand(queries, 1) > 0.3,
+}
+
+
+def with_gradients(fn, inputs, seed, *args, **kwargs):
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out = fn(*inputs, *args, **kwargs)
+    return out.detach(), *torch.autograd.grad(out, inputs, seed)
+
+
+def assert_ran(jitted):
+    assert "c_attention" in ran_by(jitted, "c")
+    assert "c_attention_backward" in ran_by(jitted, "c", sferic.last_backward_traces(jitted)[-1])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("kind", MASKS)
+def test_any_size_forward_and_backward(each_compiler, dtype, kind):
+    rng = random.Random(kind)
+    for queries in (rng.choice([1, 3]), rng.choice([5, 17, 33]), rng.choice([64, 113]), rng.choice([197, 300])):
+        keys, width = rng.choice([1, 7, 96, 97, 197, 301]), rng.choice([1, 8, 32, 45, 64, 80, 128])
+        shared = rng.choice([1, 2, 4])
+        inputs = [heads(2, n, length, width, dtype) for n, length in ((4, queries), *[(shared, keys)] * 2)]
+        mask, seed = MASKS[kind](queries, keys), heads(2, 4, queries, width, dtype) / queries**0.5
+        options = {"enable_gqa": True, "scale": rng.choice([None, 0.1]), "is_causal": kind == "none" and keys > 7}
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(dtype)
+        jitted = sferic.jit(F.scaled_dot_product_attention, executors=each_compiler, strict=True)
+        got = with_gradients(jitted, inputs, seed, mask, **options)
+        exact = with_gradients(
+            F.scaled_dot_product_attention,
+            [x.double() for x in inputs],
+            seed.double(),
+            mask.double() if mask is not None and mask.is_floating_point() else mask,
+            **options,
+        )
+        for a, b in zip(got, exact, strict=True):
+            size = max(1, b.abs().max().item())
+            torch.testing.assert_close(a / size, b.to(dtype) / size, **TOLERANCES[dtype])
+        assert_ran(jitted)
+
+
+@pytest.mark.parametrize("queries", [2, 150])
+def test_both_results_of_the_operator(each_compiler, queries):
+    def fn(q, k, v, mask):
+        return flash(q, k, v, is_causal=True, attn_mask=mask), flash(q, k, v, scale=-0.2)
+
+    def make_args():
+        mask = bias_of(window(queries, 120, 9))
+        mask[1] = -math.inf
+        return heads(2, 2, queries, 24), heads(2, 2, 120, 24), heads(2, 2, 120, 24), mask
+
+    assert ran_by(check(fn, make_args, each_compiler, **FLOAT), "c") == ["c_attention"] * 2
+
+
+def test_a_mask_of_floats_for_bfloat16():
+    for queries in (1, 40):
+        args = *(heads(1, 2, n, 16, torch.bfloat16) for n in (queries, 50, 50)), torch.randn(queries, 50)
+        jitted = check(F.scaled_dot_product_attention, lambda args=args: args, **TOLERANCES[torch.bfloat16])
+        assert ran_by(jitted, "c") == ["c_attention"]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("spoiled", ["query", "key", "value", "mask"])
+def test_a_mask_does_not_hide_what_is_not_finite(each_compiler, spoiled, value):
+    inputs = {name: heads(1, 1, 300, 16) for name in ("query", "key", "value")}
+    mask = bias_of(window(300, 300, 20))
+    mask[70] = -math.inf
+    (inputs | {"mask": mask})[spoiled][..., 250, 3] = value
+    jitted = sferic.jit(F.scaled_dot_product_attention, executors=each_compiler, strict=True)
+    seed = torch.randn(1, 1, 300, 16)
+    got, expected = (
+        with_gradients(fn, inputs.values(), seed, mask) for fn in (jitted, F.scaled_dot_product_attention)
+    )
+    assert_same(got, expected, **FLOAT)
+    assert not got[0].isfinite().all()
+    assert_ran(jitted)
+
+
+def test_keys_past_the_diagonal_are_not_read():
+    q, k, v = (heads(1, 1, n, 16) for n in (100, 500, 500))
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    v[:, :, 101:] = math.nan
+    jitted = sferic.jit(F.scaled_dot_product_attention, strict=True)
+    torch.testing.assert_close(jitted(q, k, v, is_causal=True), expected, **FLOAT)
+
+
+def test_one_compilation_for_all_lengths():
+    def fn(q, k, v, scale):
+        mask = window(q.shape[2], k.shape[2], 50)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).tanh()
+
+    jitted = sferic.jit(fn, strict=True, dynamic=True)
+    for batch, queries, keys, scale in ((3, 9, 11, 0.3), (2, 2, 5, 0.2), (2, 700, 650, 0.1), (5, 65, 97, 0.4)):
+        inputs = [torch.randn(batch, n, length, 16) for n, length in ((8, queries), (4, keys), (4, keys))]
+        seed = torch.randn(batch, 8, queries, 16)
+        assert_same(*(with_gradients(f, inputs, seed, scale) for f in (jitted, fn)), **FLOAT)
+    assert sferic.stats(jitted).compiles == 1
+    assert_ran(jitted)
+
+
+def test_one_tensor_for_all_three_and_a_gradient_that_is_broadcast():
+    def fn(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True).sum()
+
+    jitted, x = sferic.jit(fn, strict=True), torch.randn(1, 2, 70, 20)
+    assert_same(*(with_gradients(f, [x], torch.tensor(0.1)) for f in (jitted, fn)), **FLOAT)
+    assert_ran(jitted)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("kind", ["none", "window", "least float"])
+def test_threads_change_no_bit(threads, dtype, kind):
+    inputs, seed = [heads(2, n, 333, 32, dtype) for n in (4, 2, 2)], heads(2, 4, 333, 32, dtype)
+    jitted, mask, results = sferic.jit(F.scaled_dot_product_attention, strict=True), MASKS[kind](333, 333), []
+    for count in (1, 2, 3, 40):
+        threads(count)
+        results.append(with_gradients(jitted, inputs, seed, mask, is_causal=mask is None, enable_gqa=True))
+        assert_same(results[-1], results[0], rtol=0, atol=0)
+    assert_ran(jitted)
+
+
+def test_a_cache_that_is_written_first():
+    def fn(q, new, cache):
+        cache[:, :, -20:] = new
+        out = F.scaled_dot_product_attention(q, cache, cache)
+        cache.mul_(2)
+        return out
+
+    jitted = check(fn, lambda: [torch.randn(1, 2, n, 16) for n in (20, 20, 130)], **FLOAT)
+    assert "c_attention" in ran_by(jitted, "c")
+
+
+def test_other_dtypes_stay_with_torch():
+    for dtype in (torch.float64, torch.float16):
+        jitted = check(F.scaled_dot_product_attention, lambda d=dtype: [*torch.randn(3, 1, 2, 9, 8, dtype=d)])
+        assert not ran_by(jitted, "c")
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_export_ships_the_templates(tmp_path, kernels):
+    def fn(x):
+        x = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        x = (x @ x.mT / 4).masked_fill(x[..., 0, None] > x[..., None, :, 0], -math.inf).softmax(-1) @ x
+        return F.scaled_dot_product_attention(x[:, :, -1:], x, x)
+
+    x = torch.randn(2, 3, 20, 16)
+    sferic.mark_dynamic(x, 2)
+    sferic.export(fn, (x,), tmp_path / "model")
+    shipped = {path.name for path in tmp_path.rglob("attention_*.c")}
+    assert shipped == {"attention_forward_float32.c", "attention_rows_float32.c"}
+    loaded = sferic.load(tmp_path / "model", kernels=kernels)
+    assert loaded.uses_kernels is kernels
+    for length in (20, 250):
+        x = torch.randn(2, 3, length, 16)
+        torch.testing.assert_close(loaded(x), fn(x), **FLOAT)
