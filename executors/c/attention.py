@@ -24,9 +24,8 @@ def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
         return False
     with contextlib.suppress(CompilerError):  # which `finish` reports, if anything else is claimed
         macros = find_compiler().identity
-        if problem.dtype is torch.bfloat16 and "__AMX_BF16__" in macros:
-            return problem.takes_single_queries  # torch's library has the matrix unit for the rest
-        return "__FMA__" in macros or "__aarch64__" in macros
+        has_matrix_unit = problem.dtype is torch.bfloat16 and "__AMX_BF16__" in macros  # which torch uses
+        return problem.takes_single_queries or ("__AVX2__" in macros and not has_matrix_unit)
     return False
 
 

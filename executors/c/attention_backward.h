@@ -48,14 +48,19 @@ ROUTINE void start_band(const Backward *call, Scratch *s, const Place *at) {
 }
 
 /* Turns scores into weights, and the gradients of the weights into those of the products of queries and keys. */
-ROUTINE void weigh(const Scratch *s, const Place *at, float scale) {
+IN_REGISTERS void weigh(const Scratch *s, const Place *at, float scale) {
     float *weights = s->weights, *grads = s->score_grads;
     i64 end = at->keys * QUERIES;
     EACH_VECTOR(i, at->queries) {
         vector log_sum = AT(s->log_sums + i), drift = AT(s->drifts + i);
-        for (i64 j = i; j < end; j += QUERIES) {
-            vector weight = AT(weights + j) = weight_of(AT(weights + j) - log_sum);
-            AT(grads + j) = (AT(grads + j) - drift) * scale * weight;
+        for (i64 j = i; j < end; j += CHAINS * QUERIES) {
+            vector x[CHAINS];
+            EACH_CHAIN(c, CHAINS) x[c] = AT(weights + j + c * QUERIES) - log_sum;
+            exponentiate(x, CHAINS);
+            EACH_CHAIN(c, CHAINS) {
+                AT(weights + j + c * QUERIES) = x[c];
+                AT(grads + j + c * QUERIES) = (AT(grads + j + c * QUERIES) - drift) * scale * x[c];
+            }
         }
     }
 }
@@ -132,6 +137,7 @@ ROUTINE int differentiate_part(void *const *arguments, i64 part, i64 parts) {
         {&s.drifts, QUERIES},
     };
     if (!allocate(shares, sizeof shares / sizeof *shares)) return -1;
+    __builtin_memset(s.score_grads, 0, BLOCK * sizeof(float)); /* `weigh` passes its end, and subnormals are slow */
     EACH_VECTOR(i, QUERIES + s.stride) AT(s.ones + i) = spread(1.0f);
     i64 per_group = work->is_split ? pieces(job->keys, held_keys) : 1, key_tasks = job->leads[0] * job->leads[1] * per_group;
     i64 bands = work->is_split ? pieces(job->queries, QUERIES) : 0;

@@ -8,9 +8,18 @@
 #define SHORT_TILE 4
 #define TILE_VECTORS (SUMS / TALL_TILE)
 #define BLOCK (KEYS * QUERIES)
-#define ROUTINE SCALAR NOT_INLINE __attribute__((unused))
 #define AT(p) (*(vector *)(p))
 #define EACH_VECTOR(i, length) for (i64 i = 0; i < (length); i += VECTOR_LANES)
+
+/* A ROUTINE is written as it should run, so more passes would only slow the build. One that is IN_REGISTERS has
+ * arrays of vectors, which take those passes to get there, and keeps the order of its statements. */
+#ifdef __clang__
+#define OPTIMIZED(...) NOT_INLINE __attribute__((unused))
+#else
+#define OPTIMIZED(...) NOT_INLINE __attribute__((unused, optimize(__VA_ARGS__, "no-tree-vectorize", "fp-contract=off", "wrapv")))
+#endif
+#define ROUTINE OPTIMIZED("O1", "no-peel-loops", "no-tree-dominator-opts", "expensive-optimizations") /* for vzeroupper */
+#define IN_REGISTERS OPTIMIZED("no-tree-ter")
 
 /* Where the processor multiplies pairs of bfloat16, a lane of a factor holds two terms of a sum. */
 #if !IS_FLOAT && defined(__AVX512BF16__)
@@ -69,16 +78,18 @@ INLINE vector greater(vector a, vector b) {
 #endif
 }
 
-/* e**x for x up to 0, with a relative error of 2e-7 near 0. From -88 down, the power of two is a zero. */
-INLINE vector weight_of(vector x) {
-    x = greater(spread(-88.0f), x);
-    vector shifted = VECTOR_FMA(x, spread(1.44269504f), spread(ROUNDER + 127));
-    vector r = VECTOR_FMA(shifted - (ROUNDER + 127), spread(-0.693147181f), x);
-    vector p = VECTOR_FMA(spread(8.290313249e-03f), r, spread(4.189793923e-02f));
-    p = VECTOR_FMA(p, r, spread(1.666763627e-01f));
-    p = VECTOR_FMA(p, r, spread(4.999914946e-01f));
-    p = VECTOR_FMA(p, r, spread(9.999997072e-01f));
-    return VECTOR_FMA(p, r, spread(1.0f)) * (vector)((integers)shifted << 23);
+/* e**x in place, for x up to 0, with a relative error of 2e-7 near 0. From -88 down, the power of two is a zero.
+ * Several vectors go in step, since a processor looks too short a way ahead to overlap their polynomials. */
+#define CHAINS 4
+#define EACH_CHAIN(c, count) UNROLLED for (int c = 0; c < (count); c++)
+INLINE void exponentiate(vector *x, int count) {
+    const float terms[] = {4.189793923e-02f, 1.666763627e-01f, 4.999914946e-01f, 9.999997072e-01f, 1.0f};
+    vector shifted[CHAINS], p[CHAINS];
+    EACH_CHAIN(c, count) x[c] = greater(spread(-88.0f), x[c]), p[c] = spread(8.290313249e-03f);
+    EACH_CHAIN(c, count) shifted[c] = VECTOR_FMA(x[c], spread(1.44269504f), spread(ROUNDER + 127));
+    EACH_CHAIN(c, count) x[c] = VECTOR_FMA(shifted[c] - (ROUNDER + 127), spread(-0.693147181f), x[c]);
+    UNROLLED for (int i = 0; i < 5; i++) EACH_CHAIN(c, count) p[c] = VECTOR_FMA(p[c], x[c], spread(terms[i]));
+    EACH_CHAIN(c, count) x[c] = p[c] * (vector)((integers)shifted[c] << 23);
 }
 
 /* ----- Between tensors and scratch memory */
@@ -112,7 +123,7 @@ ROUTINE void store_rows(const Matrices *x, element *to, const float *from, i64 s
 }
 
 /* In whole squares of vectors, so it may pass both ends. */
-ROUTINE void transpose(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns) {
+IN_REGISTERS void transpose(float *to, i64 to_stride, const float *from, i64 from_stride, i64 rows, i64 columns) {
     EACH_VECTOR(row, rows) EACH_VECTOR(column, columns) {
         vector lines[VECTOR_LANES], zipped[VECTOR_LANES];
         const float *source = from + row * from_stride + column;
@@ -148,6 +159,7 @@ INLINE vector interleaved(vector even, vector odd) {
     __asm__("vpermw %0, %1, %0" : "+v"(both) : "v"((integers){LANE_NUMBERS} * 0x10001 + (16 << 16)));
     return both;
 }
+INLINE vector as_terms(const vector *x) { return interleaved(x[0], x[1]); }
 ROUTINE const float *summed_along(float *to, const float *from, i64 stride, i64 rows) {
     EACH_VECTOR(i, rows * stride / 2) AT(to + i) = side_by_side(AT(from + 2 * i), AT(from + 2 * i + VECTOR_LANES));
     return to;
@@ -160,9 +172,23 @@ ROUTINE const float *summed_across(float *to, const float *from, i64 stride, i64
 }
 #else
 #define add_terms VECTOR_FMA
+#define as_terms(x) (*(x))
 #define summed_along(to, from, stride, rows) (from)
 #define summed_across(to, from, stride, rows, width) (from)
 #endif
+
+/* Rows of tensors that will be needed next. Products fetch a `quota` of them between their tiles. */
+typedef struct { const char *row; i64 step, bytes, rows; } Rows;
+typedef struct { Rows waiting[4]; i64 count, quota; } Ahead;
+
+ROUTINE void fetch_some(Ahead *ahead) {
+    for (i64 quota = ahead->quota; quota && ahead->count; quota--) {
+        Rows *next = ahead->waiting + ahead->count - 1;
+        for (const char *line = next->row - (u64)next->row % 64; line < next->row + next->bytes; line += 64) FETCH(line);
+        next->row += next->step;
+        ahead->count -= !--next->rows;
+    }
+}
 
 /* out[i][lane] = out[i][lane] * keep[lane] + the sum over k of left[i * left_row + k * left_term] * right[k][lane].
  * Without `keep`, `out` is not read. */
@@ -173,6 +199,7 @@ typedef struct {
     i64 left_row, left_term;
     const float *right;
     i64 rows, lanes, terms;
+    Ahead *ahead; /* may be null */
 } Product;
 
 INLINE void multiply_in_registers(int height, int vectors, const Product *p, i64 row, i64 lane) {
@@ -202,7 +229,7 @@ INLINE void multiply_in_registers(int height, int vectors, const Product *p, i64
 }
 
 #define TILE(name, height, vectors) \
-    ROUTINE void name(const Product *p, i64 row, i64 lane) { multiply_in_registers(height, vectors, p, row, lane); }
+    IN_REGISTERS void name(const Product *p, i64 row, i64 lane) { multiply_in_registers(height, vectors, p, row, lane); }
 TILE(tall_tile, TALL_TILE, TILE_VECTORS)
 TILE(short_tile, SHORT_TILE, TILE_VECTORS)
 TILE(half_tile, TALL_TILE, TILE_VECTORS / 2)
@@ -218,6 +245,7 @@ ROUTINE void multiply(const Product *p) {
         i64 left = p->rows - row;
         int is_short = left <= SHORT_TILE || (left > TALL_TILE && left <= 2 * SHORT_TILE);
         for (i64 lane = 0; lane < whole; lane += wide) (is_short ? short_tile : tall_tile)(p, row, lane);
+        if (p->ahead) fetch_some(p->ahead);
         row += is_short ? SHORT_TILE : TALL_TILE;
     }
     for (i64 lane = whole; lane < lanes; lane += wide / 2)
@@ -233,7 +261,10 @@ ROUTINE void load_mask(float *bias, float *spare, const Problem *job, const Plac
     const Matrices *mask = &job->mask;
     const char *from = (char *)row_of(job, mask, at->matrix, at->first_query) + at->first_key * mask->column * mask->itemsize;
     i64 stride = rounded_up(at->keys, VECTOR_LANES), lanes = rounded_up(at->queries, VECTOR_LANES);
-    if (mask->row) {
+    /* Rows are mostly alike under padding, and away from the edges of a window. Then one will do. */
+    i64 alike = !mask->row ? at->queries : mask->column == 1;
+    while (alike && alike < at->queries && !__builtin_memcmp(from, from + alike * mask->row * mask->itemsize, at->keys * mask->itemsize)) alike++;
+    if (alike < at->queries) {
         load_rows(spare, stride, lanes, mask, from, at->queries, at->keys);
         return transpose(bias, QUERIES, spare, stride, lanes, at->keys);
     }
@@ -251,21 +282,22 @@ ROUTINE int are_tame(const float *x, i64 count) {
 
 /* A huge negative bias, such as the least float, hides a key too, but only from a query that has a better one.
  * `best` is a score that the query is known to reach, or thereabouts. */
-ROUTINE int is_hidden(const float *bias, const float *best, i64 queries) {
+ROUTINE int are_hidden(const float *bias, i64 keys, const float *best, i64 queries) {
     integers shows = {0};
     EACH_VECTOR(i, queries) {
         vector limit = either(AT(best + i) > -1e20f, spread(-1e30f), spread(-INF));
-        shows |= ~(AT(bias + i) <= limit) & ((integers){LANE_NUMBERS} < (i32)(queries - i));
+        integers is_query = (integers){LANE_NUMBERS} < (i32)(queries - i);
+        for (i64 j = 0; j < keys; j++) shows |= ~(AT(bias + j * QUERIES + i) <= limit) & is_query;
     }
     return !any(shows);
 }
 
-/* The place without the hidden keys at its two ends. */
+/* The place without the tiles of hidden keys at its two ends. */
 ROUTINE Place visible_part(Place at, const float *bias, const float *best) {
     i64 first = 0, end = at.keys;
-    while (end && is_hidden(bias + (end - 1) * QUERIES, best, at.queries)) end--;
-    while (first < end && is_hidden(bias + first * QUERIES, best, at.queries)) first++;
-    first -= first % TERMS;
+    for (i64 last = (pieces(end, TALL_TILE) - 1) * TALL_TILE; end && are_hidden(bias + last * QUERIES, end - last, best, at.queries); last -= TALL_TILE)
+        end = last;
+    while (first + TALL_TILE < end && are_hidden(bias + first * QUERIES, TALL_TILE, best, at.queries)) first += TALL_TILE;
     at.first_key += first, at.keys = end - first;
     return at;
 }
@@ -275,25 +307,26 @@ INLINE i64 keys_in_reach(const Problem *job, const Place *at) {
     return job->is_causal ? LESSER(at->keys, at->first_query + at->queries - at->first_key) : at->keys;
 }
 
-/* Makes scores of products, and raises each query's `peaks` to its largest. `bias` may be null. */
+/* Makes scores of products, and raises each query's `peaks` to its largest. `bias` may be null.
+ * Hidden keys are added up to a multiple of CHAINS. */
 ROUTINE void finish_scores(float *scores, float *peaks, const float *bias, const Problem *job, const Place *at) {
-    vector scale = spread(scale_of(job));
-    i64 keys = at->keys;
+    vector scale = spread(scale_of(job)), none = {0};
+    i64 keys = at->keys, step = bias ? QUERIES : 0;
     EACH_VECTOR(i, at->queries) {
-        i64 ahead = at->first_query + i - at->first_key; /* of the block's first key, for the first lane */
-        i64 open = job->is_causal ? between(0, ahead + 1, keys) : keys, j = 0;
+        i64 ahead = job->is_causal ? at->first_query + i - at->first_key : KEYS; /* the first lane's last key */
+        i64 open = LESSER(ahead + 1, keys), j = 0;
         vector even = AT(peaks + i), odd = even;
         float *score = scores + i;
-        for (; !bias && j + 2 <= open; j += 2, score += 2 * QUERIES) {
-            even = greater(AT(score) *= scale, even);
-            odd = greater(AT(score + QUERIES) *= scale, odd);
+        const float *added = bias ? bias + i : (const float *)&none;
+        for (; j + 2 <= open; j += 2, score += 2 * QUERIES, added += 2 * step) {
+            even = greater(AT(score) = VECTOR_FMA(AT(score), scale, AT(added)), even);
+            odd = greater(AT(score + QUERIES) = VECTOR_FMA(AT(score + QUERIES), scale, AT(added + step)), odd);
         }
-        for (; j < keys; j++, score += QUERIES) {
-            vector x = VECTOR_FMA(AT(score), scale, bias ? AT(bias + j * QUERIES + i) : (vector){0});
-            if (j >= open) x = either((integers){LANE_NUMBERS} < (i32)(j - ahead), spread(-INF), x);
-            vector raised = greater(AT(score) = x, even);
-            even = odd, odd = raised;
+        for (; j < keys; j++, score += QUERIES, added += step) {
+            integers is_past = (integers){LANE_NUMBERS} < (i32)(j - ahead);
+            even = greater(AT(score) = either(is_past, spread(-INF), VECTOR_FMA(AT(score), scale, AT(added))), even);
         }
+        for (; j % CHAINS; j++, score += QUERIES) AT(score) = spread(-INF);
         AT(peaks + i) = greater(even, odd);
     }
 }

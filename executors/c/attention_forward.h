@@ -15,12 +15,14 @@ typedef struct {
 } Forward;
 
 typedef struct { const Forward *call; i64 bands_per_task; Queue queue; } Work;
+typedef struct { i64 matrix, first_query, queries; } Task; /* without queries if none is left */
 typedef struct { float *queries, *outs, *peaks, *sums; int is_tame; } Band; /* all with their lanes along the queries */
 typedef struct {
     float *keys, *values, *paired_keys, *paired_values, *scores, *bias, *staged, *spare, *bands;
     const float *key_factor, *value_factor;
     i64 stride, value_stride;
     int is_tame; /* the keys and values; -1 until somebody asks */
+    Ahead ahead;
 } Scratch;
 
 INLINE int call_hole(Hole *hole, const Forward *call, const Place *at, float *block, const float *staged) {
@@ -28,21 +30,19 @@ INLINE int call_hole(Hole *hole, const Forward *call, const Place *at, float *bl
 }
 
 /* Turns scores into weights relative to the new peaks, as a factor. `keep` is what earlier weights shrink by. */
-ROUTINE void weigh(float *scores, float *keep, const float *peaks, Band *band, const Place *at) {
+IN_REGISTERS void weigh(float *scores, float *keep, const float *peaks, Band *band, const Place *at) {
     i64 keys = at->keys;
     EACH_VECTOR(i, at->queries) {
         vector shift = either(AT(peaks + i) == -INF, (vector){0}, AT(peaks + i)), sum = {0};
-        for (i64 j = 0; j < keys; j += TERMS) {
-            vector weight = weight_of(AT(scores + j * QUERIES + i) - shift);
-            sum += weight;
-#if TERMS == 2
-            vector next = j + 1 < keys ? weight_of(AT(scores + (j + 1) * QUERIES + i) - shift) : (vector){0};
-            sum += next;
-            weight = interleaved(weight, next);
-#endif
-            AT(scores + j / TERMS * QUERIES + i) = weight;
+        for (i64 j = 0; j < keys; j += CHAINS) {
+            vector x[CHAINS];
+            EACH_CHAIN(c, CHAINS) x[c] = AT(scores + (j + c) * QUERIES + i) - shift;
+            exponentiate(x, CHAINS);
+            sum += (x[0] + x[1]) + (x[2] + x[3]);
+            EACH_CHAIN(c, CHAINS / TERMS) AT(scores + (j / TERMS + c) * QUERIES + i) = as_terms(x + c * TERMS);
         }
-        AT(keep + i) = weight_of(AT(band->peaks + i) - shift);
+        AT(keep + i) = AT(band->peaks + i) - shift;
+        exponentiate(&AT(keep + i), 1);
         AT(band->sums + i) = VECTOR_FMA(AT(band->sums + i), AT(keep + i), sum);
         AT(band->peaks + i) = AT(peaks + i);
     }
@@ -67,13 +67,13 @@ ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at, 
 
     i64 skipped = at.first_key - first_key, key_row = s->stride / TERMS;
     float peaks[QUERIES], keep[QUERIES];
-    multiply(&(Product){s->scores, QUERIES, 0, s->key_factor + skipped * key_row, key_row, 1, band->queries, at.keys, at.queries, job->width});
+    multiply(&(Product){s->scores, QUERIES, 0, s->key_factor + skipped * key_row, key_row, 1, band->queries, at.keys, at.queries, job->width, &s->ahead});
     if (call->modify) error = call_hole(call->modify, call, &at, s->scores, s->staged + skipped * QUERIES);
     __builtin_memcpy(peaks, band->peaks, sizeof peaks);
     finish_scores(s->scores, peaks, job->mask.data ? s->bias + skipped * QUERIES : 0, job, &at);
     weigh(s->scores, keep, peaks, band, &at);
     const float *values = s->value_factor + skipped / TERMS * s->value_stride;
-    multiply(&(Product){band->outs, QUERIES, keep, values, 1, s->value_stride, s->scores, job->value_width, at.queries, at.keys});
+    multiply(&(Product){band->outs, QUERIES, keep, values, 1, s->value_stride, s->scores, job->value_width, at.queries, at.keys, &s->ahead});
     return error;
 }
 
@@ -87,7 +87,7 @@ ROUTINE void start_band(const Problem *job, const Scratch *s, Band *band, const 
 }
 
 NOT_INLINE void add_logs(float *restrict peaks, const float *restrict sums) {
-    for (int i = 0; i < QUERIES; i++) peaks[i] = choose(sums[i] == 0.0f, 0.0f, choose(peaks[i] == INF, INF, peaks[i] + log_f32(sums[i])));
+    for (int i = 0; i < QUERIES; i++) peaks[i] = choose(sums[i] == 0.0f, 0.0f, peaks[i] + log_f32(sums[i]));
 }
 
 ROUTINE void finish_band(const Problem *job, const Scratch *s, const Band *band, const Place *at) {
@@ -105,9 +105,27 @@ ROUTINE void finish_band(const Problem *job, const Scratch *s, const Band *band,
 
 INLINE i64 band_length(const Scratch *s) { return (s->stride + s->value_stride + 2) * QUERIES; }
 
-ROUTINE int attend(const Forward *call, Scratch *s, i64 matrix, i64 first_query, i64 end_query) {
+ROUTINE Task task_numbered(const Work *work, i64 number) {
+    const Problem *job = &work->call->job;
+    i64 length = work->bands_per_task * QUERIES, per_matrix = pieces(job->queries, length), matrix = number / per_matrix;
+    i64 first = (per_matrix - 1 - number % per_matrix) * length; /* the last queries may have most to do */
+    return (Task){matrix, first, matrix < matrix_count(job) ? LESSER(length, job->queries - first) : 0};
+}
+
+/* What is wanted last is fetched first. It is spread over the `passes` that products will make over their tiles. */
+ROUTINE void want(Ahead *ahead, i64 passes, const Problem *job, const Matrices *x, i64 matrix, i64 first, i64 rows, i64 width) {
+    if (x->column != 1 || rows <= 0) return;
+    ahead->waiting[ahead->count++] = (Rows){row_of(job, x, matrix, first), x->row * x->itemsize, width * x->itemsize, rows};
+    ahead->quota += pieces(rows, passes);
+}
+
+/* Runs a task. It draws the next one during its last block of keys, so as to fetch what that starts with. */
+ROUTINE int attend(Work *work, Scratch *s, Task *task, i64 parts) {
+    const Forward *call = work->call;
     const Problem *job = &call->job;
-    i64 count = pieces(end_query - first_query, QUERIES), step = keys_per_block(job->keys);
+    i64 matrix = task->matrix, first_query = task->first_query, end_query = first_query + task->queries;
+    i64 count = pieces(task->queries, QUERIES), step = keys_per_block(job->keys);
+    i64 end_key = job->is_causal ? LESSER(job->keys, end_query) : job->keys;
     Band bands[MOST_BANDS];
     Place places[MOST_BANDS];
     for (i64 i = 0; i < count; i++, first_query += QUERIES) {
@@ -116,8 +134,17 @@ ROUTINE int attend(const Forward *call, Scratch *s, i64 matrix, i64 first_query,
         places[i] = (Place){matrix, first_query, LESSER(QUERIES, end_query - first_query)};
         start_band(job, s, bands + i, places + i);
     }
-    for (i64 first = 0; first < job->keys && (first < end_query || !job->is_causal); first += step) {
-        i64 keys = LESSER(step, job->keys - first);
+    for (i64 first = 0, is_last = 0; !is_last; first += step) {
+        i64 keys = LESSER(step, job->keys - first), passes = count * pieces(step + job->value_width, TALL_TILE), next_key = first + step;
+        s->ahead.count = s->ahead.quota = 0;
+        if ((is_last = next_key >= end_key)) {
+            want(&s->ahead, passes, job, &job->out, matrix, task->first_query, task->queries, job->value_width);
+            *task = task_numbered(work, parts + draw(&work->queue)), next_key = 0;
+            want(&s->ahead, passes, job, &job->query, task->matrix, task->first_query, task->queries, job->width);
+        }
+        i64 next_keys = task->queries ? LESSER(step, job->keys - next_key) : 0;
+        want(&s->ahead, passes, job, &job->value, task->matrix, next_key, next_keys, job->value_width);
+        want(&s->ahead, passes, job, &job->key, task->matrix, next_key, next_keys, job->width);
         load_rows(s->keys, s->stride, keys, &job->key, row_of(job, &job->key, matrix, first), keys, job->width);
         load_rows(s->values, s->value_stride, keys, &job->value, row_of(job, &job->value, matrix, first), keys, job->value_width);
         s->key_factor = summed_along(s->paired_keys, s->keys, s->stride, keys);
@@ -149,12 +176,8 @@ ROUTINE int attend_part(void *const *arguments, i64 part, i64 parts) {
     if (!allocate(shares, sizeof shares / sizeof *shares)) return -1;
     /* The holes leave the lanes past the last query alone, and stray subnormals there would be slow. */
     if (call->modify) __builtin_memset(s.bias, 0, (char *)s.bands - (char *)s.bias);
-    i64 length = work->bands_per_task * QUERIES, per_matrix = pieces(job->queries, length);
     int error = 0;
-    for (i64 task; !error && (task = draw(&work->queue)) < matrix_count(job) * per_matrix;) {
-        i64 first = (per_matrix - 1 - task % per_matrix) * length; /* the last queries may have most to do */
-        error = attend(call, &s, task / per_matrix, first, LESSER(first + length, job->queries));
-    }
+    for (Task task = task_numbered(work, part); task.queries && !error;) error = attend(work, &s, &task, parts);
     free(s.scores);
     return error;
 }
@@ -163,6 +186,7 @@ ROUTINE int attend_part(void *const *arguments, i64 part, i64 parts) {
 int step(const Forward *call, int threads) {
     i64 per_matrix = pieces(call->job.queries, QUERIES), bands = matrix_count(&call->job) * per_matrix;
     if (!bands) return 0;
-    Work work = {call, between(1, bands / (4 * threads), LESSER(MOST_BANDS, per_matrix))};
+    i64 tasks_per_matrix = pieces(per_matrix, between(1, bands / (4 * threads), MOST_BANDS));
+    Work work = {call, pieces(per_matrix, tasks_per_matrix)};
     return run(attend_part, (void *const *)&work, threads, between(1, bands, useful_threads(&call->job)));
 }

@@ -11,7 +11,7 @@ import torch
 from sferic.executors.c.attention_holes import Holes
 from sferic.executors.toolkit import leaves, named_arguments
 from sferic.ir import BoundSymbol, TensorProxy
-from sferic.ir.sizes import Size, Symbolic, are_same, can_rely_on, is_one, simplified, surely
+from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, simplified, surely
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -94,9 +94,9 @@ def problem_of(bound: BoundSymbol) -> Problem | None:
     is_plain = (
         all(t.device.type == "cpu" and t.dtype in DTYPES and not t.layout.neg for t in tensors)
         and all(t is not None and t.ndim == 4 and t.dtype is query.dtype for t in like_query + like_key)
-        and all(are_same(t.shape, group[0].shape) for group in (like_query, like_key) for t in group)
-        and are_same(query.shape[::3], key.shape[::3])
-        and are_same(log_sum.shape, query.shape[:3])
+        and all(_agree(t.shape, group[0].shape) for group in (like_query, like_key) for t in group)
+        and _agree(query.shape[::3], key.shape[::3])
+        and _agree(log_sum.shape, query.shape[:3])
         and log_sum.dtype is torch.float32
     )
     if not is_plain or given["dropout_p"]:
@@ -134,8 +134,13 @@ def problem_of(bound: BoundSymbol) -> Problem | None:
     )
 
 
+def _agree(first: Sequence[Size], second: Sequence[Size]) -> bool:
+    """Torch's operator assumes as much, so tracing has not always found it out."""
+    return len(first) == len(second) and all(can_rely_on(a, "==", b) for a, b in zip(first, second))
+
+
 def _is_mask_for(mask: TensorProxy, dtype: torch.dtype, scores: Sequence[Size]) -> bool:
-    fits = all(is_one(own) or surely(own, "==", size) for own, size in zip(mask.shape[::-1], scores[::-1]))
+    fits = all(is_one(own) or _agree([own], [size]) for own, size in zip(mask.shape[::-1], scores[::-1]))
     return fits and mask.ndim in (2, 4) and mask.dtype in (dtype, torch.float32)
 
 

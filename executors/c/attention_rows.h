@@ -56,7 +56,7 @@ static void attend(const Problem *job, i64 matrix, i64 row) {
     float factor = sum == 0.0f ? 1.0f : 1.0f / sum;
     element *out = row_of(job, &job->out, matrix, row);
     for (i64 d = 0; d < job->width; d++) out[d] = narrowed(sums[d] * factor);
-    *(float *)row_of(job, &job->log_sum, matrix, row) = sum == 0.0f ? 0.0f : peak == INF ? INF : peak + log_f32(sum);
+    *(float *)row_of(job, &job->log_sum, matrix, row) = sum == 0.0f ? 0.0f : peak + log_f32(sum);
 }
 
 static int attend_part(void *const *arguments, i64 part, i64 parts) {

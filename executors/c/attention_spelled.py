@@ -113,7 +113,7 @@ class _Block:
                     return {}
                 # A lookup no longer has to run for its errors alone.
                 checked = [own for own in lines if own.effects and reading.checks_all_indices]
-                return {own: own.replace(effects=Effect.NONE) for own in checked} | {last: bound}
+                return {own: _without_effects(own) for own in checked} | {last: bound}
         return {}
 
     # ----- Kinds of lines
@@ -199,6 +199,10 @@ class _Block:
             Effect.OPAQUE in line.effects or any(tensor.storage.may_alias(read) for tensor in line.writes)
             for line in self._lines[self._position[lines[0]] : self._position[lines[-1]]]
         )
+
+
+def _without_effects(line: BoundSymbol) -> BoundSymbol:
+    return line.replace(effects=Effect.NONE, subsymbols=tuple(map(_without_effects, line.subsymbols)))
 
 
 def _is_whole_view(view: Any, base: TensorProxy) -> bool:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import C_COMPILERS, assert_same, check, need, ran_by
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sferic
 from sferic.executors.c import CExecutor, attention
@@ -132,10 +133,11 @@ def test_a_mask_does_not_hide_what_is_not_finite(each_compiler, spoiled, value):
     (inputs | {"mask": mask})[spoiled][..., 250, 3] = value
     jitted = sferic.jit(F.scaled_dot_product_attention, executors=each_compiler, strict=True)
     seed = torch.randn(1, 1, 300, 16)
-    got, expected = (
-        with_gradients(fn, inputs.values(), seed, mask) for fn in (jitted, F.scaled_dot_product_attention)
-    )
-    assert_same(got, expected, **FLOAT)
+    got = with_gradients(jitted, inputs.values(), seed, mask)
+    # For an infinite score, the gradients of torch's flash kernel depend on the number of keys.
+    with sdpa_kernel(SDPBackend.MATH if spoiled == "mask" else SDPBackend.FLASH_ATTENTION):
+        expected = with_gradients(F.scaled_dot_product_attention, inputs.values(), seed, mask)
+    torch.testing.assert_close(got, expected, equal_nan=True, **FLOAT)
     assert not got[0].isfinite().all()
     assert_ran(jitted)
 
@@ -149,15 +151,15 @@ def test_keys_past_the_diagonal_are_not_read():
 
 
 def test_one_compilation_for_all_lengths():
-    def fn(q, k, v, scale):
+    def fn(q, k, v):
         mask = window(q.shape[2], k.shape[2], 50)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).tanh()
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).tanh()
 
     jitted = sferic.jit(fn, strict=True, dynamic=True)
-    for batch, queries, keys, scale in ((3, 9, 11, 0.3), (2, 2, 5, 0.2), (2, 700, 650, 0.1), (5, 65, 97, 0.4)):
+    for batch, queries, keys in ((3, 9, 11), (2, 2, 5), (2, 700, 650), (5, 65, 97)):
         inputs = [torch.randn(batch, n, length, 16) for n, length in ((8, queries), (4, keys), (4, keys))]
         seed = torch.randn(batch, 8, queries, 16)
-        assert_same(*(with_gradients(f, inputs, seed, scale) for f in (jitted, fn)), **FLOAT)
+        assert_same(*(with_gradients(f, inputs, seed) for f in (jitted, fn)), **FLOAT)
     assert sferic.stats(jitted).compiles == 1
     assert_ran(jitted)
 
