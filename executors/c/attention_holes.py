@@ -44,7 +44,9 @@ class Holes:
         self.staged = [load for load in loads if self._lies_across_lanes(load)]
         bodies = {
             "modify": self._over_block("block[j * QUERIES + lane]"),
-            "probe": self._over_block("0.0f") if _may_hide(self._exprs) and _follows_zero(self._exprs) else None,
+            "probe": self._over_block("0.0f")
+            if _may_hide(self._exprs) and _follows_zero(self._exprs)
+            else None,
             "stage": self._staging() if self.staged else None,
         }
         self.functions = [name if body else None for name, body in bodies.items()]

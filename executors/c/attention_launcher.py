@@ -87,7 +87,10 @@ class AttentionLauncher(KernelLauncher):
             setup.append(f'holes = load_c("prelude.h", "{name}.c")')
             setup += [f"{f} = ctypes.cast(holes.{f}, ctypes.c_void_p).value" for f in self._functions]
         setup.append(f"pack, threads = struct.Struct({self._format!r}).pack, torch.get_num_threads")
-        return {f"{name}.py": self.exported_file("import ctypes\nimport struct\n\n", "\n".join(setup)), **files}
+        return {
+            f"{name}.py": self.exported_file("import ctypes\nimport struct\n\n", "\n".join(setup)),
+            **files,
+        }
 
 
 def _template_for(problem: Problem) -> tuple[str, str]:

@@ -78,8 +78,8 @@ class _Reader(Elements):
         scoring, softmax, mixing = self._marks
         (query, key), (weights, value), scores = scoring.args[-2:], mixing.args, softmax.output
         _expect(scores.ndim >= 2 and softmax.args[1] in (-1, scores.ndim - 1))
-        _expect(query.dtype in DTYPES and value.dtype is query.dtype)
-        _expect(scores.dtype in (query.dtype, torch.float32) and softmax.args[0].dtype in DTYPES)
+        _expect(query.dtype in DTYPES and value.dtype in DTYPES)
+        _expect(scores.dtype in (value.dtype, torch.float32) and softmax.args[0].dtype in DTYPES)
         _expect(softmax.args[0].dtype.itemsize <= scores.dtype.itemsize)
         for tensor in (scoring.output, weights):
             _expect(are_same(tensor.shape[-2:], scores.shape[-2:]))
@@ -119,7 +119,7 @@ class _Reader(Elements):
         score = self.at(softmax.args[0], index[:-2])
         _expect(all(e.detail is not softmax.output for e in reachable([score])))
         query, key, value = (
-            self.at(tensor, self._in(tensor, *own))
+            _before_widening(self.at(tensor, self._in(tensor, *own)))
             for tensor, own in (
                 (scoring.args[-2], (self._query, term)),
                 (scoring.args[-1], (term, self._key)),
@@ -128,7 +128,8 @@ class _Reader(Elements):
         )
         made_here = (softmax.output, scoring.output)
         for load in (query, key, value):
-            _expect(load.op == "load" and load.detail not in made_here and len(load.inputs) == 0)
+            _expect(load.op == "load" and load.detail not in made_here and not load.inputs)
+            _expect(load.dtype is mixing.output.dtype)
         out = address(mixing.output, self._in(mixing.output, self._query, value_term))
         return _Element(score, query, key, value, out)
 
@@ -152,7 +153,9 @@ class _Reader(Elements):
     def _times(self, x: Expr, factor: Size) -> Expr:
         if is_static(factor) and factor == 1:
             return x
-        return self.exprs.make("mul", x.dtype, x, self.exprs.make("const", x.dtype, detail=simplified(factor)))
+        return self.exprs.make(
+            "mul", x.dtype, x, self.exprs.make("const", x.dtype, detail=simplified(factor))
+        )
 
     def _as(self, dtype: torch.dtype, x: Expr) -> Expr:
         return x if x.dtype is dtype else self.exprs.make("cast", dtype, x)
@@ -167,6 +170,11 @@ class _Reader(Elements):
         )
 
 
+def _before_widening(x: Expr) -> Expr:
+    """The template sums in float32 anyway."""
+    return x.args[0] if x.op == "cast" and x.dtype is torch.float32 else x
+
+
 def _is_load_of(expr: Expr, tensor: TensorProxy, index: Index) -> bool:
     if expr.op != "load" or expr.detail is not tensor or expr.index is None:
         return False
@@ -176,5 +184,7 @@ def _is_load_of(expr: Expr, tensor: TensorProxy, index: Index) -> bool:
 
 def _as_variable(position: Affine) -> Var:
     """A dimension of length one has none, so any will do."""
-    _expect(len(position.terms) <= 1 and is_zero(position.offset) and all(is_one(s) for _, s in position.terms))
+    _expect(
+        len(position.terms) <= 1 and is_zero(position.offset) and all(is_one(s) for _, s in position.terms)
+    )
     return (*variables_of((position,)), Var(1))[0]

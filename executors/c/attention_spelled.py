@@ -102,7 +102,9 @@ class _Block:
             return {}
         core = {*before, line, *after}
         large = hint(softmax.output.shape[-1]) * hint(scoring.output.shape[-2])
-        moved = self._behind([first, last], lambda producer: self._has_only(producer, _MOVING))
+        moved = self._behind([first, last], self._only_moves)
+        if scoring.output.dtype is not mixing.output.dtype:
+            moved |= self._behind([first], lambda line: self._only_moves(line) or self._only_widens(line))
         masks = {own for reader in (*before[1:], line) for own in self._light_inputs(reader, large)}
         for extra in (moved | masks, moved, set()):
             lines = sorted(core | extra, key=self._position.__getitem__)
@@ -118,23 +120,35 @@ class _Block:
 
     # ----- Kinds of lines
 
-    def _has_only(self, line: Any, kinds: Sequence[Any] = _POINTWISE, but: Any = None) -> bool:
-        """Whether it is all elementwise prims and those of the kinds, or just those if they only move."""
-        if line is None or not line.results or not _is_open(line) or line.writes or line.effects & ~Effect.RAISES:
+    def _is_pointwise(self, line: Any, but: BoundSymbol | None = None) -> bool:
+        if (
+            line is None
+            or not line.results
+            or not _is_open(line)
+            or line.writes
+            or line.effects & ~Effect.RAISES
+        ):
             return False
         operators = [op for op in line.operators() if op is not but]
         return all(map(self._can_fuse, operators)) and all(
-            prim.sym.fn in kinds or (kinds is _POINTWISE and isinstance(prim.sym.fn, prims.Elementwise))
+            prim.sym.fn in _POINTWISE or isinstance(prim.sym.fn, prims.Elementwise)
             for op in operators
             for prim in prims_of(op)
         )
+
+    def _only_moves(self, line: BoundSymbol) -> bool:
+        return self._is_pointwise(line) and all(prim.sym.fn in _MOVING for prim in prims_of(line))
+
+    def _only_widens(self, line: BoundSymbol) -> bool:
+        is_cast = self._is_pointwise(line) and all(p.sym.fn in (*_MOVING, prims.cast) for p in prims_of(line))
+        return is_cast and all(prim.output.dtype is torch.float32 for prim in prims_of(line)[-1:])
 
     def _landmark(self, line: BoundSymbol | None, kinds: Sequence[Any]) -> BoundSymbol | None:
         """The line's one operator of these kinds, if the rest is pointwise."""
         found = _operators_among(line, kinds) if line else []
         tensors: list[Any] = found[0].operands if found else []
         is_plain = all(t.device.type == "cpu" and not t.layout.neg and hint(t.numel()) for t in tensors)
-        return found[0] if found and is_plain and self._has_only(line, but=found[0]) else None
+        return found[0] if found and is_plain and self._is_pointwise(line, but=found[0]) else None
 
     # ----- Walks
 
@@ -157,13 +171,13 @@ class _Block:
             way += readers
             if self._landmark(way[-1], _MIXING):
                 return way[1:]
-            if not self._has_only(way[-1]):
+            if not self._is_pointwise(way[-1]):
                 break
         return []
 
     def _way_from_scoring(self, softmax: BoundSymbol) -> list[BoundSymbol]:
         """The first product and the lines up to the softmax, if nothing else reads the scores."""
-        pointwise = self._behind([softmax], self._has_only)
+        pointwise = self._behind([softmax], self._is_pointwise)
         producers = {self._producer.get(p) for line in (softmax, *pointwise) for p in line.operands}
         products: list[Any] = [line for line in producers if self._landmark(line, _SCORING)]
         for product in sorted(products, key=self._position.__getitem__):
@@ -182,7 +196,9 @@ class _Block:
         def making(tensor: Any, depth: int = 0) -> frozenset[BoundSymbol] | None:
             line: Any = self._producer.get(tensor)
             is_small = hint(tensor.numel()) < large
-            is_cheap = self._has_only(line) and not any(prim.sym.name in EXPENSIVE for prim in prims_of(line))
+            is_cheap = self._is_pointwise(line) and not any(
+                prim.sym.name in EXPENSIVE for prim in prims_of(line)
+            )
             if not is_cheap or depth > _MOST_LINES // 4 or (is_small and line.operands and not line.is_view):
                 return frozenset() if is_small else None
             parts = [making(operand, depth + 1) for operand in line.operands]
@@ -216,10 +232,16 @@ def _as_one_line(lines: Sequence[BoundSymbol], problem: Problem) -> BoundSymbol:
     made = {result for line in lines for result in line.results}
     inputs = dict.fromkeys(operand for line in lines for operand in line.operands if operand not in made)
     last = lines[-1]
-    region = Region((*_copies([*lines[:-1]], last),), tuple(inputs), (last.output,))
+    region = Region((*_copies(lines[:-1], last),), tuple(inputs), (last.output,))
     symbol = Symbol("attention", Spelled(region, problem))
     return composite(
-        symbol, region.arguments, {}, last.output, region.bound_symbols, mode=last.mode, location=last.location
+        symbol,
+        region.arguments,
+        {},
+        last.output,
+        region.bound_symbols,
+        mode=last.mode,
+        location=last.location,
     )
 
 

@@ -111,7 +111,9 @@ class CExecutor(KernelExecutor):
 
     def _step(self, bound: BoundSymbol) -> NativeStep | None:
         launcher = bound.sym.fn
-        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | AttentionLauncher | routines.Routine)
+        is_ours = bound.sym.executor is self and isinstance(
+            launcher, CLauncher | AttentionLauncher | routines.Routine
+        )
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None
 
 

@@ -57,10 +57,14 @@ def test_a_seed_names_one_program():
             program("checkpoint(tower, {a}, layers, use_reentrant=False)", mode="gradients", sizes="fixed"),
             {"routines", "linked runs", "gradients"},
         ),
+        (
+            program("attend_by_hand({a}, {a})", calls=[(1, 9), (1, 400)], sizes="marked"),
+            {"attention templates"},
+        ),
         (program("{a}.tanh() + 1", mode="export", sizes="marked"), {"an export with kernels"}),
         (program("{a} + F.embedding(labels, layers[0, :16])"), {"an error", "C kernels with symbolic sizes"}),
     ],
-    ids=["quantized", "checkpoint", "export", "error"],
+    ids=["quantized", "checkpoint", "attention", "export", "error"],
 )
 def test_what_ran_is_counted(crossed, reached):
     assert reached <= crossed.check()

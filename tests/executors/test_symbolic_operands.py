@@ -73,12 +73,12 @@ def with_routines(monkeypatch):
     return [CExecutor()]
 
 
-def test_attention_over_a_window_that_moves(with_routines):
+def test_attention_over_a_window_that_moves():
     def fn(query, cache, scale):
         window = (cache + 1)[:, :, cache.shape[2] // 2 :]
         return F.scaled_dot_product_attention(query, window, window, scale=scale)
 
-    jitted = sferic.jit(fn, executors=with_routines, strict=True)
+    jitted = sferic.jit(fn, executors=["c"], strict=True)
     for length, scale in ((8, 0.5), (9, 0.5), (900, 0.5), (11, 0.25), (12, 0.125)):
         args = torch.randn(2, 2, 1, 16), torch.randn(2, 2, length, 16), scale
         torch.testing.assert_close(jitted(*args), fn(*args), atol=1e-4, rtol=1e-4)

@@ -58,7 +58,9 @@ def bias_of(visible, hidden=-math.inf):
 MASKS = {
     "none": lambda queries, keys: None,
     "scattered": lambda queries, keys: torch.rand(2, 1, queries, keys) > 0.3,
-    "padding": lambda queries, keys: torch.arange(keys) < torch.tensor([keys // 3, keys])[:, None, None, None],
+    "padding": lambda queries, keys: (
+        torch.arange(keys) < torch.tensor([keys // 3, keys])[:, None, None, None]
+    ),
     "window": lambda queries, keys: window(queries, keys, 21),
     "least float": lambda queries, keys: bias_of(window(queries, keys, 90), torch.finfo(torch.bfloat16).min),
     "for each head": lambda queries, keys: torch.randn(1, 4, keys, queries).mT,
@@ -81,12 +83,21 @@ def assert_ran(jitted):
 @pytest.mark.parametrize("kind", MASKS)
 def test_any_size_forward_and_backward(each_compiler, dtype, kind):
     rng = random.Random(kind)
-    for queries in (rng.choice([1, 3]), rng.choice([5, 17, 33]), rng.choice([64, 113]), rng.choice([197, 300])):
+    for queries in (
+        rng.choice([1, 3]),
+        rng.choice([5, 17, 33]),
+        rng.choice([64, 113]),
+        rng.choice([197, 300]),
+    ):
         keys, width = rng.choice([1, 7, 96, 97, 197, 301]), rng.choice([1, 8, 32, 45, 64, 80, 128])
         shared = rng.choice([1, 2, 4])
         inputs = [heads(2, n, length, width, dtype) for n, length in ((4, queries), *[(shared, keys)] * 2)]
         mask, seed = MASKS[kind](queries, keys), heads(2, 4, queries, width, dtype) / queries**0.5
-        options = {"enable_gqa": True, "scale": rng.choice([None, 0.1]), "is_causal": kind == "none" and keys > 7}
+        options = {
+            "enable_gqa": True,
+            "scale": rng.choice([None, 0.1]),
+            "is_causal": kind == "none" and keys > 7,
+        }
         if mask is not None and mask.is_floating_point():
             mask = mask.to(dtype)
         jitted = sferic.jit(F.scaled_dot_product_attention, executors=each_compiler, strict=True)
@@ -102,6 +113,23 @@ def test_any_size_forward_and_backward(each_compiler, dtype, kind):
             size = max(1, b.abs().max().item())
             torch.testing.assert_close(a / size, b.to(dtype) / size, **TOLERANCES[dtype])
         assert_ran(jitted)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 16), (1, 700, 64), (4, 9, 45), (2, 300, 520)])
+def test_a_few_queries(each_compiler, dtype, queries, keys, width):
+    def fn(q, k, v, mask):
+        options = [{}, {"is_causal": True, "scale": 0.03}, {"attn_mask": mask}]
+        return [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **own) for own in options]
+
+    def make_args():
+        mask = torch.rand(2, 1, queries, keys) > 0.3
+        mask[1, 0, 0] = False  # a query that sees no key
+        return *(
+            heads(2, n, length, width, dtype) for n, length in ((6, queries), (3, keys), (3, keys))
+        ), mask
+
+    assert ran_by(check(fn, make_args, each_compiler, **TOLERANCES[dtype]), "c").count("c_attention") == 3
 
 
 @pytest.mark.parametrize("queries", [2, 150])

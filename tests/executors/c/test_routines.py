@@ -90,43 +90,6 @@ def test_a_few_small_products_stay_with_torch():
     assert ran_by(check(F.linear, lambda: (torch.randn(4, 64), torch.randn(64, 64))), "torch") == ["linear"]
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 1, 16), (1, 700, 64), (5, 9, 45), (8, 300, 8)])
-def test_attention_for_a_few_queries(always_chosen, dtype, queries, keys, width):
-    def attend(q, k, v, mask):
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        options = [
-            {},
-            {"is_causal": True, "scale": 0.3},
-            {"attn_mask": mask},
-            {"attn_mask": mask[0, 0] * 2.0},
-        ]
-        options[-1]["attn_mask"] = options[-1]["attn_mask"].to(dtype)
-        return [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **own) for own in options]
-
-    def make_args():
-        mask = torch.rand(2, 1, queries, keys) > 0.3
-        mask[1, 0, 0] = False  # a query that sees no key
-        return (
-            torch.randn(2, queries, 6, width, dtype=dtype),
-            *torch.randn(2, 2, keys, 3, width, dtype=dtype),
-            mask,
-        )
-
-    jitted = check(attend, make_args, always_chosen, **TOLERANCES[dtype])
-    assert sum("attention" in name for name in ran_by(jitted, "c")) == 4
-
-
-def test_attention_gives_its_backward_pass_what_that_needs(always_chosen):
-    jitted = sferic.jit(F.scaled_dot_product_attention, executors=always_chosen, strict=True)
-    inputs = [torch.randn(2, 3, n, 16, requires_grad=True) for n in (4, 11, 11)]
-    seed = torch.randn(2, 3, 4, 16)
-    assert_same(
-        *(torch.autograd.grad(fn(*inputs), inputs, seed) for fn in (jitted, F.scaled_dot_product_attention))
-    )
-    assert any("attention" in name for name in ran_by(jitted, "c"))
-
-
 class Tower(nn.Module):
     def __init__(self):
         super().__init__()

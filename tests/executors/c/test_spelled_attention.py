@@ -98,6 +98,16 @@ def test_each_compiler_and_dtype(monkeypatch, compiler, dtype, tolerance):
         assert_fused(check(fn, lambda args=args: args, [CExecutor()], **tolerance))
 
 
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_scores_in_float32_for_values_in_bfloat16(is_exact):
+    def fn(q, k, v):
+        q, k = (x.float() if is_exact else x.float() * 1.001 for x in (q, k))
+        return (q @ k.mT).softmax(-1).to(v.dtype) @ v
+
+    jitted = check(fn, lambda: [*torch.randn(3, 2, 70, 16).bfloat16()], **BFLOAT)
+    assert (ran_by(jitted, "c") == ["c_attention"]) is is_exact
+
+
 def grouped(q, k, v):
     q, k, v = (x.transpose(1, 2) for x in (q, k[:, :, :2], v[:, :, :2]))
     k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(len(x), HEADS, *x.shape[2:]) for x in (k, v))
@@ -117,7 +127,9 @@ SPELLINGS = {
     "one matrix": lambda q, k, v: (q[0, :, 0] @ k[0, :, 1].T).softmax(1) @ v[1, :, 2],
     "grouped heads": grouped,
     "stacked heads": stacked,
-    "keys by columns": lambda q, k, v: (q[:, :, 0] @ (k[:, :, 0].mT.contiguous() * 2)).softmax(-1) @ v[:, :, 0],
+    "keys by columns": lambda q, k, v: (
+        (q[:, :, 0] @ (k[:, :, 0].mT.contiguous() * 2)).softmax(-1) @ v[:, :, 0]
+    ),
     "torch's own": lambda q, k, v: F.scaled_dot_product_attention(
         *(x.transpose(1, 2) for x in (q, k, v)), is_causal=True
     ),
@@ -141,7 +153,9 @@ def test_spellings(name, dynamic):
 @torch.no_grad()
 def test_torchs_module_whose_weights_are_dropped():
     module = nn.MultiheadAttention(32, HEADS)
-    jitted = check(lambda x, m: module(x, x, x, attn_mask=m)[0], lambda: (torch.randn(30, 2, 32), torch.randn(30, 30)))
+    jitted = check(
+        lambda x, m: module(x, x, x, attn_mask=m)[0], lambda: (torch.randn(30, 2, 32), torch.randn(30, 30))
+    )
     assert_fused(jitted)
 
 
@@ -170,7 +184,9 @@ def test_nan_behind_a_mask(name, spoiled):
 def test_masks_from_indices_reach_no_memory_and_hide_blocks():
     def fn(q, k, v):
         for _ in range(2):  # which share their mask
-            q = attend(q, k, v[..., :24], lambda s: SCORE_FUNCTIONS["soft cap"](s, None, None)).transpose(1, 2)
+            q = attend(q, k, v[..., :24], lambda s: SCORE_FUNCTIONS["soft cap"](s, None, None)).transpose(
+                1, 2
+            )
         return q
 
     jitted = check(fn, lambda: operands(100, 100), **FLOAT)
@@ -181,7 +197,9 @@ def test_masks_from_indices_reach_no_memory_and_hide_blocks():
 
 def test_a_bad_index_raises():
     def fn(q, k, v, table, shift):
-        return attend(q, k, v, lambda s: (s + table[distance(s) + shift]).masked_fill(distance(s) < 0, -math.inf))
+        return attend(
+            q, k, v, lambda s: (s + table[distance(s) + shift]).masked_fill(distance(s) < 0, -math.inf)
+        )
 
     args = *operands(200, 200), torch.randn(399)
     jitted = check(fn, lambda: (*args, torch.tensor(199)), **FLOAT)

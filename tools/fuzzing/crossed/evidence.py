@@ -25,6 +25,9 @@ SIGNS = {
     ),
     "fused dequantizing products": _has_fused_product,
     "routines": lambda trace: any(isinstance(bound.sym.fn, Routine) for bound in trace.bound_symbols),
+    "attention templates": lambda trace: any(
+        "c_attention" in bound.sym.name for bound in trace.bound_symbols
+    ),
     "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
 }

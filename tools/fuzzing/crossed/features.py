@@ -95,7 +95,20 @@ SUBCLASSES = [
     *rows("other subclasses", "F.linear({a}, {float8})", "F.linear({a}, {dynamic_int8})"),
     *rows("other subclasses", "F.linear({a}, {packed})", "F.linear({a}, {scaled})"),
 ]
+_LONG = "{a}.repeat(1, 3, 1)"  # several blocks of queries or keys, at most lengths
+LONG_ATTENTION = rows(
+    "long attention",
+    f"attend({_LONG}, {{b}})[:, -{{a}}.shape[1] :]",
+    f"attend({{a}}, {_LONG}, is_causal=True)",
+    "attend({a}, {b}, attn_mask=band({a}.shape[1], {b}.shape[1], 20))",
+) + rows(
+    "attention by hand",
+    f"attend_by_hand({_LONG}, {{b}})[:, -{{a}}.shape[1] :]",
+    "attend_by_hand({a}, {b}, lambda s: s.tanh().masked_fill(~band(*s.shape[2:], 20), -torch.inf))",
+    "attend_by_hand({a}, {b}, lambda s: s + {a}[:, None, :, :1] * {b}[:, None, None, :, 0])",
+)
 LAYERS = [
+    *LONG_ATTENTION,
     *rows("attention", "attend({a}, {a}, is_causal=True)", "attend({a}[:, -1:], {b})"),
     *rows("attention", "attend({a}[:, -2:], {b}, attn_mask={b}[:, None, None, :, 0])"),
     *rows("convolutions", "F.conv1d({a}.mT, {filter}, {bias}, padding=1, groups=8).mT"),

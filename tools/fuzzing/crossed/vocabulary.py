@@ -12,7 +12,7 @@ from torchao import quantization
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from subclass_zoo import PackedInt4, ScaleTensorSubclass
 
-__all__ = ["F", "attend", "checkpoint", "decode", "torch", "tower", "weight"]
+__all__ = ["F", "attend", "attend_by_hand", "band", "checkpoint", "decode", "torch", "tower", "weight"]
 
 
 def _by_torchao(config):
@@ -46,6 +46,19 @@ def attend(queries, memory, **options):
     """With two heads."""
     query, key = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in (queries, memory))
     return F.scaled_dot_product_attention(query, key, key, **options).transpose(1, 2).flatten(2)
+
+
+def attend_by_hand(queries, memory, modify=lambda scores: scores):
+    """With two heads for the queries, which share one for the keys."""
+    query = queries.unflatten(-1, (2, -1)).transpose(1, 2)
+    key, value = memory[:, None].chunk(2, -1)
+    return (modify(query @ key.mT / 8).softmax(-1) @ value).transpose(1, 2).flatten(2)
+
+
+def band(queries, keys, reach):
+    """Which keys each query sees: the first, and those within reach."""
+    row, column = torch.arange(queries)[:, None], torch.arange(keys)
+    return ((row - column).abs() < reach) | (column == 0)
 
 
 def tower(x, weights):
