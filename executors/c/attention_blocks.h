@@ -29,6 +29,7 @@
 #endif
 
 void *aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__);
+void *calloc(__SIZE_TYPE__, __SIZE_TYPE__);
 void free(void *);
 
 INLINE i64 pieces(i64 length, i64 size) { return (length + size - 1) / size; }
@@ -281,11 +282,11 @@ ROUTINE int are_tame(const float *x, i64 count) {
 }
 
 /* A huge negative bias, such as the least float, hides a key too, but only from a query that has a better one.
- * `best` is a score that the query is known to reach, or thereabouts. */
+ * `best` is a score that the query is known to reach, or thereabouts. If it is null, only -INF hides. */
 ROUTINE int are_hidden(const float *bias, i64 keys, const float *best, i64 queries) {
     integers shows = {0};
     EACH_VECTOR(i, queries) {
-        vector limit = either(AT(best + i) > -1e20f, spread(-1e30f), spread(-INF));
+        vector limit = best ? either(AT(best + i) > -1e20f, spread(-1e30f), spread(-INF)) : spread(-INF);
         integers is_query = (integers){LANE_NUMBERS} < (i32)(queries - i);
         for (i64 j = 0; j < keys; j++) shows |= ~(AT(bias + j * QUERIES + i) <= limit) & is_query;
     }

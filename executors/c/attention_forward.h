@@ -8,20 +8,34 @@ typedef int Hole(const i64 *words, i64 matrix, i64 first_query, i64 queries, i64
 
 typedef struct {
     Problem job;
+    i64 mask_varies[3]; /* with each leading index */
     Hole *modify; /* turns products into scores; may be null */
     Hole *probe;  /* writes the scores that products of zero would get, to find the hidden keys; may be null */
     Hole *stage;  /* copies the `staged` blocks of tensors that lie along the keys, a row for each query */
     i64 staged, words[];
 } Forward;
 
-typedef struct { const Forward *call; i64 bands_per_task; Queue queue; } Work;
+/* Tasks share what they find out about each block of keys, so that a hidden one is looked at once and not for every
+ * head. That only saves work: whoever comes too early finds out the same. Both tables are null without a mask. */
+typedef struct {
+    const Forward *call;
+    i64 bands_per_task, blocks;
+    u8 *is_hidden; /* for each mask and band */
+    u8 *tameness;  /* of the keys and values, for each matrix */
+    Queue queue;
+} Work;
+enum { UNKNOWN, TAME, WILD };
+#define RECALL(note) __atomic_load_n(note, __ATOMIC_RELAXED)
+#define NOTE(note, value) __atomic_store_n(note, value, __ATOMIC_RELAXED)
+
 typedef struct { i64 matrix, first_query, queries; } Task; /* without queries if none is left */
-typedef struct { float *queries, *outs, *peaks, *sums; int is_tame; } Band; /* all with their lanes along the queries */
+typedef struct { float *queries, *outs, *peaks, *sums; u8 *is_hidden; int is_tame; } Band; /* the lanes run along the queries */
 typedef struct {
     float *keys, *values, *paired_keys, *paired_values, *scores, *bias, *staged, *spare, *bands;
     const float *key_factor, *value_factor;
     i64 stride, value_stride;
-    int is_tame; /* the keys and values; -1 until somebody asks */
+    i64 block, loaded; /* the number of the block of keys, and its length */
+    u8 *tameness;
     Ahead ahead;
 } Scratch;
 
@@ -48,8 +62,17 @@ IN_REGISTERS void weigh(float *scores, float *keep, const float *peaks, Band *ba
     }
 }
 
-/* Adds a block of `loaded` keys to a band. */
-ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at, i64 loaded) {
+ROUTINE int is_block_tame(const Scratch *s) {
+    if (RECALL(s->tameness) == UNKNOWN)
+        NOTE(s->tameness, are_tame(s->keys, s->loaded * s->stride) && are_tame(s->values, s->loaded * s->value_stride) ? TAME : WILD);
+    return RECALL(s->tameness) == TAME;
+}
+
+INLINE int is_known_hidden(const Scratch *s, const Band *band) { return band->is_hidden && band->is_tame && RECALL(band->is_hidden + s->block); }
+
+/* Adds the block of keys that is loaded to a band. */
+ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at) {
+    if (is_known_hidden(s, band) && is_block_tame(s)) return 0;
     const Problem *job = &call->job;
     i64 first_key = at.first_key;
     int error = 0;
@@ -57,13 +80,13 @@ ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at, 
     for (i64 i = 0; i < call->staged; i++) transpose(s->staged + i * BLOCK, QUERIES, s->spare + i * BLOCK, KEYS, at.queries, at.keys);
     if (job->mask.data) load_mask(s->bias, s->spare, job, &at);
     if (call->probe) error = call_hole(call->probe, call, &at, s->bias, s->staged);
-    if ((job->mask.data || call->probe) && band->is_tame) {
+    if (error) return error;
+    if (band->is_hidden && band->is_tame) {
         Place visible = visible_part(at, s->bias, band->peaks);
-        if (visible.keys < at.keys && s->is_tame < 0)
-            s->is_tame = are_tame(s->keys, loaded * s->stride) && are_tame(s->values, loaded * s->value_stride);
-        if (s->is_tame > 0) at = visible;
+        if (!visible.keys && are_hidden(s->bias, at.keys, 0, at.queries)) NOTE(band->is_hidden + s->block, 1);
+        if (visible.keys < at.keys && is_block_tame(s)) at = visible;
     }
-    if (error || !at.keys) return error;
+    if (!at.keys) return 0;
 
     i64 skipped = at.first_key - first_key, key_row = s->stride / TERMS;
     float peaks[QUERIES], keep[QUERIES];
@@ -105,6 +128,14 @@ ROUTINE void finish_band(const Problem *job, const Scratch *s, const Band *band,
 
 INLINE i64 band_length(const Scratch *s) { return (s->stride + s->value_stride + 2) * QUERIES; }
 
+/* The number of a matrix's mask among those that differ. */
+ROUTINE i64 mask_of(const Forward *call, i64 matrix) {
+    i64 number = 0;
+    for (int i = 2; i >= 0; matrix /= call->job.leads[i--])
+        if (call->mask_varies[i]) number = number * call->job.leads[i] + matrix % call->job.leads[i];
+    return number;
+}
+
 ROUTINE Task task_numbered(const Work *work, i64 number) {
     const Problem *job = &work->call->job;
     i64 length = work->bands_per_task * QUERIES, per_matrix = pieces(job->queries, length), matrix = number / per_matrix;
@@ -131,6 +162,7 @@ ROUTINE int attend(Work *work, Scratch *s, Task *task, i64 parts) {
     for (i64 i = 0; i < count; i++, first_query += QUERIES) {
         float *peaks = s->bands + i * band_length(s), *queries = peaks + 2 * QUERIES;
         bands[i] = (Band){queries, queries + s->stride * QUERIES, peaks, peaks + QUERIES};
+        if (work->is_hidden) bands[i].is_hidden = work->is_hidden + (mask_of(call, matrix) * pieces(job->queries, QUERIES) + first_query / QUERIES) * work->blocks;
         places[i] = (Place){matrix, first_query, LESSER(QUERIES, end_query - first_query)};
         start_band(job, s, bands + i, places + i);
     }
@@ -145,16 +177,20 @@ ROUTINE int attend(Work *work, Scratch *s, Task *task, i64 parts) {
         i64 next_keys = task->queries ? LESSER(step, job->keys - next_key) : 0;
         want(&s->ahead, passes, job, &job->value, task->matrix, next_key, next_keys, job->value_width);
         want(&s->ahead, passes, job, &job->key, task->matrix, next_key, next_keys, job->width);
+        s->block = first / step, s->loaded = keys;
+        if (work->tameness) s->tameness = work->tameness + matrix * work->blocks + s->block;
+        i64 hidden = 0;
+        for (i64 i = 0; i < count; i++) hidden += is_known_hidden(s, bands + i);
+        if (hidden == count && RECALL(s->tameness) == TAME) continue;
         load_rows(s->keys, s->stride, keys, &job->key, row_of(job, &job->key, matrix, first), keys, job->width);
         load_rows(s->values, s->value_stride, keys, &job->value, row_of(job, &job->value, matrix, first), keys, job->value_width);
         s->key_factor = summed_along(s->paired_keys, s->keys, s->stride, keys);
         s->value_factor = summed_across(s->paired_values, s->values, s->value_stride, keys, job->value_width);
-        s->is_tame = -1;
         for (i64 i = 0; i < count; i++) {
             Place at = places[i];
             at.first_key = first, at.keys = keys;
             at.keys = keys_in_reach(job, &at);
-            int error = at.keys > 0 ? attend_block(call, s, bands + i, at, keys) : 0;
+            int error = at.keys > 0 ? attend_block(call, s, bands + i, at) : 0;
             if (error) return error;
         }
     }
@@ -184,9 +220,17 @@ ROUTINE int attend_part(void *const *arguments, i64 part, i64 parts) {
 
 /* A band's result does not depend on its task, so the size of the tasks may follow the threads. */
 int step(const Forward *call, int threads) {
-    i64 per_matrix = pieces(call->job.queries, QUERIES), bands = matrix_count(&call->job) * per_matrix;
+    const Problem *job = &call->job;
+    i64 matrices = matrix_count(job), per_matrix = pieces(job->queries, QUERIES), bands = matrices * per_matrix;
     if (!bands) return 0;
     i64 tasks_per_matrix = pieces(per_matrix, between(1, bands / (4 * threads), MOST_BANDS));
-    Work work = {call, pieces(per_matrix, tasks_per_matrix)};
-    return run(attend_part, (void *const *)&work, threads, between(1, bands, useful_threads(&call->job)));
+    Work work = {call, pieces(per_matrix, tasks_per_matrix), pieces(job->keys, keys_per_block(job->keys))};
+    if ((job->mask.data || call->probe) && job->keys) {
+        i64 masks = mask_of(call, matrices - 1) + 1;
+        if (!(work.tameness = calloc(matrices + masks * per_matrix, work.blocks))) return -1;
+        work.is_hidden = work.tameness + matrices * work.blocks;
+    }
+    int error = run(attend_part, (void *const *)&work, threads, between(1, matrices * tasks_per_matrix, useful_threads(job)));
+    free(work.tameness);
+    return error;
 }

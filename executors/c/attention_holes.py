@@ -1,4 +1,4 @@
-"""Print the work between attention's first product and its softmax as C functions over one block of scores."""
+"""Print the work between attention's first product and its softmax as C functions over a block of scores."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from sferic.executors.c import expressions
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.nests import Body, NestEmitter
-from sferic.executors.kernels.form import Expr, Kernel, Nest, reachable
+from sferic.executors.kernels.form import Expr, Exprs, Kernel, Nest, reachable
 from sferic.executors.kernels.index import Var
 from sferic.ir.sizes import is_one, is_static, is_zero
 
@@ -33,20 +33,21 @@ class Holes:
     """
 
     def __init__(self, score: Expr, leads: Sequence[Var], query: Var, key: Var) -> None:
-        self._score, self._leads, self._query, self._key = score, leads, query, key
+        self._leads, self._query, self._key = leads, query, key
         for position, var in enumerate(leads):
             var.name = f"x{position}"
         query.name, key.name = "query", "key"
-        self._exprs = reachable([score])
-        self.nest = Nest((*leads, query, key), [*self._exprs])
-        loads = [expr for expr in self._exprs if expr.op == "load"]
+        exprs = reachable([score])
+        self.nest = Nest((*leads, query, key), [*exprs])
+        loads = [expr for expr in exprs if expr.op == "load"]
         self._kernel = Kernel(list(dict.fromkeys(load.detail for load in loads)), [], [self.nest])
         self.staged = [load for load in loads if self._lies_across_lanes(load)]
+        probed = _probed(score)
+        indices = [e.index for e in reachable([probed] if probed else []) if e.index and e.op != PRODUCT]
+        self.mask_varies = [any(var in index.free for index in indices) for var in leads]
         bodies = {
-            "modify": self._over_block("block[j * QUERIES + lane]"),
-            "probe": self._over_block("0.0f")
-            if _may_hide(self._exprs) and _follows_zero(self._exprs)
-            else None,
+            "modify": self._over_block(score, "block[j * QUERIES + lane]"),
+            "probe": self._over_block(probed, "0.0f") if probed else None,
             "stage": self._staging() if self.staged else None,
         }
         self.functions = [name if body else None for name, body in bodies.items()]
@@ -65,23 +66,24 @@ class Holes:
         emitter.unflatten("matrix", self._leads)
         return emitter
 
-    def _over_block(self, product: str) -> str:
-        given = {expr: product for expr in self._exprs if expr.op == PRODUCT}
+    def _over_block(self, result: Expr, product: str) -> str:
+        exprs = reachable([result])
+        given = {expr: product for expr in exprs if expr.op == PRODUCT}
         for position, load in enumerate(self.staged):
             element = f"staged[({position} * KEYS + j) * QUERIES + lane]"
             given[load] = f"{element} != 0.0f" if load.dtype is torch.bool else element
-        for_each_lane = _made_from(self._exprs, {*given, *(e for e in self._exprs if self._query in e.free)})
+        for_each_lane = _made_from(exprs, {*given, *(expr for expr in exprs if self._query in expr.free)})
         emitter = self._emitter()
         with emitter.block("for (i64 j = 0, key = first_key; j < keys; j++, key++)"):
-            for expr in (expr for expr in self._exprs if expr not in for_each_lane):
+            for expr in (expr for expr in exprs if expr not in for_each_lane):
                 emitter.statement(expr)
             with emitter.block("for (i64 lane = 0, query = first_query; lane < queries; lane++, query++)"):
-                for expr in (expr for expr in self._exprs if expr in for_each_lane):
+                for expr in (expr for expr in exprs if expr in for_each_lane):
                     if expr in given:
                         emitter.define(expr, given[expr])
                     else:
                         emitter.statement(expr)
-                emitter.lines.add(f"block[j * QUERIES + lane] = {emitter.name(self._score)};")
+                emitter.lines.add(f"block[j * QUERIES + lane] = {emitter.name(result)};")
         return str(emitter.lines)
 
     def _staging(self) -> str:
@@ -118,12 +120,24 @@ def _is_literal(expr: Expr, least: float, most: float) -> bool:
     return expr.op == "const" and is_static(expr.detail) and least <= expr.detail <= most
 
 
-def _may_hide(exprs: Sequence[Expr]) -> bool:
-    """Whether it is worth looking for hidden keys: a score may be given a value from a mask."""
-    return any(
+def _probed(score: Expr) -> Expr | None:
+    """What tells the hidden keys when the products are zero. None if there is no mask, or no telling."""
+    exprs = reachable([score])
+    while score.op == "cast" and score.args[0].dtype.is_floating_point:
+        score = score.args[0]
+    if score.op == "where" and any(_is_literal(arg, -math.inf, -math.inf) for arg in score.args[1:]):
+        # The condition alone costs less, and more heads share it. But it must not leave an index unchecked.
+        condition, *branches = score.args
+        own, make = reachable([condition]), Exprs().make
+        if all(e.op != PRODUCT for e in own) and all(e in own for e in exprs if e.op == "checked"):
+            zero = make("const", score.dtype, detail=0.0)
+            kept = (arg if _is_literal(arg, -math.inf, -math.inf) else zero for arg in branches)
+            return make("where", score.dtype, condition, *kept)
+    has_mask = any(
         _is_literal(expr, -math.inf, _HIDING) or (expr.op == "load" and expr.dtype.is_floating_point)
         for expr in exprs
     )
+    return exprs[-1] if has_mask and _follows_zero(exprs) else None
 
 
 def _follows_zero(exprs: Sequence[Expr]) -> bool:

@@ -36,11 +36,10 @@ class AttentionLauncher(KernelLauncher):
         template, self._template = _template_for(problem)
         self.sources = [template, *([holes.source] if holes else [])]
         self._words = problem.words()
-        if self._template == "forward" and holes:
-            functions = (name and _Function(name) for name in holes.functions)
-            self._words += [*functions, len(holes.staged), *holes.words]
-        elif self._template == "forward":
-            self._words += [None, None, None, 0]
+        if self._template == "forward":
+            self._words += problem.mask_varies
+            self._words += [name and _Function(name) for name in holes.functions] if holes else [None] * 3
+            self._words += [len(holes.staged), *holes.words] if holes else [0]
         self._words = [*map(simplified, self._words)]
         self._format = "".join("d" if type(w) is Symbolic and w.is_float else "q" for w in self._words)
         self.kernel = Kernel([*inputs], [*outputs], [holes.nest] if holes else [])

@@ -11,7 +11,7 @@ import torch
 from sferic.executors.c.attention_holes import Holes
 from sferic.executors.toolkit import leaves, named_arguments
 from sferic.ir import BoundSymbol, TensorProxy
-from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, simplified, surely
+from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, is_zero, simplified, surely
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -37,6 +37,9 @@ class Matrices(NamedTuple):
         return [self.tensor, itemsize, self.offset, *self.lead, self.row, self.column]
 
 
+_ABSENT = Matrices()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
     """The fields of attention.h. `gradients` are those of `out`, and then of `query`, `key` and `value`."""
@@ -50,8 +53,8 @@ class Problem:
     key: Matrices
     value: Matrices
     out: Matrices
-    mask: Matrices = Matrices()
-    log_sum: Matrices = Matrices()
+    mask: Matrices = _ABSENT
+    log_sum: Matrices = _ABSENT
     is_causal: bool = False
     is_safe: bool = True
     scale: float | Symbolic | None = 1.0
@@ -74,6 +77,12 @@ class Problem:
             and (self.mask.tensor is None or self.mask.tensor.dtype is self.dtype)
             and can_rely_on(self.width, "<=", _WIDEST_SINGLE_HEAD)
         )
+
+    @property
+    def mask_varies(self) -> list[bool]:
+        """For each leading index, whether the hidden keys may depend on it."""
+        own = self.holes.mask_varies if self.holes else [not is_zero(stride) for stride in self.mask.lead]
+        return [False] * (LEADS - len(own)) + own
 
     def words(self) -> list[Any]:
         sizes = [*self.leads, self.queries, self.keys, self.width, self.value_width]
@@ -126,7 +135,7 @@ def problem_of(bound: BoundSymbol) -> Problem | None:
         shared(key),
         shared(value),
         for_each_head(out),
-        mask=Matrices() if mask is None else for_each_head(mask, _broadcast_strides(mask)),
+        mask=_ABSENT if mask is None else for_each_head(mask, _broadcast_strides(mask)),
         log_sum=for_each_head(log_sum, (*log_sum.strides, 0)),
         is_causal=bool(given["is_causal"]),
         scale=scale if scale is None or (type(scale) is Symbolic and scale.is_float) else float(scale),

@@ -76,7 +76,7 @@ class _Reader(Elements):
 
     def read(self, out: TensorProxy) -> Reading:
         scoring, softmax, mixing = self._marks
-        (query, key), (weights, value), scores = scoring.args[-2:], mixing.args, softmax.output
+        query, (weights, value), scores = scoring.args[-2], mixing.args, softmax.output
         _expect(scores.ndim >= 2 and softmax.args[1] in (-1, scores.ndim - 1))
         _expect(query.dtype in DTYPES and value.dtype in DTYPES)
         _expect(scores.dtype in (value.dtype, torch.float32) and softmax.args[0].dtype in DTYPES)
@@ -84,7 +84,7 @@ class _Reader(Elements):
         for tensor in (scoring.output, weights):
             _expect(are_same(tensor.shape[-2:], scores.shape[-2:]))
             _expect(surely(math.prod(tensor.shape[:-2]), "==", math.prod(scores.shape[:-2])))
-        sizes = (*scores.shape[-2:], query.shape[-1], value.shape[-1])
+        sizes = (scores.shape[-2], scores.shape[-1], query.shape[-1], value.shape[-1])
         (index, element), *others = self.cover(fresh_index([*scores.shape[:-2], *sizes]), self._element)
         leads = variables_of(index[:-4])
         _expect(not others and len(leads) <= LEADS)

@@ -19,7 +19,7 @@ from sferic.executors.c.attention_problem import Problem
 from sferic.executors.c.attention_scores import Landmarks, read_attention
 from sferic.executors.kernels.executor import prims_of
 from sferic.executors.kernels.loops import EXPENSIVE
-from sferic.executors.toolkit import composite, map_leaves
+from sferic.executors.toolkit import composite, leaves, map_leaves
 from sferic.ir import BoundSymbol, Effect, Level, Proxy, Symbol, TensorProxy, prims
 from sferic.ir.sizes import hint, is_zero, surely
 
@@ -250,10 +250,8 @@ def _copies(lines: Sequence[BoundSymbol], last: BoundSymbol) -> list[BoundSymbol
     proxies: dict[Any, Any] = {}
     storages: dict[Any, Any] = {}
     for op in (op for line in lines for op in line.operators()):
-        results: list[Any] = op.results
-        for result in results:
-            viewed = [p.storage for p in op.operands if getattr(p, "storage", None) is result.storage]
-            storage = storages.get(result.storage, result.storage) if viewed else None
+        for result in leaves(op.results, TensorProxy):
+            storage = storages.get(result.storage, result.storage) if op.is_view else None
             proxies[result] = TensorProxy(result.layout, storage, result.hint)
             storages[result.storage] = proxies[result].storage
 

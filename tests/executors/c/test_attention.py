@@ -64,6 +64,9 @@ MASKS = {
     "window": lambda queries, keys: window(queries, keys, 21),
     "least float": lambda queries, keys: bias_of(window(queries, keys, 90), torch.finfo(torch.bfloat16).min),
     "for each head": lambda queries, keys: torch.randn(1, 4, keys, queries).mT,
+    "window for each head": lambda queries, keys: torch.stack(
+        [window(queries, keys, reach) for reach in (5, 300, 9, 100, 300, 5, 100, 9)]
+    ).unflatten(0, (2, 4)),
     "for each query": lambda queries, keys: torch.rand(queries, 1) > 0.3,
 }
 
@@ -155,12 +158,12 @@ def test_a_mask_of_floats_for_bfloat16():
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("spoiled", ["query", "key", "value", "mask"])
 def test_a_mask_does_not_hide_what_is_not_finite(each_compiler, spoiled, value):
-    inputs = {name: heads(1, 1, 300, 16) for name in ("query", "key", "value")}
-    mask = bias_of(window(300, 300, 20))
-    mask[70] = -math.inf
-    (inputs | {"mask": mask})[spoiled][..., 250, 3] = value
+    inputs = {name: heads(1, 2, 300, 16) for name in ("query", "key", "value")}
+    mask = bias_of(window(300, 300, 20))[None, None]
+    mask[:, :, 70] = -math.inf
+    (inputs | {"mask": mask})[spoiled][:, -1, 250, 3] = value
     jitted = sferic.jit(F.scaled_dot_product_attention, executors=each_compiler, strict=True)
-    seed = torch.randn(1, 1, 300, 16)
+    seed = torch.randn(1, 2, 300, 16)
     got = with_gradients(jitted, inputs.values(), seed, mask)
     # For an infinite score, the gradients of torch's flash kernel depend on the number of keys.
     with sdpa_kernel(SDPBackend.MATH if spoiled == "mask" else SDPBackend.FLASH_ATTENTION):

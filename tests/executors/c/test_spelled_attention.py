@@ -38,6 +38,9 @@ SCORE_FUNCTIONS = {
     "boolean mask": lambda s, given, table: s.masked_fill(given > 1, -math.inf),
     "lower triangle": lambda s, given, table: torch.where(causal(s), s / 5, torch.full([], LEAST)),
     "window": lambda s, given, table: s.masked_fill(distance(s).abs() > 10, -math.inf),
+    "window for each head": lambda s, given, table: (s * s).masked_fill(
+        distance(s).abs() > torch.arange(HEADS)[:, None, None] * 60, -math.inf
+    ),
     "soft cap": lambda s, given, table: ((s / 5).tanh() * 5).masked_fill(distance(s) < 0, -math.inf),
     "alibi": lambda s, given, table: s - distance(s).abs() * table[:HEADS, None, None].abs(),
     "relative bias": lambda s, given, table: s + table[distance(s).clamp(-8, 8) + 8],
