@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import choosing, expressions
+from sferic.executors.c import attention, choosing, expressions
+from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
 from sferic.executors.c.launcher import CLauncher
@@ -66,7 +67,10 @@ class CExecutor(KernelExecutor):
                 return choosing.chosen_among(free, find_compiler)
             return []
 
-        return open_products(super().prepare(trace), choose)
+        return open_products(attention.prepare(super().prepare(trace), self), choose)
+
+    def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
+        return attention.claim(bound, self)
 
     def _needs_template(self, candidate: Any) -> bool:
         op = candidate.operator
@@ -80,7 +84,7 @@ class CExecutor(KernelExecutor):
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels, each distinct one once, on all cores."""
-        launchers: list[CLauncher] = [bound.sym.fn for bound in claimed]
+        launchers: list[CLauncher | AttentionLauncher] = [bound.sym.fn for bound in claimed]
         if not launchers:
             return
         compiler = None
@@ -109,5 +113,5 @@ class CExecutor(KernelExecutor):
 
     def _step(self, bound: BoundSymbol) -> NativeStep | None:
         launcher = bound.sym.fn
-        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher)
+        is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | AttentionLauncher)
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None

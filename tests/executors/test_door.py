@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_same, ran_by
 
 import sferic
-from sferic.executors.c import routines
+from sferic.executors.c import choosing
 from sferic.executors.toolkit import conform
 from sferic.ir import Layout
 
@@ -57,7 +57,7 @@ def one_kernel(x):
 
 
 def linked_run(x):
-    for _ in range(routines.FEWEST_SMALL):
+    for _ in range(choosing.FEWEST_SMALL):
         x = x @ x.t()[:, :1].expand(-1, COLUMNS) / 1000 + 1
     return x
 
@@ -120,19 +120,15 @@ def test_bad_result_of_a_library(change, fn, executor):
         jitted(x)
 
 
-def routine_of(fn, *args):
-    jitted = sferic.jit(fn, executors=["c"], strict=True, dynamic=True)
-    jitted(*args)
-    lines = sferic.last_traces(jitted)[-1].bound_symbols
-    return next(bound.sym.fn for bound in lines if isinstance(bound.sym.fn, routines.Routine))
-
-
-def test_routine_that_is_called_by_itself(monkeypatch):
+def test_template_that_is_called_by_itself(monkeypatch):
     """As it is under a debugger."""
-    monkeypatch.setattr(routines, "FEWEST_SMALL", 1)
-    monkeypatch.setattr(routines, "_is_small", lambda *_: True)
+    monkeypatch.setattr(choosing, "FEWEST_SMALL", 1)
     a, b = torch.randn(ROWS, COLUMNS), torch.randn(COLUMNS, 24)
-    mm = routine_of(torch.mm, a, b)
+    jitted = sferic.jit(lambda a, b: a @ b.cumsum(0), executors=["c"], strict=True)
+    jitted(a, b)
+    (mm,) = (
+        bound.sym.fn for bound in sferic.last_traces(jitted)[-1].bound_symbols if bound.sym.name == "c_mm"
+    )
     for change in READABLE.values():
         torch.testing.assert_close(mm(a, change(b)), a @ change(b).clone(), atol=1e-4, rtol=1e-4)
     for change in (*UNREADABLE.values(), UNLIKE["bfloat16"], UNLIKE["smaller"]):

@@ -16,7 +16,7 @@ WIDTH = 64
 
 
 def products(x, w):
-    """With more than enough of them for routines in one pass, and too few in the other."""
+    """With more than enough of them for templates in one pass, and too few in the other."""
     for _ in range(6):
         x = x + F.gelu(x @ w) @ w.t() / WIDTH
     return x

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import need, ran_by
 
 import sferic
-from sferic.executors.c import CExecutor, routines
+from sferic.executors.c import CExecutor, choosing
 from sferic.executors.c.compiler import header
 from sferic.executors.toolkit import Launcher
 
@@ -67,30 +67,29 @@ def test_product_of_a_slice_that_may_be_empty(length, target):
 
 
 @pytest.fixture
-def with_routines(monkeypatch):
-    monkeypatch.setattr(routines, "FEWEST_SMALL", 1)
-    monkeypatch.setattr(routines, "_is_small", lambda *_: True)
+def with_templates(monkeypatch):
+    monkeypatch.setattr(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
     return [CExecutor()]
 
 
-def test_attention_over_a_window_that_moves(with_routines):
+def test_attention_over_a_window_that_moves():
     def fn(query, cache, scale):
         window = (cache + 1)[:, :, cache.shape[2] // 2 :]
         return F.scaled_dot_product_attention(query, window, window, scale=scale)
 
-    jitted = sferic.jit(fn, executors=with_routines, strict=True)
+    jitted = sferic.jit(fn, executors=["c"], strict=True)
     for length, scale in ((8, 0.5), (9, 0.5), (900, 0.5), (11, 0.25), (12, 0.125)):
         args = torch.randn(2, 2, 1, 16), torch.randn(2, 2, length, 16), scale
         torch.testing.assert_close(jitted(*args), fn(*args), atol=1e-4, rtol=1e-4)
     assert "c_attention" in ran_by(jitted, "c") and sferic.stats(jitted).hits
 
 
-def test_routine_with_operands_that_move(with_routines):
+def test_template_with_operands_that_move(with_templates):
     def fn(x, w):
         half = len(x) // 2
         return torch.addmm(x[half, :20], (x * 2)[half:, 3:], w[:, -20:])
 
-    jitted = sferic.jit(fn, executors=with_routines, strict=True, dynamic=True)
+    jitted = sferic.jit(fn, executors=with_templates, strict=True, dynamic=True)
     for rows, columns in ((6, 24), (7, 25), (9, 31), (700, 2500)):
         args = torch.randn(rows, 35), torch.randn(32, columns)
         torch.testing.assert_close(jitted(*args), fn(*args), atol=1e-4, rtol=1e-4)

@@ -1,7 +1,6 @@
 """Tell from the executed traces which parts of Sferic a call really used."""
 
 import sferic
-from sferic.executors.c.routines import Routine
 from sferic.executors.kernels.executor import prims_of
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import prims
@@ -13,9 +12,12 @@ def _kernels(trace):
     return [bound for bound in trace.bound_symbols if isinstance(bound.sym.fn, KernelLauncher)]
 
 
-def _has_fused_product(trace):
-    parts = (part for kernel in _kernels(trace) for part in kernel.subsymbols if part.operators())
-    return any(prim.sym.fn is prims.product for part in parts for prim in prims_of(part))
+def _multiplies_by(*wanted):
+    def holds(trace):
+        parts = (part for kernel in _kernels(trace) for part in kernel.subsymbols if part.operators())
+        return any(prim.sym.fn in wanted for part in parts for prim in prims_of(part))
+
+    return holds
 
 
 SIGNS = {
@@ -23,9 +25,13 @@ SIGNS = {
     "C kernels with symbolic sizes": lambda trace: any(
         not is_static(t.numel()) for kernel in _kernels(trace) for t in (*kernel.operands, *kernel.results)
     ),
-    "fused dequantizing products": _has_fused_product,
-    "routines": lambda trace: any(isinstance(bound.sym.fn, Routine) for bound in trace.bound_symbols),
+    "fused dequantizing products": _multiplies_by(prims.product),
+    "product templates": _multiplies_by(prims.matmul),
+    "convolution templates": _multiplies_by(prims.convolution, prims.stencil),
     "prepared copies": lambda trace: trace.preparation is not None,
+    "attention templates": lambda trace: any(
+        "c_attention" in bound.sym.name for bound in trace.bound_symbols
+    ),
     "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
 }

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
 from fuzzing.inputs import Input
+from sferic.executors.c import choosing
 
 ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache")
 
@@ -27,6 +29,7 @@ class Settings:
     saved: str = "as they are"  # or "transposed" or "in float64" by hooks, or "emptied" through `x.data`
     transform: str = "none"  # or "outlined", or "patterns"; see transforms.py
     hooks: bool = False  # on the weights, which must fire in eager's order
+    templates: str = "where they gain"  # or "everywhere", since most of these products are too small to gain
     frozen: bool = False  # then the weights are changed before the third call
 
     def _unusual(self):
@@ -44,6 +47,11 @@ class Settings:
         if len(self.calls) > 1:
             for i in range(len(self.calls)):
                 yield dataclasses.replace(self, calls=self.calls[:i] + self.calls[i + 1 :])
+
+    def choice_of_templates(self):
+        if self.templates == Settings.templates:
+            return contextlib.nullcontext()
+        return mock.patch.object(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
 
     @contextlib.contextmanager
     def scope(self):

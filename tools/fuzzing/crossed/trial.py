@@ -126,7 +126,11 @@ def check(program, **options):
         frozen=settings.frozen,
     )
     covered, evidence = set(), Evidence()
-    with warnings.catch_warnings(action="ignore"), _noting_stated_refusals(covered):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        _noting_stated_refusals(covered),
+        settings.choice_of_templates(),
+    ):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
         compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
         for number, (_, length, *_) in enumerate(settings.calls):
