@@ -27,6 +27,8 @@ WEIGHTS = {
     "square": lambda width, other: ("plain", width, width),
     "bias": lambda width, other: ("plain", width),
     "filter": lambda width, other: ("plain", width, width // 8, 3),
+    "full_filter": lambda width, other: ("plain", width, width, 3),
+    "taps": lambda width, other: ("plain", width, 1, 3),
     "table": lambda width, other: ("plain", 16, width),
     "large": lambda width, other: ("plain", 512, 1024),
     "few": lambda width, other: ("plain", 6, width, width),
@@ -86,6 +88,8 @@ PRODUCTS = [
     *rows(
         "products",
         "{a}[:, -3:] @ {b}.mT @ {b} / 32",
+        "F.silu(F.linear({a}, {square})) * F.linear({a}, {square}.flip(0), {bias}) + {a}",
+        "({a} @ {square}).mT.contiguous().mT",
         "F.linear({a}[:, -2:].repeat(1, 1, 1024 // {a}.shape[-1]), {large})[..., -32:]",
     ),
 ]
@@ -114,6 +118,14 @@ LAYERS = [
     *rows("convolutions", "F.conv1d({a}.mT, {filter}, {bias}, padding=1, groups=8).mT"),
     *rows(
         "convolutions", "F.conv2d({a}.mT[..., None], {filter}[..., None], None, 2, (2, 0), 1, 8)[..., 0].mT"
+    ),
+    *rows(
+        "convolutions",
+        "F.conv1d({a}.mT, {full_filter}, {bias}, padding=1).mT",
+        "F.conv1d(F.pad({a}.mT, (2, 0)), {full_filter}, None, 2).relu().mT",
+        "F.conv1d({a}.mT, {taps}, {bias}, padding=2, dilation=2, groups={a}.shape[-1]).mT",
+        "F.conv_transpose1d({a}.mT, {full_filter}, {bias}, 2, 1).mT",
+        "F.conv2d({a}[:, None], {taps}[:15].view(5, 1, 3, 3), padding=1).sum(1)",
     ),
     *rows(
         "chains of convolutions",
@@ -243,13 +255,18 @@ def draw_settings(rng: random.Random):
     return settings
 
 
+_TEMPLATES = ["where they gain", "everywhere", "everywhere"]
+
+
 def draw_extras(rng: random.Random, settings):
     """More keywords for `check`. They are drawn last, so a new one leaves each seed its steps."""
     if settings.mode == "export":
-        return {"transform": rng.choice(["none", "patterns"])}  # an export cannot hold nested traces
+        transform = rng.choice(["none", "patterns"])  # an export cannot hold nested traces
+        return {"transform": transform, "templates": rng.choice(_TEMPLATES)}
     can_transform = settings.saved == "as they are"  # torch differentiates a transformed trace
     return {
         "transform": rng.choice(["none"] * 8 + ["outlined", "patterns"]) if can_transform else "none",
         "hooks": settings.mode == "gradients" and rng.random() < 0.3,
         "frozen": settings.mode != "gradients" and rng.random() < 0.5,
+        "templates": rng.choice(_TEMPLATES),
     }
