@@ -19,6 +19,7 @@ import torch
 
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.nodes import layout_of
@@ -50,7 +51,10 @@ class Adapter:
 
     def members(self, wrapper: Any) -> Members:
         in_slots = {name: getattr(wrapper, name) for name in slots(type(wrapper)) if hasattr(wrapper, name)}
-        return vars(wrapper) | in_slots
+        own = vars(wrapper).items()
+        return {
+            name: value for name, value in own if not name.endswith(torch_private.CACHED_SIZES)
+        } | in_slots
 
     def layout(self, wrapper: Any) -> Layout:
         """Of an instance around stand-ins."""

@@ -16,6 +16,9 @@ __all__ = ["OpOverload", "OpOverloadPacket"]
 
 _C: Any = torch._C
 
+# C++ that asks a subclass for its sizes or strides leaves the answer in attributes with these endings.
+CACHED_SIZES = ("sizes_capsule", "sizes_capsule_len", "strides_capsule", "strides_capsule_len")
+
 TensorBase = _C.TensorBase
 VariableFunctions = _C._VariableFunctions
 set_grad_enabled = _C._set_grad_enabled

@@ -91,3 +91,14 @@ def test_gradients_with_changing_sizes():
         got, expected = (torch.autograd.grad(f(x, w), (x, w), seed) for f in (jitted, fn))
         assert_same(opened(got), opened(expected))
     assert sferic.stats(jitted).compiles == 2, sferic.explain(jitted)
+
+
+def test_sizes_that_torch_leaves_on_a_subclass_are_not_its_attributes():
+    def fn(x):
+        return torch.nn.functional.interpolate(x.mT, scale_factor=2).mT
+
+    jitted = sferic.jit(fn, strict=True, dynamic=True)
+    for length in (5, 400):
+        x = TwoTensor(torch.randn(2, length, 8), torch.randn(2, length, 8))
+        got, expected = jitted(x), fn(x)
+        torch.testing.assert_close((got.a, got.b), (expected.a, expected.b))
