@@ -38,7 +38,8 @@ ROUTINE void start_band(const Backward *call, Scratch *s, const Place *at) {
     const float *log_sum = row_of(job, &job->log_sum, at->matrix, at->first_query);
     for (i64 i = 0; i < QUERIES; i++) {
         vector sum = {0};
-        if (i < at->queries) EACH_VECTOR(d, s->stride) sum = VECTOR_FMA(AT(s->grad_rows + i * s->stride + d), AT(s->spare + i * s->stride + d), sum);
+        if (i < at->queries)
+            EACH_VECTOR(d, s->stride) sum = VECTOR_FMA(AT(s->grad_rows + i * s->stride + d), AT(s->spare + i * s->stride + d), sum);
         s->drifts[i] = total(sum);
         s->log_sums[i] = i < at->queries ? log_sum[i * job->log_sum.row] : INF;
     }
@@ -78,21 +79,25 @@ ROUTINE void add_block(const Problem *job, Scratch *s, Place at, i64 first_held)
     }
     if (!at.keys) return;
     float *keys = s->keys + skipped * stride, *values = s->values + skipped * stride, peaks[QUERIES] = {0};
-    multiply(&(Product){s->weights, QUERIES, 0, summed_along(s->paired, keys, stride, at.keys), row, 1, s->queries, at.keys, at.queries, job->width});
+    const float *left = summed_along(s->paired, keys, stride, at.keys);
+    multiply(&(Product){s->weights, QUERIES, 0, left, row, 1, s->queries, at.keys, at.queries, job->width});
     finish_scores(s->weights, peaks, job->mask.data ? s->bias + skipped * QUERIES : 0, job, &at);
-    multiply(&(Product){s->score_grads, QUERIES, 0, summed_along(values, values, stride, at.keys), row, 1, s->grads, at.keys, at.queries, job->width});
+    left = summed_along(values, values, stride, at.keys);
+    multiply(&(Product){s->score_grads, QUERIES, 0, left, row, 1, s->grads, at.keys, at.queries, job->width});
     weigh(s, &at, scale_of(job));
     if (s->wants_queries) {
-        const float *left = summed_across(keys, keys, stride, at.keys, job->width);
+        left = summed_across(keys, keys, stride, at.keys, job->width);
         const float *right = summed_across(s->paired, s->score_grads, QUERIES, at.keys, at.queries);
         multiply(&(Product){s->query_grads, QUERIES, s->ones, left, 1, stride, right, job->width, at.queries, at.keys});
     }
     if (s->wants_keys) {
         i64 held_at = (at.first_key - first_held) * stride;
-        const float *left = summed_along(s->weights, s->weights, QUERIES, at.keys);
-        multiply(&(Product){s->value_grads + held_at, stride, s->ones, left, QUERIES / TERMS, 1, s->grad_rows, at.keys, job->width, at.queries});
+        left = summed_along(s->weights, s->weights, QUERIES, at.keys);
+        multiply(&(Product){s->value_grads + held_at, stride, s->ones, left, QUERIES / TERMS, 1,
+                            s->grad_rows, at.keys, job->width, at.queries});
         left = summed_along(s->score_grads, s->score_grads, QUERIES, at.keys);
-        multiply(&(Product){s->key_grads + held_at, stride, s->ones, left, QUERIES / TERMS, 1, s->query_rows, at.keys, job->width, at.queries});
+        multiply(&(Product){s->key_grads + held_at, stride, s->ones, left, QUERIES / TERMS, 1,
+                            s->query_rows, at.keys, job->width, at.queries});
     }
 }
 

@@ -168,7 +168,8 @@ ROUTINE const float *summed_along(float *to, const float *from, i64 stride, i64 
 ROUTINE const float *summed_across(float *to, const float *from, i64 stride, i64 rows, i64 width) {
     for (i64 i = 0; i < rows; i += 2)
         EACH_VECTOR(d, width)
-            AT(to + i / 2 * stride + d) = interleaved(AT(from + i * stride + d), i + 1 < rows ? AT(from + (i + 1) * stride + d) : (vector){0});
+            AT(to + i / 2 * stride + d) =
+                interleaved(AT(from + i * stride + d), i + 1 < rows ? AT(from + (i + 1) * stride + d) : (vector){0});
     return to;
 }
 #else
@@ -264,7 +265,8 @@ ROUTINE void load_mask(float *bias, float *spare, const Problem *job, const Plac
     i64 stride = rounded_up(at->keys, VECTOR_LANES), lanes = rounded_up(at->queries, VECTOR_LANES);
     /* Rows are mostly alike under padding, and away from the edges of a window. Then one will do. */
     i64 alike = !mask->row ? at->queries : mask->column == 1;
-    while (alike && alike < at->queries && !__builtin_memcmp(from, from + alike * mask->row * mask->itemsize, at->keys * mask->itemsize)) alike++;
+    i64 step = mask->row * mask->itemsize, bytes = at->keys * mask->itemsize;
+    while (alike && alike < at->queries && !__builtin_memcmp(from, from + alike * step, bytes)) alike++;
     if (alike < at->queries) {
         load_rows(spare, stride, lanes, mask, from, at->queries, at->keys);
         return transpose(bias, QUERIES, spare, stride, lanes, at->keys);
@@ -295,9 +297,8 @@ ROUTINE int are_hidden(const float *bias, i64 keys, const float *best, i64 queri
 
 /* The place without the tiles of hidden keys at its two ends. */
 ROUTINE Place visible_part(Place at, const float *bias, const float *best) {
-    i64 first = 0, end = at.keys;
-    for (i64 last = (pieces(end, TALL_TILE) - 1) * TALL_TILE; end && are_hidden(bias + last * QUERIES, end - last, best, at.queries); last -= TALL_TILE)
-        end = last;
+    i64 first = 0, end = at.keys, last = rounded_up(end, TALL_TILE) - TALL_TILE;
+    while (end && are_hidden(bias + last * QUERIES, end - last, best, at.queries)) end = last, last -= TALL_TILE;
     while (first + TALL_TILE < end && are_hidden(bias + first * QUERIES, TALL_TILE, best, at.queries)) first += TALL_TILE;
     at.first_key += first, at.keys = end - first;
     return at;

@@ -68,7 +68,9 @@ ROUTINE int is_block_tame(const Scratch *s) {
     return RECALL(s->tameness) == TAME;
 }
 
-INLINE int is_known_hidden(const Scratch *s, const Band *band) { return band->is_hidden && band->is_tame && RECALL(band->is_hidden + s->block); }
+INLINE int is_known_hidden(const Scratch *s, const Band *band) {
+    return band->is_hidden && band->is_tame && RECALL(band->is_hidden + s->block);
+}
 
 /* Adds the block of keys that is loaded to a band. */
 ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at) {
@@ -77,7 +79,8 @@ ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at) 
     i64 first_key = at.first_key;
     int error = 0;
     if (call->staged) call_hole(call->stage, call, &at, s->spare, 0);
-    for (i64 i = 0; i < call->staged; i++) transpose(s->staged + i * BLOCK, QUERIES, s->spare + i * BLOCK, KEYS, at.queries, at.keys);
+    for (i64 i = 0; i < call->staged; i++)
+        transpose(s->staged + i * BLOCK, QUERIES, s->spare + i * BLOCK, KEYS, at.queries, at.keys);
     if (job->mask.data) load_mask(s->bias, s->spare, job, &at);
     if (call->probe) error = call_hole(call->probe, call, &at, s->bias, s->staged);
     if (error) return error;
@@ -90,13 +93,15 @@ ROUTINE int attend_block(const Forward *call, Scratch *s, Band *band, Place at) 
 
     i64 skipped = at.first_key - first_key, key_row = s->stride / TERMS;
     float peaks[QUERIES], keep[QUERIES];
-    multiply(&(Product){s->scores, QUERIES, 0, s->key_factor + skipped * key_row, key_row, 1, band->queries, at.keys, at.queries, job->width, &s->ahead});
+    multiply(&(Product){s->scores, QUERIES, 0, s->key_factor + skipped * key_row, key_row, 1,
+                        band->queries, at.keys, at.queries, job->width, &s->ahead});
     if (call->modify) error = call_hole(call->modify, call, &at, s->scores, s->staged + skipped * QUERIES);
     __builtin_memcpy(peaks, band->peaks, sizeof peaks);
     finish_scores(s->scores, peaks, job->mask.data ? s->bias + skipped * QUERIES : 0, job, &at);
     weigh(s->scores, keep, peaks, band, &at);
     const float *values = s->value_factor + skipped / TERMS * s->value_stride;
-    multiply(&(Product){band->outs, QUERIES, keep, values, 1, s->value_stride, s->scores, job->value_width, at.queries, at.keys, &s->ahead});
+    multiply(&(Product){band->outs, QUERIES, keep, values, 1, s->value_stride,
+                        s->scores, job->value_width, at.queries, at.keys, &s->ahead});
     return error;
 }
 
@@ -162,12 +167,14 @@ ROUTINE int attend(Work *work, Scratch *s, Task *task, i64 parts) {
     for (i64 i = 0; i < count; i++, first_query += QUERIES) {
         float *peaks = s->bands + i * band_length(s), *queries = peaks + 2 * QUERIES;
         bands[i] = (Band){queries, queries + s->stride * QUERIES, peaks, peaks + QUERIES};
-        if (work->is_hidden) bands[i].is_hidden = work->is_hidden + (mask_of(call, matrix) * pieces(job->queries, QUERIES) + first_query / QUERIES) * work->blocks;
+        i64 number = mask_of(call, matrix) * pieces(job->queries, QUERIES) + first_query / QUERIES;
+        if (work->is_hidden) bands[i].is_hidden = work->is_hidden + number * work->blocks;
         places[i] = (Place){matrix, first_query, LESSER(QUERIES, end_query - first_query)};
         start_band(job, s, bands + i, places + i);
     }
     for (i64 first = 0, is_last = 0; !is_last; first += step) {
-        i64 keys = LESSER(step, job->keys - first), passes = count * pieces(step + job->value_width, TALL_TILE), next_key = first + step;
+        i64 keys = LESSER(step, job->keys - first), passes = count * pieces(step + job->value_width, TALL_TILE);
+        i64 next_key = first + step;
         s->ahead.count = s->ahead.quota = 0;
         if ((is_last = next_key >= end_key)) {
             want(&s->ahead, passes, job, &job->out, matrix, task->first_query, task->queries, job->value_width);

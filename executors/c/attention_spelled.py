@@ -121,13 +121,9 @@ class _Block:
     # ----- Kinds of lines
 
     def _is_pointwise(self, line: Any, but: BoundSymbol | None = None) -> bool:
-        if (
-            line is None
-            or not line.results
-            or not _is_open(line)
-            or line.writes
-            or line.effects & ~Effect.RAISES
-        ):
+        if line is None or not line.results or not _is_open(line):
+            return False
+        if line.writes or line.effects & ~Effect.RAISES:
             return False
         operators = [op for op in line.operators() if op is not but]
         return all(map(self._can_fuse, operators)) and all(
@@ -209,10 +205,11 @@ class _Block:
         return {line for operand in reader.operands for line in making(operand) or ()}
 
     def _is_disturbed(self, lines: Sequence[BoundSymbol]) -> bool:
-        """Whether something may write to what the lines read, before the last of them."""
+        """Whether something may write to what the lines read, or act ahead of their errors, on the way."""
+        may_raise = any(line.effects for line in lines)
         read = {p.storage for line in lines for p in line.operands if isinstance(p, TensorProxy)}
         return any(
-            Effect.OPAQUE in line.effects or any(tensor.storage.may_alias(read) for tensor in line.writes)
+            Effect.OPAQUE in line.effects or any(may_raise or t.storage.may_alias(read) for t in line.writes)
             for line in self._lines[self._position[lines[0]] : self._position[lines[-1]]]
         )
 

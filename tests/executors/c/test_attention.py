@@ -1,5 +1,6 @@
 """The C templates for torch's flash attention, forward and backward."""
 
+import ctypes
 import math
 import random
 
@@ -10,7 +11,9 @@ from helpers import C_COMPILERS, assert_same, check, need, ran_by
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sferic
-from sferic.executors.c import CExecutor, attention
+from sferic.executors.c import CExecutor, attention, attention_launcher
+from sferic.executors.c.compiler import find_compiler, header
+from sferic.executors.kernels.cache import cache_folder
 
 aten = torch.ops.aten
 flash = aten._scaled_dot_product_flash_attention_for_cpu
@@ -179,6 +182,43 @@ def test_keys_past_the_diagonal_are_not_read():
     v[:, :, 101:] = math.nan
     jitted = sferic.jit(F.scaled_dot_product_attention, strict=True)
     torch.testing.assert_close(jitted(q, k, v, is_causal=True), expected, **FLOAT)
+
+
+def by_hand(q, k, v, mask):
+    hidden = ~window(q.shape[2], k.shape[2], 64) if mask is None else ~mask
+    return (q @ k.mT).masked_fill(hidden, -math.inf).softmax(-1) @ v
+
+
+LONG = 1000
+SPARSE = {  # with the share of the scores that may be computed
+    "causal": (lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), 0.55),
+    "window": (F.scaled_dot_product_attention, 0.15),
+    "least float": (
+        lambda q, k, v, mask: F.scaled_dot_product_attention(
+            q, k, v, ~mask.new_ones(LONG, LONG).tril() * -3e38
+        ),
+        0.55,
+    ),
+    "given by hand": (by_hand, 0.15),
+    "indices by hand": (lambda q, k, v, mask: by_hand(q, k, v, None), 0.15),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_hidden_blocks_are_skipped(monkeypatch, threads, name):
+    opening = "ROUTINE void multiply(const Product *p) {"
+    counting = f"i64 counted;\n{opening} counted += p->rows * p->lanes * p->terms;"
+    monkeypatch.setattr(attention_launcher, "header", lambda file: header(file).replace(opening, counting))
+    threads(1)
+    (fn, share), mask = SPARSE[name], window(LONG, LONG, 64)
+    jitted = check(fn, lambda: (*torch.randn(3, 1, 2, LONG, 16), mask), [CExecutor()], **FLOAT)
+    (line,) = (b for b in sferic.last_traces(jitted)[-1].bound_symbols if b.sym.name == "c_attention")
+    counted = ctypes.c_int64.in_dll(
+        find_compiler().load(line.sym.fn.sources[0], cache_folder("c")), "counted"
+    )
+    counted.value = 0
+    jitted(*torch.randn(3, 1, 2, LONG, 16), mask)
+    assert 0 < counted.value <= share * 2 * 2 * LONG * LONG * 16
 
 
 def test_one_compilation_for_all_lengths():

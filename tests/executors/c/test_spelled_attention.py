@@ -198,6 +198,17 @@ def test_masks_from_indices_reach_no_memory_and_hide_blocks():
     assert all("int probe(" in line.sym.fn.source for line in lines if line.sym.name == "c_attention")
 
 
+def test_as_many_keys_and_queries_as_the_data_says():
+    def fn(q, k, rows, columns):
+        return (q[rows] @ k[columns].T).softmax(-1) @ k[columns]
+
+    jitted, args = sferic.jit(fn, strict=True), torch.randn(2, 150, 8)
+    for queries, keys in ((20, 30), (150, 149), (0, 9), (9, 0), (1, 1)):
+        masks = torch.arange(150) < queries, torch.arange(150) < keys
+        assert_same(jitted(*args, *masks), fn(*args, *masks), **FLOAT)
+        assert not queries * keys or "c_attention" in ran_by(jitted, "c")
+
+
 def test_a_bad_index_raises():
     def fn(q, k, v, table, shift):
         return attend(
