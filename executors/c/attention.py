@@ -8,9 +8,9 @@ import torch
 
 from sferic.executors import Executor, FusionExecutor
 from sferic.executors.c.attention_launcher import AttentionLauncher
-from sferic.executors.c.attention_problem import BACKWARD, FORWARD, Problem, problem_of
-from sferic.executors.c.attention_spelled import Spelled, gather_attention
 from sferic.executors.c.compiler import CompilerError, find_compiler
+from sferic.executors.kernels.attention_problem import BACKWARD, FORWARD, Problem, problem_of
+from sferic.executors.kernels.attention_spelled import Spelled, gather_attention
 from sferic.executors.toolkit import composite
 from sferic.ir import BoundSymbol, Level, Trace
 from sferic.ir.sizes import hint
@@ -20,7 +20,7 @@ _FEWEST_SPELLED_QUERIES = 8  # fewer would leave most lanes of a block empty
 
 def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
     """The one choice between a template and torch. `bound.sym.fn` is torch's way, and takes `bound.args`."""
-    if problem.holes is not None and hint(problem.queries) < _FEWEST_SPELLED_QUERIES:
+    if problem.score is not None and hint(problem.queries) < _FEWEST_SPELLED_QUERIES:
         return False
     with contextlib.suppress(CompilerError):  # which `finish` reports, if anything else is claimed
         macros = find_compiler().identity

@@ -11,13 +11,13 @@ import torch
 from sferic.executors.c import expressions
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.nests import Body, NestEmitter
+from sferic.executors.kernels.attention_problem import PRODUCT
 from sferic.executors.kernels.form import Expr, Exprs, Kernel, Nest, reachable
 from sferic.executors.kernels.index import Var
 from sferic.ir.sizes import is_one, is_static, is_zero
 
 # The size of a block, here and in the templates: a multiple of 32 queries, and of 48 keys.
 BLOCK_SIZES = "#define QUERIES 64\n#define KEYS 96\n"
-PRODUCT = "product"  # the op of the expression that stands for a query times a key
 
 _PARAMETERS = "const i64 *words, i64 matrix, i64 first_query, i64 queries, i64 first_key, i64 keys, "
 _PARAMETERS += "float *restrict block, const float *restrict staged"

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.executors.c.arrays import NO_MEMORY
-from sferic.executors.c.attention_holes import BLOCK_SIZES
-from sferic.executors.c.attention_problem import Problem
+from sferic.executors.c.attention_holes import BLOCK_SIZES, Holes
 from sferic.executors.c.compiler import header
 from sferic.executors.c.steps import NativeStep, as_word
+from sferic.executors.kernels.attention_problem import LEADS, Problem
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.ir import BoundSymbol, TensorProxy
-from sferic.ir.sizes import Symbolic, simplified
+from sferic.ir.sizes import Symbolic, is_zero, simplified
 
 
 class _Function(NamedTuple):
@@ -32,12 +32,12 @@ class AttentionLauncher(KernelLauncher):
     native_step: Any = None
 
     def __init__(self, problem: Problem, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._holes = holes = problem.holes
+        self._holes = holes = Holes(*problem.score) if problem.score else None
         template, self._template = _template_for(problem)
         self.sources = [template, *([holes.source] if holes else [])]
         self._words = problem.words()
         if self._template == "forward":
-            self._words += problem.mask_varies
+            self._words += _mask_varies(problem, holes)
             self._words += [name and _Function(name) for name in holes.functions] if holes else [None] * 3
             self._words += [len(holes.staged), *holes.words] if holes else [0]
         self._words = [*map(simplified, self._words)]
@@ -90,6 +90,12 @@ class AttentionLauncher(KernelLauncher):
             f"{name}.py": self.exported_file("import ctypes\nimport struct\n\n", "\n".join(setup)),
             **files,
         }
+
+
+def _mask_varies(problem: Problem, holes: Holes | None) -> list[bool]:
+    """For each leading index, whether the hidden keys may depend on it."""
+    own = holes.mask_varies if holes else [not is_zero(stride) for stride in problem.mask.lead]
+    return [False] * (LEADS - len(own)) + own
 
 
 def _template_for(problem: Problem) -> tuple[str, str]:

@@ -19,7 +19,6 @@ import torch
 
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
-from sferic.ir.private import torch_private
 from sferic.ir.proxies import SubclassTensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.nodes import layout_of

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from sferic.executors import Region
-from sferic.executors.c.attention_problem import Problem
-from sferic.executors.c.attention_scores import Landmarks, read_attention
+from sferic.executors.kernels.attention_problem import Problem
+from sferic.executors.kernels.attention_scores import Landmarks, read_attention
 from sferic.executors.kernels.executor import prims_of
 from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.executors.toolkit import composite, leaves, map_leaves

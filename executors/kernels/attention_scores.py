@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.c.attention_holes import PRODUCT, Holes
-from sferic.executors.c.attention_problem import DTYPES, LEADS, Matrices, Problem
+from sferic.executors.kernels.attention_problem import DTYPES, LEADS, PRODUCT, Matrices, Problem, Score
 from sferic.executors.kernels.elements import (
     Cut,
     Dataflow,
@@ -102,7 +101,7 @@ class _Reader(Elements):
             value=matrices(element.value.detail, element.value.index, column, value_term),
             out=matrices(out, element.out, row, value_term),
             is_safe=softmax.sym.fn is torch.ops.aten._safe_softmax.default,
-            holes=Holes(element.score, leads, row, column),
+            score=Score(element.score, leads, row, column),
         )
         return Reading(problem, self._checks_all_indices(element.score))
 

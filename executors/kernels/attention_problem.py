@@ -1,4 +1,4 @@
-"""One attention as the C templates see it, and how torch's flash operators map onto that."""
+"""One attention as the templates see it, and how torch's flash operators map onto that."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.c.attention_holes import Holes
+from sferic.executors.kernels.form import Expr
+from sferic.executors.kernels.index import Var
 from sferic.executors.toolkit import leaves, named_arguments
 from sferic.ir import BoundSymbol, TensorProxy
-from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, is_zero, simplified, surely
+from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, simplified, surely
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 DTYPES = (torch.float32, torch.bfloat16)
+PRODUCT = "product"  # the op of the expression that stands for a query times a key
 LEADS = 3  # indices that choose a matrix
 
 _MOST_SINGLE_QUERIES = 4  # more fill enough of a vector's lanes to be taken together
@@ -40,6 +42,15 @@ class Matrices(NamedTuple):
 _ABSENT = Matrices()
 
 
+class Score(NamedTuple):
+    """What goes into the softmax for one query and one key, if attention is spelled out."""
+
+    value: Expr
+    leads: Sequence[Var]
+    query: Var
+    key: Var
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
     """The fields of attention.h. `gradients` are those of `out`, and then of `query`, `key` and `value`."""
@@ -59,7 +70,7 @@ class Problem:
     is_safe: bool = True
     scale: float | Symbolic | None = 1.0
     gradients: Sequence[Matrices] = ()
-    holes: Holes | None = None
+    score: Score | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,12 +88,6 @@ class Problem:
             and (self.mask.tensor is None or self.mask.tensor.dtype is self.dtype)
             and can_rely_on(self.width, "<=", _WIDEST_SINGLE_HEAD)
         )
-
-    @property
-    def mask_varies(self) -> list[bool]:
-        """For each leading index, whether the hidden keys may depend on it."""
-        own = self.holes.mask_varies if self.holes else [not is_zero(stride) for stride in self.mask.lead]
-        return [False] * (LEADS - len(own)) + own
 
     def words(self) -> list[Any]:
         sizes = [*self.leads, self.queries, self.keys, self.width, self.value_width]
