@@ -6,7 +6,7 @@ import contextlib
 
 import torch
 
-from sferic.executors import Executor, FusionExecutor
+from sferic.executors.api import Executor, FusionExecutor
 from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import CompilerError, find_compiler
 from sferic.executors.kernels.attention_problem import BACKWARD, FORWARD, Problem, problem_of

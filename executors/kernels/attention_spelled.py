@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sferic.executors import Region
+from sferic.executors.api import Region
 from sferic.executors.kernels.attention_problem import Problem
 from sferic.executors.kernels.attention_scores import Landmarks, read_attention
 from sferic.executors.kernels.executor import prims_of
