@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from sferic.executors.kernels.elements import Cut
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Exprs, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape, can_rely_on, hint, is_one, is_static, is_zero, surely
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
@@ -38,7 +39,7 @@ class LoopBuilder:
         merged: dict[tuple[Var, ...], list[Store]] = {}
         for piece in pieces:
             if statistics := _statistics_across_memory(piece):
-                raise Cut(*(expr.origin for expr in statistics))
+                raise Cut(*statistics)
             outer, stores = self._normalize(piece)
             merged.setdefault(outer, []).extend(stores)
         return [self._linearize(outer, stores) for outer, stores in merged.items()]
@@ -159,7 +160,7 @@ class _Placer:
         self._placed[expr] = loop
 
 
-def _statistics_across_memory(piece: Piece) -> list[Expr]:
+def _statistics_across_memory(piece: Piece) -> list[TensorProxy]:
     """What is made from short reductions, if their rows would have long stores run across memory.
 
     So it is for the statistics of each channel in channels-last, which would leave few rows to share out.
@@ -177,7 +178,7 @@ def _statistics_across_memory(piece: Piece) -> list[Expr]:
         return []
     large = {expr for expr in exprs if 4 * hint(iterations(expr.free)) > work}
     last = dict.fromkeys([*values, *(part for expr in exprs if expr in large for part in expr.inputs)])
-    return [expr for expr in last if expr not in large and expr.depth]
+    return [expr.origin for expr in last if expr not in large and expr.depth and expr.origin]
 
 
 def without_reuse(loop: Loop) -> Loop:

@@ -14,7 +14,7 @@ from sferic.ir.decompositions.images import LONGEST_UNROLLED, Arrangement, joine
 from sferic.ir.decompositions.reductions import largest, reduce, total
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.stencils import MOST_TAPS, Run, Stencil, Window
-from sferic.ir.decompositions.value import Value, full, iota, require, where
+from sferic.ir.decompositions.value import Value, compute_dtype, full, iota, require, where
 from sferic.ir.layout import Layout
 from sferic.ir.sizes import Size, exact_quotient, fits, is_static, surely
 
@@ -64,6 +64,7 @@ def _in_tiles(x: Value, dims: Sequence[int], counts: Sequence[Size], widths: Seq
     """Each of the `dims` becomes two: the tiles, and the positions in one."""
     shape, strides = list(x.shape), list(x.proxy.strides)
     for dim, count, width in reversed(list(zip(dims, counts, widths))):
+        require(surely(count * width, "<=", shape[dim]))  # with `ceil_mode`, the last may hang over
         shape[dim : dim + 1], strides[dim : dim + 1] = (count, width), (width * strides[dim], strides[dim])
     return x.view(shape, strides)
 
@@ -160,14 +161,14 @@ def _average_pool(sides: int, out: Layout, x: Value, *options: Any) -> Value:
     order, sizes, counts = _arrangement(out, sides), x.shape[-sides:], out.shape[-sides:]
     x = order.of(x)
     if _are_large_tiles(windows):
-        require(all(surely(n * w.width, "<=", size) for n, w, size in zip(counts, windows, sizes)))
         sums = _tile_sums(x, order.sides, counts, [window.width for window in windows])
     else:
         stencil = Stencil(x, order.sides, counts, windows)
 
         def compute(piece: Sequence[Run]) -> list[Value]:
             require(stencil.taps(piece))
-            return [sum((stencil.read(x, piece, tap).widened() for tap in stencil.taps(piece)), 0)]
+            values = (stencil.read(x, piece, tap).widened() for tap in stencil.taps(piece))
+            return [sum(values, full((), 0, compute_dtype(x.dtype), x.device))]
 
         (sums,) = stencil.joined(compute)
     return order.undone(sums / _divisors(sums, order.sides, sizes, windows, options[3:]))
@@ -222,14 +223,14 @@ def _spread(out: Layout, order: Arrangement, grad: Value, windows: Sequence[Wind
         return _in_tiles(x, order.sides, [x.shape[dim] for dim in order.sides], [1] * len(windows))
 
     stencil = Stencil(tiled(grad), [dim - 1 for dim in inner], counts, [w.reversed() for w in windows])
-    *whole, row = (range(window.step) for window in windows)
+    *whole, row = [range(window.step) for window in windows]
     columns = [range(i, i + 1) for i in row] if len(row) <= LONGEST_UNROLLED else [row]
 
     def column(piece: Sequence[Run], pixels: Sequence[range]) -> Value:
         shape = list(tiled(grad).shape)
         for dim, run, some in zip(inner, piece, pixels):
             shape[dim - 1 : dim + 1] = run.length, len(some)
-        result = full(shape, 0, grad.dtype, grad.device)
+        result = full(tuple(shape), 0, grad.dtype, grad.device)
         for tap in stencil.taps(piece):
             cells = list(map(_Cell, piece, pixels, windows, tap))
             if all(cell.covered() for cell in cells):

@@ -124,6 +124,9 @@ class _Mover:
         images = images_read(self._op)
         order = _channels_last(images[0].ndim)
         swapped: dict[Proxy, TensorProxy] = {x: self._arranged(self._twins.get(x, x), order) for x in images}
+        if self._op.sym.name == "native_group_norm_backward":
+            # Torch's kernel trusts the two to lie alike, and only a copy is sure to have the stated layout.
+            swapped = {x: self._add(prims.copy.bind(t, t.shape, t.strides)) for x, t in swapped.items()}
         leads_on = self._paths.before_convolutions.intersection(images_made(self._op))
         return self._apply(swapped, order if leads_on else None)
 

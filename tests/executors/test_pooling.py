@@ -1,9 +1,11 @@
 """Pooling and resizing in generated kernels, against eager."""
 
 import math
+import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import assert_same, check, ran_by, verify_traces
 
 import sferic
@@ -60,7 +62,7 @@ LAYOUTS = pytest.mark.parametrize("arrange", [torch.Tensor.contiguous, channels_
 
 
 def function(expression):
-    return eval(f"lambda x: {expression}")
+    return eval(f"lambda x: {expression}", {"F": F})
 
 
 def first(result):
@@ -152,3 +154,25 @@ def test_symbolic_sizes(expression, arrange):
         assert_same(jitted(x), fn(x))
         assert set(ran_by(jitted, "torch")) <= {"size"}
     assert sferic.stats(jitted).compiles == 1
+
+
+def random_pooling(rng):
+    width = [rng.randint(1, 4), rng.choice([1, 2, 3, 8])]
+    step = rng.choice([width, [rng.randint(1, 3), rng.randint(1, 5)]])
+    options = f"{width}, {step}, {[rng.randint(0, n // 2) for n in width]}, ceil_mode={rng.random() < 0.5}"
+    if rng.random() < 0.5:
+        return f"F.max_pool2d(x, {options}, dilation={rng.choice([1, 1, 2])}, return_indices=True)"
+    return f"F.avg_pool2d(x, {options}, count_include_pad={rng.random() < 0.5})"
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_windows(seed):
+    rng = random.Random(seed)
+    fn, arrange = function(random_pooling(rng)), rng.choice([torch.Tensor.contiguous, channels_last])
+    jitted = sferic.jit(fn, executors=["c"], strict=True, dynamic=bool(seed % 2))
+    for sides in [(12, 60), (rng.randint(7, 11), rng.randint(15, 22)), (7, 15)][: 2 + seed % 2]:
+        x = arrange(torch.randn(2, 3, *sides)).requires_grad_()
+        got, expected = jitted(x), fn(x)
+        assert_same(got, expected)
+        grad = torch.randn_like(first(expected))
+        assert_same(*(torch.autograd.grad(first(result), x, grad) for result in (got, expected)))
