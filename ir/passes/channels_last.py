@@ -29,6 +29,8 @@ Test = Callable[[BoundSymbol], bool]
 # Torch has no channels-last kernels for these in one dimension, so they get images of one row.
 _NEED_ROWS = {"convolution", "convolution_backward", "native_group_norm", "native_group_norm_backward"}
 _ALONG_ROWS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+# Dropout calls these, and they need no copy of a tensor whose values they never read.
+_ALLOCATIONS = (aten.empty_like.default, aten.new_empty.default)
 
 
 class _CannotMove(Exception):
@@ -67,6 +69,12 @@ def _operators(line: BoundSymbol, is_replaced: Test) -> list[BoundSymbol]:
     return [op for part in line.subsymbols for op in _operators(part, is_replaced)]
 
 
+def _without_operand(allocation: BoundSymbol) -> BoundSymbol:
+    made = allocation.output
+    args, kwargs = (made.shape, made.strides), {"dtype": made.dtype, "device": made.device}
+    return allocation.replace(sym=operators.aten_symbol(aten.empty_strided.default), args=args, kwargs=kwargs)
+
+
 def _channels_last(rank: int) -> list[int]:
     return [1, *range(rank - 1, 1, -1), 0]
 
@@ -87,6 +95,8 @@ class _Mover:
         self._op, self._lines = ops[0], list[BoundSymbol]()  # the operator at hand, and its lines so far
 
     def lines_for(self, op: BoundSymbol) -> list[BoundSymbol]:
+        if op.sym.fn in _ALLOCATIONS and op.args[0] in self._twins and not op.kwargs:
+            return [_without_operand(op)]
         self._op, self._lines = op, []
         try:
             with assuming_for(op):

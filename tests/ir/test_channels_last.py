@@ -151,6 +151,17 @@ def test_without_a_fusing_executor_nothing_changes():
     assert all(op.args[0].strides[-1] == 1 for op in convolutions(sferic.last_traces(jitted)[-1]))
 
 
+@pytest.mark.parametrize("dropout", ["dropout", "dropout2d"])
+def test_dropout_draws_eagers_mask_without_a_copy_of_its_input(dropout):
+    fn = sandwich(f"F.{dropout}(x.relu())")
+    jitted = sferic.jit(fn, strict=True)
+    assert_same_step(jitted, fn, arguments(SIDES[2], needs_gradients=True))
+    trace = sferic.last_traces(jitted)[-1]
+    kernels = [bound for bound in trace.bound_symbols if bound.sym.name.startswith("c_")]
+    stored = [p for bound in kernels for p in bound.results if p.strides[1] != 1]
+    assert stored == [trace.output[0]]
+
+
 def test_a_lone_convolution_keeps_its_layout():
     jitted = check(lambda x, w, v: convolve(x, w).relu(), lambda: arguments(SIDES[2]), **CLOSE)
     assert all(op.args[0].strides[-1] == 1 for op in convolutions(sferic.last_traces(jitted)[-1]))
@@ -226,9 +237,13 @@ def small_model(name):
 
 @pytest.mark.parametrize("name", ["ResNet", "MobileNetV2", "ConvNext"])
 def test_models_copy_only_their_input(name):
-    model, x = small_model(name).eval(), torch.randn(2, 3, 32, 32)
-    jitted = sferic.jit(model, strict=True)
+    model, x = small_model(name), torch.randn(2, 3, 32, 32)
+    for layer in model.modules():
+        layer.momentum = 1.0
+    model(x)  # with their initial statistics, the batch norms would let the logits vanish
+    jitted = sferic.jit(model.eval(), strict=True)
     with torch.no_grad():
+        assert model(x).logits.abs().max() > 0.01
         assert_same(jitted(x).logits, model(x).logits, **CLOSE)
     trace = sferic.last_traces(jitted)[-1]
     assert_convolves_channels_last(trace)
