@@ -6,25 +6,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from sferic.executors.reshaping import Lines, Look
+from sferic.executors.weight_gradients import spell_other_gradients
 from sferic.ir import prims
-from sferic.ir.aten.operators import bind_operator, named_arguments
-from sferic.ir.decompositions.registry import decompose_with
-from sferic.ir.decompositions.value import Value, apply
+from sferic.ir.aten.operators import named_arguments
+from sferic.ir.decompositions.value import NoDecomposition, Value, apply
 from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.proxies import Proxy, TensorProxy
-from sferic.ir.sizes import Shape, Size, ints, is_one, is_static, simplified
+from sferic.ir.sizes import ints, is_one, is_static, simplified
 from sferic.ir.symbols import BoundSymbol, Level, Symbol
-from sferic.ir.windows import PANEL, Axis, taps_of
+from sferic.ir.windows import MOST_TAPS, PANEL, Axis, for_each_axis, taps_of
 
 aten = torch.ops.aten
 
 OPERATORS = (aten.convolution.default, aten.convolution_backward.default)
 
-_MOST_TAPS = 64  # a row's mask has a bit for each
 _FEWEST_CHANNELS = 16  # for a tap to be worth finding by itself
 
 
@@ -70,7 +70,7 @@ class Convolution:
         """Whether the taps of the last axis are read as one, with the channels of them all."""
         if not self.axes or self.groups > 1 or self.is_transposed or self.axes[-1][4] != 1:
             return False
-        return self.axes[-1][1] > 1 and (self.channels < _FEWEST_CHANNELS or taps_of(self.axes) > _MOST_TAPS)
+        return self.axes[-1][1] > 1 and (self.channels < _FEWEST_CHANNELS or taps_of(self.axes) > MOST_TAPS)
 
 
 def describe(
@@ -81,7 +81,7 @@ def describe(
     is_forward, weight = op.sym.fn is aten.convolution.default, given["weight"]
     x, result = (given["input"], op.output) if is_forward else (given["grad_output"], op.output[0])
     rank = weight.ndim - 2
-    steps = [_for_each_axis(given[name], rank) for name in ("stride", "padding", "dilation")]
+    steps = [for_each_axis(given[name], rank) for name in ("stride", "padding", "dilation")]
     numbers = (*weight.shape, given["groups"], *(n for own in steps for n in own))
     if (
         result is None
@@ -103,11 +103,7 @@ def describe(
     )
     taps = taps_of(axes[:-1] if found.joins_taps else axes)
     fills_panels = found.is_depthwise or found.groups == 1 or 2 * found.columns >= PANEL
-    return found if taps <= _MOST_TAPS and fills_panels else None
-
-
-def _for_each_axis(numbers: Sequence[Size], rank: int) -> list[Any]:
-    return [*map(simplified, numbers)] * (rank if len(numbers) == 1 else 1)
+    return found if taps <= MOST_TAPS and fills_panels else None
 
 
 def _padding_behind(
@@ -132,88 +128,33 @@ def of_matrices(op: BoundSymbol) -> Convolution:
     return Convolution(x, weight, biases[0] if biases else None, op.output)
 
 
-class _Look(NamedTuple):
-    """A view that is yet to be made."""
-
-    tensor: TensorProxy
-    shape: Shape
-    strides: Shape
-
-    @classmethod
-    def at(cls, tensor: TensorProxy) -> _Look:
-        return cls(tensor, tensor.shape, tensor.strides)
-
-    def permuted(self, *dims: int) -> _Look:
-        return _Look(self.tensor, tuple(self.shape[d] for d in dims), tuple(self.strides[d] for d in dims))
-
-    def split(self, dim: int, outer: int, inner: int) -> _Look:
-        shape = (*self.shape[:dim], outer, inner, *self.shape[dim + 1 :])
-        return _Look(
-            self.tensor, shape, (*self.strides[:dim], self.strides[dim] * inner, *self.strides[dim:])
-        )
-
-
-class _Lines:
-    """Makes the operators that bring the factors into shape."""
-
-    def __init__(self, like: BoundSymbol) -> None:
-        self.made: list[BoundSymbol] = []
-        self._context = {"mode": like.mode, "location": like.location}
-
-    def add(self, bound: BoundSymbol) -> Any:
-        self.made.append(bound.replace(**self._context))
-        return bound.output
-
-    def view(self, look: _Look) -> TensorProxy:
-        return self.add(prims.view.bind(look.tensor, look.shape, look.strides, 0))
-
-    def copy(self, look: _Look, dtype: torch.dtype, widths: Sequence[int] = ()) -> _Look:
-        """Contiguous, with zeros around it. `widths` are as `pad` takes them."""
-        x, shape = self.view(look), list(look.shape)
-        for position, width in enumerate(widths):
-            shape[-1 - position // 2] += width
-        if any(widths):
-            padded = TensorProxy(Layout.contiguous(shape, x.dtype, x.device))
-            x = self.add(bind_operator(aten.constant_pad_nd.default, (x, list(widths), 0), {}, padded))
-        copied = TensorProxy(Layout.contiguous(shape, dtype, x.device))
-        options = {"dtype": dtype, "memory_format": torch.contiguous_format}
-        return _Look.at(self.add(bind_operator(aten._to_copy.default, (x,), options, copied)))
-
-
 def spell(convolution: Convolution, op: BoundSymbol) -> tuple[BoundSymbol, ...]:
-    """Operators that give the results of `op`, or none. The one that multiplies is spelled in prims."""
-    lines, result = _Lines(op), convolution.result
+    """Operators that give the results of `op`, or none. Those that multiply are spelled in prims."""
+    lines = Lines(op)
     factors = (_for_stencil if convolution.is_depthwise else _for_panels)(convolution, lines)
     symbol = _symbol("convolution" if convolution.axes else op.sym.name)
-    outline = {"shape": result.shape, "strides": result.strides, "dtype": result.dtype}
-    lines.add(BoundSymbol(symbol, (convolution.bias, *factors), outline, result))
-    if not (parts := decompose_with(_in_prims, lines.made[-1])):
+    try:
+        lines.multiply(symbol, _in_prims, (convolution.bias, *factors), convolution.result)
+        if len(op.results) > 1:
+            spell_other_gradients(op, lines)
+    except NoDecomposition:
         return ()
-    lines.made[-1] = lines.made[-1].replace(subsymbols=parts)
-    if len(op.results) > 1:  # the library keeps the gradients of the weight and the bias
-        given = named_arguments(op.sym.fn, op.args, op.kwargs)
-        given["output_mask"] = [False, *given["output_mask"][1:]]
-        lines.add(op.replace(args=tuple(given.values()), kwargs={}, output=(None, *op.output[1:])))
     return tuple(lines.made)
 
 
-def _channels_last(x: TensorProxy) -> _Look:
-    return _Look.at(x).permuted(0, *range(2, x.ndim), 1)
-
-
-def _for_stencil(own: Convolution, lines: _Lines) -> tuple[Any, ...]:
-    x = _channels_last(own.x)
+def _for_stencil(own: Convolution, lines: Lines) -> tuple[Any, ...]:
+    x = Look.channels_last(own.x)
     x = x if is_one(x.strides[-1]) and own.dtype is own.x.dtype else lines.copy(x, own.dtype)
-    weight = lines.copy(_Look.at(own.weight).permuted(*range(2, own.weight.ndim), 0), torch.float32)
+    weight = lines.copy(Look.at(own.weight).permuted(*range(2, own.weight.ndim), 0), torch.float32)
     return lines.view(x), weight.tensor, own.axes, own.is_transposed
 
 
-def _for_panels(own: Convolution, lines: _Lines) -> tuple[Any, ...]:
+def _for_panels(own: Convolution, lines: Lines) -> tuple[Any, ...]:
     rank, packed = len(own.axes), 4 // own.dtype.itemsize
     missing = -own.channels % packed
     channels, axes = own.channels + missing, own.axes
 
-    x = _channels_last(own.x).split(rank + 1, own.groups, own.channels)
+    x = Look.channels_last(own.x).split(rank + 1, own.groups, own.channels)
     sides = (axes[-1][3], own.last_padding) if own.joins_taps else ()
     is_in_order = is_one(x.strides[-1]) and (
         not sides or (is_static(x.strides[-3]) and x.strides[-3] == channels)
@@ -223,10 +164,10 @@ def _for_panels(own: Convolution, lines: _Lines) -> tuple[Any, ...]:
     if own.joins_taps:
         count, taps, stride, _, _ = axes[-1]
         shape, strides = (count, 1, taps * channels), (stride * channels, 1, 1)
-        x = _Look(x.tensor, (*x.shape[:-3], *shape), (*x.strides[:-3], *strides))
+        x = Look(x.tensor, (*x.shape[:-3], *shape), (*x.strides[:-3], *strides))
         axes = (*axes[:-1], (count, 1, 1, 0, 1))
 
-    weight = _Look.at(own.weight).split(0, own.groups, own.weight.shape[0] // own.groups)
+    weight = Look.at(own.weight).split(0, own.groups, own.weight.shape[0] // own.groups)
     outputs, inputs = (2, 1) if own.has_inputs_first else (1, 2)
     weight = weight.permuted(0, outputs, *range(3, rank + 3), inputs)
     if missing or own.columns % PANEL:
@@ -235,7 +176,7 @@ def _for_panels(own: Convolution, lines: _Lines) -> tuple[Any, ...]:
     weight = weight.split(rank + 2, channels // packed, packed).split(1, panels, PANEL)
     weight = lines.copy(weight.permuted(0, 1, *range(3, rank + 4), 2, rank + 4), own.dtype)
     flat = (own.groups, panels, taps_of(own.axes) * channels // packed, PANEL, packed)
-    weight = _Look(weight.tensor, flat, contiguous_strides(flat))
+    weight = Look(weight.tensor, flat, contiguous_strides(flat))
     return lines.view(x), lines.view(weight), own.columns, axes, own.is_transposed
 
 

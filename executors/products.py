@@ -64,7 +64,7 @@ def open_products(trace: Trace, choose: Callable[[list[Candidate]], Iterable[Can
 
     def opened(op: BoundSymbol) -> list[BoundSymbol] | None:
         spelled = _spelled(chosen[op], frozen) if op in chosen else None
-        return spelled and [spelled]  # type: ignore[return-value]
+        return None if spelled is None else [spelled]
 
     rules = [Rule(OperatorPattern(op), opened) for op in (*_MATRIX_PRODUCTS, *convolutions.OPERATORS)]
     return trace.derive(apply_rules(trace.bound_symbols, rules), trace.origin)

@@ -281,6 +281,9 @@ convolution = Contraction("convolution", windows.convolved_shape, windows.convol
 stencil = Contraction("stencil", windows.stencil_shape, windows.apply_stencil)
 """A depthwise `convolution`."""
 
+correlation = Contraction("correlation", windows.correlated_shape, windows.correlate)
+"""A matrix times the windows of some images, which gives the gradient of a convolution's weight."""
+
 
 class Reduction(Prim):
     """Combines the elements along `dims` with an elementwise prim. Those dimensions keep size 1."""

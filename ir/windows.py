@@ -6,6 +6,9 @@
 A convolution's weight is in panels, [groups, panels, steps, PANEL, packed]. A panel has PANEL columns, and
 its steps run over the taps and then the channels, `packed` at a time: as many as fill four bytes. A stencil's
 weight is [*taps, channels], in float32.
+
+`correlation` multiplies a matrix, which has a column for each window, by images as `stencil` takes them. The
+result's columns are [channels / PANEL, *taps, PANEL].
 """
 
 from __future__ import annotations
@@ -17,9 +20,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from sferic.ir.sizes import Shape
+from sferic.ir.sizes import Shape, Size, simplified
 
 PANEL = 16
+MOST_TAPS = 64  # a kernel has a bit for each
 
 # The number of results, the number of taps, the stride, the padding before the first input, and the dilation.
 Axis = tuple[Any, int, int, int, int]
@@ -31,6 +35,18 @@ def convolved_shape(x: Any, panels: Any, columns: int, axes: Sequence[Axis], is_
 
 def stencil_shape(x: Any, weight: Any, axes: Sequence[Axis], is_transposed: bool) -> Shape:
     return (x.shape[0], *(axis[0] for axis in axes), x.shape[-1])
+
+
+def correlated_shape(x: Any, images: Any, axes: Sequence[Axis]) -> Shape:
+    return (x.shape[0], taps_of(axes) * images.shape[-1])
+
+
+def correlate(x: torch.Tensor, images: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    windows = _padded(images.movedim(-1, 1), axes)
+    for dim, (_, taps, stride, _, dilation) in enumerate(axes, 2):
+        windows = windows.unfold(dim, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+    windows = windows.unflatten(1, (-1, PANEL)).movedim(2, -1).movedim(1, 1 + len(axes))
+    return x @ windows.reshape(x.shape[1], -1)
 
 
 def convolve(
@@ -53,18 +69,26 @@ def apply_stencil(
 def _slide(
     x: torch.Tensor, weight: torch.Tensor, groups: int, axes: Sequence[Axis], is_transposed: bool
 ) -> torch.Tensor:
-    counts, taps, strides, paddings, dilations = zip(*axes)
+    counts, _, strides, paddings, dilations = zip(*axes)
     x, zeros = x.movedim(-1, 1), [0] * len(axes)
-    if not is_transposed:
-        spans = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(counts, taps, strides, dilations)]
-        x = _framed(x, paddings, spans)
+    x = x if is_transposed else _padded(x, axes)
     y = torch.convolution(x, weight, None, strides, zeros, dilations, is_transposed, zeros, groups)
     return (_framed(y, [-padding for padding in paddings], counts) if is_transposed else y).movedim(1, -1)
+
+
+def _padded(x: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    spans = [(count - 1) * stride + (taps - 1) * dilation + 1 for count, taps, stride, _, dilation in axes]
+    return _framed(x, [axis[3] for axis in axes], spans)
 
 
 def _framed(x: torch.Tensor, befores: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
     pairs = [(before, n - before - size) for before, n, size in zip(befores, lengths, x.shape[2:])]
     return F.pad(x, [width for pair in reversed(pairs) for width in pair])
+
+
+def for_each_axis(numbers: Sequence[Size], rank: int) -> list[Any]:
+    """Torch's operators take one number for all axes too."""
+    return [*map(simplified, numbers)] * (rank if len(numbers) == 1 else 1)
 
 
 def taps_of(axes: Sequence[Axis]) -> int:

@@ -6,10 +6,22 @@
 #define PANEL 16 /* columns, whose words fill a cache line */
 #define MOST_FINISHED 12288 /* sums of one weight in a block for the store, with room to round its sides up */
 
+/* Where a row of a starts, with a bit for each tap that meets the input. */
+typedef struct { const char *start; u64 taps; } Row;
+
 typedef struct { i64 batch, first_row, end_row, first_column, end_column; } Share;
 static void multiply_share(const Problem *job, Share share);
 
 INLINE i64 rounded_up(i64 count, i64 unit) { return (count + unit - 1) / unit * unit; }
+
+INLINE i64 taps_in(const Axis *axes) { return axes[0].taps * axes[1].taps * axes[2].taps; }
+
+/* Of a row of a. */
+#if defined(WINDOWS) || defined(STENCILS)
+#define taps_of(job) taps_in((job)->axes)
+#else
+#define taps_of(job) 1
+#endif
 
 /* Where a part begins, in whole units. */
 INLINE i64 boundary(i64 count, i64 unit, i64 part, i64 parts) { return LESSER(count, (count + unit - 1) / unit * part / parts * unit); }
@@ -35,7 +47,7 @@ BY_HAND void turn(sum *to, i64 to_pitch, const sum *from, i64 pitch, i64 rows, i
 NOT_INLINE __attribute__((unused)) void mend(const Problem *job, const Block *block) {
     for (i64 m = 0; m < block->rows; m++) {
         const element *a = (const element *)job->a + block->batch * job->a_step.batch;
-        a += (block->row + m) * (job->axes[2].taps ? job->axes[2].step : job->a_step.row);
+        a += (block->row + m) * job->a_step.row;
         sum excess = 0, *row = (sum *)block->sums + m * block->pitch;
         if (job->a_step.column == 1) for (i64 k = 0; k < job->length; k++) excess += a[k];
         else for (i64 k = 0; k < job->length; k++) excess += a[k * job->a_step.column];
@@ -84,8 +96,6 @@ static int multiply_part(void *const *arguments, i64 part, i64 parts) {
         multiply_share(job, share);
     return 0;
 }
-
-INLINE i64 taps_of(const Problem *job) { return job->axes[2].taps ? job->axes[0].taps * job->axes[1].taps * job->axes[2].taps : 1; }
 
 int multiply(const Problem *job, int threads) {
     /* Reading b is worth a few rows, and a store is worth a few steps. */

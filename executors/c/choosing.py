@@ -107,7 +107,7 @@ def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:
     x, weight = (torch.ones(count, length, dtype=dtype, device="cpu") for count in (rows, columns))
     factors = [x.data_ptr(), weight.data_ptr(), 0, 0]
     strides = [0, length, 1, 0, 1, length]
-    problem = words_to_bytes([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 22])
+    problem = words_to_bytes([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 23])
     multiply = torch.ops.aten._int_mm if dtype is torch.int8 else torch.ops.aten.mm
 
     def timed(fn: Callable[..., Any], *args: Any) -> float:

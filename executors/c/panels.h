@@ -10,10 +10,6 @@
 #define MOST_INTERLEAVED 8
 #define SEGMENT 64 /* steps between two rounds of fetching ahead */
 
-#ifndef WINDOWS
-typedef struct { const char *start; u64 taps; } Row;
-#endif
-
 /* Steps that follow each other in a. */
 typedef struct { u64 tap; i64 bytes, steps; } Segment;
 
@@ -131,9 +127,11 @@ BY_HAND void multiply_share(const Problem *job, Share share) {
     Pass pass = {.a_stride = 4};
     const element *a = (const element *)job->a + share.batch * job->a_step.batch;
     i64 per_tap = steps_per_tap(job), all_steps = taps_of(job) * per_tap, weights = job->weights;
-#ifdef WINDOWS
+#if defined(WINDOWS) || defined(GATHERS)
     Window window;
     describe_window(job, &window);
+#endif
+#ifdef WINDOWS
     const i64 *tap_bytes = window.bytes;
     /* The rows of a strip are in one phase, so that it can skip the taps of the others. */
     i64 interleaved = job->is_transposed && MOST_INTERLEAVED % job->axes[2].stride == 0 ? job->axes[2].stride : 1;
@@ -192,8 +190,15 @@ BY_HAND void multiply_share(const Problem *job, Share share) {
                 pass.panel_bytes = 4 * panel_words;
                 for (i64 i = 0; i < weights; i++) {
                     u32 *own = packed_b + i * apart / PANEL * panel_words;
-                    if (all_steps > depth || top == share.first_row)
+                    if (all_steps > depth || top == share.first_row) {
+#ifdef GATHERS
+                        Row places[MOST_STEPS * PACKED];
+                        locate_rows(job, &window, job->b[i], step * PACKED, length, places);
+                        pack_windows(job, &window, places, own, panel_words, length, n, chunk.columns);
+#else
                         pack(own, panel_words, (const element *)panels[i], job->b_step.row, job->b_step.column, length, chunk.columns);
+#endif
+                    }
                     panels[i] = (const char *)own;
                 }
                 if (packs_a) {

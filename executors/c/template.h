@@ -23,7 +23,7 @@ typedef struct {
     i64 weights, batches, rows, columns, length;
     Strides a_step, b_step;
     /* With windows, the rows run over the images and then the axes, and `length` is that of one tap. */
-    i64 is_transposed;
+    i64 is_transposed, image_step;
     Axis axes[3];
 } Problem;
 

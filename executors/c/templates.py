@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,9 @@ _HEADERS = {
     "MANY_ROWS": ("packing.h", "panels.h"),
     "WINDOWS": ("windows.h", "panels.h"),
     "STENCILS": ("windows.h", "stencils.h"),
+    "GATHERS": ("windows.h", "packing.h", "gathering.h", "panels.h"),
 }
+_FEATURES = {prims.convolution: "WINDOWS", prims.stencil: "STENCILS", prims.correlation: "GATHERS"}
 
 
 class Template(NamedTuple):
@@ -49,7 +51,7 @@ def template_for(product: Product) -> Template:
     if (
         product.prim is not prims.matmul
     ):  # a network has both kinds of store, and one build is quicker than two
-        return Template(dtype, ("TURNS", "STENCILS" if product.prim is prims.stencil else "WINDOWS"))
+        return Template(dtype, ("TURNS", _FEATURES[product.prim]))
     x, weight, rows = product.x, product.weights[0], simplified(product.rows)
     is_dots = is_one(x.strides[2]) and is_one(weight.strides[1])
     is_streams = is_one(weight.strides[2]) and dtype is not torch.int8
@@ -82,26 +84,27 @@ def problem(kernel: Kernel, product: Product) -> list[str]:
         "rows": product.rows,
         "columns": product.columns,
         "length": 1 if product.prim is prims.stencil else product.length,
-        **(_strides(product) if product.prim is prims.matmul else _windows(product)),
+        **_geometry(product),
     }
     return [f".{name} = {spelled(value)}," for name, value in fields.items()]
 
 
-def _strides(product: Product) -> dict[str, Any]:
-    return {"a_step": product.x.strides, "b_step": product.weights[0].strides}
+def _geometry(product: Product) -> dict[str, Any]:
+    x, weight = product.x, product.weights[0]
+    if product.prim is prims.matmul:
+        return {"a_step": x.strides, "b_step": weight.strides}
+    if product.prim is prims.correlation:
+        return {"a_step": (0, *x.strides), **_windows(weight, product.options[0], is_transposed=False)}
+    steps = {"a_step": (x.strides[-2], x.strides[0], 1), "b_step": (weight.strides[0], 0, weight.strides[1])}
+    return steps | _windows(x, *product.options[-2:])
 
 
-def _windows(product: Product) -> dict[str, Any]:
-    x, (*_, axes, is_transposed) = product.x, product.options
-    described: Iterable[Any] = [
-        (size, step, *axis) for size, step, axis in zip(x.shape[1:], x.strides[1:], axes)
-    ]
-    if not axes:  # the rows of a matrix are then the places of a window with one tap
-        described = [(x.shape[0], x.strides[0], x.shape[0], 1, 1, 0, 1)]
-    group, panel, *_ = product.weights[0].strides
+def _windows(images: Factor, axes: Sequence[Any], is_transposed: bool) -> dict[str, Any]:
+    (count, *sizes), (step, *steps) = images.shape, images.strides
+    described = [(size, step, *axis) for size, step, axis in zip(sizes, steps, axes)]
+    as_one_line = (count, step, count, 1, 1, 0, 1)  # the rows of a matrix are the places of a single tap
     return {
-        "a_step": (x.strides[-2], x.strides[0], 1),
-        "b_step": (group, 0, panel),
         "is_transposed": int(is_transposed),
-        "axes": [_NO_AXIS, _NO_AXIS, *described][-3:],
+        "image_step": step,
+        "axes": [_NO_AXIS, _NO_AXIS, *(described or [as_one_line])][-3:],
     }

@@ -3,8 +3,6 @@
  * A row starts somewhere in the input, and each tap lies at a fixed distance from there. A row's mask has a bit
  * for each tap that meets the input: not the padding, nor the gaps between a transposed convolution's inputs. */
 
-typedef struct { const char *start; u64 taps; } Row;
-
 /* Along one axis. A tap of a transposed convolution meets only the results that are in its phase. */
 typedef struct { i64 distance[MOST_TAPS], phase[MOST_TAPS]; } Reach;
 typedef struct { Reach axes[3]; i64 bytes[MOST_TAPS]; } Window;
@@ -40,14 +38,14 @@ INLINE u64 taps_at(const Axis *axis, const Reach *reach, Place place, i64 gap) {
     return taps;
 }
 
-BY_HAND void locate_rows(const Problem *job, const Window *window, const element *a, i64 first, i64 count, Row *rows) {
+BY_HAND void locate_rows(const Problem *job, const Window *window, const element *images, i64 first, i64 count, Row *rows) {
     const Axis *deep = job->axes, *high = job->axes + 1, wide = job->axes[2];
     i64 last_inside = job->is_transposed ? -1 : wide.size - 1 - (wide.taps - 1) * wide.dilation;
     u64 all = ~(u64)0 >> (64 - wide.taps);
     for (i64 line = first / wide.count, w = first % wide.count; count > 0; line++, w = 0) {
         i64 plane = line / high->count;
         Place d = place_of(job, deep, plane % deep->count), h = place_of(job, high, line % high->count);
-        const element *start = a + plane / deep->count * job->a_step.row + d.origin * deep->step + h.origin * high->step;
+        const element *start = images + plane / deep->count * job->image_step + d.origin * deep->step + h.origin * high->step;
         u64 lines = taps_at(deep, window->axes, d, high->taps * wide.taps) * taps_at(high, window->axes + 1, h, wide.taps);
         for (Place place = place_of(job, &wide, w); w < wide.count && count > 0; w++, count--) {
             int is_inside = place.origin >= 0 && place.origin <= last_inside;

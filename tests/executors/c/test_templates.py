@@ -223,11 +223,12 @@ def test_products_forward_and_backward_at_any_number_of_rows(ours):
 # ----- Convolutions
 
 
-def random_convolution(rng, dtype):
+GROUPS = [(1, 3, 20), (1, 1, 1), (1, 17, 70), (1, 130, 40), (2, 5, 8), (3, 16, 17), (16, 1, 1), (150, 1, 1)]
+
+
+def random_convolution(rng, dtype, groups=GROUPS):
     rank, is_transposed = rng.choice([1, 2, 2, 3]), rng.random() < 0.35
-    groups, channels, columns = rng.choice(
-        [(1, 3, 20), (1, 1, 1), (1, 17, 70), (1, 130, 40), (2, 5, 8), (3, 16, 17), (16, 1, 1), (150, 1, 1)]
-    )
+    groups, channels, columns = rng.choice(groups)
     taps, stride, dilation = (
         [rng.choice(own) for _ in range(rank)] for own in ([1, 2, 3, 3, 4], [1, 1, 2, 3], [1, 1, 2])
     )
@@ -266,6 +267,21 @@ def test_gradients_of_convolutions(ours):
         assert_same(got, expected, rtol=1e-4, atol=1e-4)
         fills_panels = layer.groups in (1, 16, 150) or layer.in_channels >= 8 * layer.groups
         assert len(products(jitted, sferic.last_backward_traces(jitted)[-1])) == fills_panels, layer
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_gradients_of_weights(on_each_target, dtype, request):
+    rng = random.Random(request.node.name)
+    for turn in range(4):
+        layer, x = random_convolution(rng, dtype, [(1, 16, 48), (1, 64, 32)])
+        jitted = sferic.jit(layer, executors=on_each_target, strict=True, dynamic=not turn, verify=turn == 1)
+        exact, seed = copy.deepcopy(layer).double(), torch.randn_like(layer(x))
+        seed /= (seed.numel() / layer.out_channels) ** 0.5
+        got = torch.autograd.grad(jitted(x.requires_grad_()), [x, *layer.parameters()], seed)
+        expected = torch.autograd.grad(exact(x.double()), [x, *exact.parameters()], seed.double())
+        torch.testing.assert_close(got, expected, check_dtype=False, **TOLERANCES[dtype])
+        backward = sferic.last_backward_traces(jitted)[-1]
+        assert len(products(jitted, backward)) == 2 and not ran_by(jitted, "torch", backward), layer
 
 
 def test_prims_mean_what_the_kernels_compute(ours):

@@ -27,7 +27,7 @@ SIGNS = {
     ),
     "fused dequantizing products": _multiplies_by(prims.product),
     "product templates": _multiplies_by(prims.matmul),
-    "convolution templates": _multiplies_by(prims.convolution, prims.stencil),
+    "convolution templates": _multiplies_by(prims.convolution, prims.stencil, prims.correlation),
     "prepared copies": lambda trace: trace.preparation is not None,
     "attention templates": lambda trace: any(
         "c_attention" in bound.sym.name for bound in trace.bound_symbols
