@@ -181,8 +181,9 @@ class _Network:
         # Eager saves a result that it needs, and then complains if the caller overwrites it.
         is_needed_result = tensor in self._needed and tensor.storage in self._graph.returned
         is_small_reduction = any(4 * hint(tensor.numel()) <= hint(p.numel()) for p in op.operands)
-        # Both passes need a convolution's input in memory, so making it again would be a pass of its own.
-        is_convolved = any(reader.sym.name == "convolution" for reader in self._graph.readers[tensor])
+        # Both passes need a convolution's input in memory. A CPU would rather keep it than spend a pass.
+        readers = self._graph.readers[tensor] if tensor.device.type == "cpu" else ()
+        is_convolved = any(reader.sym.name == "convolution" for reader in readers)
         return op in self._cheap and not (is_needed_result or is_small_reduction or is_convolved)
 
     def _cost_of_repeating(self, op: BoundSymbol, rate: float | None) -> int:

@@ -96,8 +96,8 @@ def _max_pool(sides: int, out: Layout, x: Value, *options: Any) -> list[Value]:
     stencil = Stencil(x, order.sides, out.shape[-sides:], windows)
 
     def compute(piece: Sequence[Run]) -> list[Value]:
-        require(stencil.taps(piece))
-        first, *others = stencil.taps(piece)
+        require(taps := stencil.taps(piece))
+        first, *others = taps
         best = stencil.read(x, piece, first, -math.inf).widened()
         shift = full(best.shape, _flat(first, sizes), _index_dtype(sizes), x.device)
         for tap in others:
@@ -140,7 +140,7 @@ def _divisors(
     like: Value, dims: Sequence[int], sizes: Sequence[Size], windows: Sequence[Window], options: Sequence[Any]
 ) -> Any:
     """What the sum of each window is divided by: a number if that is the same for all."""
-    rounds_up, counts_padding, override = (*options, *(False, True, None)[len(options) :])
+    rounds_up, counts_padding, override = [*options, *[False, True, None][len(options) :]][:3]
     if override is not None:
         return override
     divisor: Any = 1

@@ -38,7 +38,7 @@ class _CannotMove(Exception):
 
 
 def with_channels_last(lines: Sequence[BoundSymbol], is_fused: Test, is_replaced: Test) -> list[BoundSymbol]:
-    """The same lines, unless an executor fuses the copies that another layout takes."""
+    """Nothing changes unless an executor fuses the copies that another layout takes."""
     convolutions = (op for line in lines for op in line.operators() if op.sym.name == "convolution")
     images = [op.output for op in convolutions if kind_of(op)]
     if not any(is_fused(prims.copy.bind(x, x.shape, x.strides)) for x in images):
@@ -100,21 +100,22 @@ class _Mover:
         self._op, self._lines = op, []
         try:
             with assuming_for(op):
-                twins = self._move(self._kinds.get(op))
+                twins = self._move()
         except _CannotMove:
             return [op]
         self._twins.update((old, twin) for old, twin in twins.items() if old.storage not in self._written)
         return self._lines
 
-    def _move(self, kind: Kind | None) -> dict[TensorProxy, TensorProxy]:
-        op = self._op
+    def _move(self) -> dict[TensorProxy, TensorProxy]:
+        op, kind = self._op, self._kinds.get(self._op)
+        if kind is None:
+            raise _CannotMove
         # A padding stays next to its convolution, whose kernel may absorb it.
-        if op in self._paths.convolutions or (
-            op.sym.fn is aten.constant_pad_nd.default and op.output in self._convolved
-        ):
+        pads_for_one = op.sym.fn is aten.constant_pad_nd.default and op.output in self._convolved
+        if op in self._paths.convolutions or pads_for_one:
             return self._move_layer()
         moved = [image for image in images_read(op) if image in self._twins]
-        if kind in (None, Kind.CONVOLUTION) or not moved:
+        if kind is Kind.CONVOLUTION or not moved:
             raise _CannotMove
         if kind is Kind.VIEW:
             return self._move_view()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_same, check, ran_by, verify_traces
 from subclass_zoo import ScaleTensorSubclass
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sferic
 from sferic.ir.tree import leaves
@@ -264,3 +265,65 @@ def test_a_resnet_trains_as_in_eager():
     for trace in (sferic.last_traces(jitted)[-1], sferic.last_backward_traces(jitted)[-1]):
         assert_convolves_channels_last(trace)
         assert not [name for name in ran_by(jitted, "torch", trace) if "norm" in name or "pool" in name]
+
+
+class Block(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.first, self.last, self.wrap = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 4, 1), wrap
+        norm = nn.BatchNorm2d(8, track_running_stats=wrap is WRAPS["plain"])  # a checkpoint may not write
+        self.inner = nn.Sequential(nn.Conv2d(8, 8, 3, 1, 1, bias=False), norm, nn.ReLU(True))
+
+    def forward(self, x):
+        x = self.first(x)
+        hidden = F.max_pool2d(x + self.wrap(self.inner, x), 3, 2, 1)
+        return self.last(hidden), hidden
+
+
+WRAPS = {
+    "plain": lambda layer, x: layer(x),
+    "checkpoint": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+    "reentrant": lambda layer, x: checkpoint(layer, x, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        *((wrap, {}) for wrap in WRAPS),
+        ("plain", {"functionalize": False}),
+        ("plain", {"activation_memory_budget": 0}),
+        ("plain", {"verify": True}),
+        ("plain", {"transforms": [lambda trace: trace]}),
+    ],
+)
+def test_training_with_other_features(wrap, options):
+    model = Block(WRAPS[wrap])
+    twin = copy.deepcopy(model)
+    jitted = sferic.jit(twin, strict=True, **options)
+    for used in (slice(None), slice(1), slice(1, None)):
+        x, outcomes = torch.randn(2, 3, 10, 10), []
+        for fn, module in ((jitted, twin), (model, model)):
+            module.zero_grad()
+            results = fn(x)
+            sum(result.sin().sum() for result in results[used]).backward()
+            outcomes.append((results, [p.grad for p in module.parameters()], list(module.buffers())))
+        assert_same(*outcomes, **CLOSE)
+    verify_traces(jitted)
+
+
+def test_gradients_of_gradients():
+    fn, outcomes = sandwich("F.avg_pool2d(x.tanh(), 2)"), []
+    args = arguments(SIDES[2], needs_gradients=True)
+    for each in (sferic.jit(fn, strict=True), fn):
+        (grad,) = torch.autograd.grad(each(*args).sin().sum(), args[0], create_graph=True)
+        outcomes.append(torch.autograd.grad(grad.square().mean(), args[1]))
+    assert_same(*outcomes, **CLOSE)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_export(tmp_path, training):
+    model, x = Block(WRAPS["plain"]).train(training), torch.randn(2, 3, 10, 10)
+    with torch.no_grad():
+        sferic.export(model, (x,), tmp_path / "model")
+        assert_same(sferic.load(tmp_path / "model")(x), model(x), **CLOSE)
