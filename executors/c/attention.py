@@ -9,8 +9,8 @@ import torch
 from sferic.executors import Executor, FusionExecutor
 from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import CompilerError, find_compiler
-from sferic.executors.kernels.attention_problem import BACKWARD, FORWARD, Problem, problem_of
-from sferic.executors.kernels.attention_spelled import Spelled, gather_attention
+from sferic.executors.kernels.attention_problem import BACKWARD, DTYPES, FORWARD, Problem, problem_of
+from sferic.executors.kernels.attention_spelled import Spelled, Template, gather_attention
 from sferic.executors.toolkit import composite
 from sferic.ir import BoundSymbol, Level, Trace
 from sferic.ir.sizes import hint
@@ -31,11 +31,12 @@ def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
 
 def prepare(trace: Trace, executor: FusionExecutor) -> Trace:
     """The same trace, in which attention that was spelled out is one line."""
-    return trace.derive(gather_attention(trace.bound_symbols, executor.can_fuse, is_worth_it), trace.origin)
+    template = Template(executor, lambda t: t.device.type == "cpu" and t.dtype in DTYPES, is_worth_it)
+    return trace.derive(gather_attention(trace.bound_symbols, template), trace.origin)
 
 
 def claim(bound: BoundSymbol, executor: Executor) -> BoundSymbol | None:
-    if isinstance(bound.sym.fn, Spelled):
+    if isinstance(bound.sym.fn, Spelled) and bound.sym.fn.finder is executor:
         problem, inputs, parts = bound.sym.fn.problem, bound.sym.fn.region.inputs, bound.subsymbols
     elif bound.sym.level is Level.ATEN and bound.sym.fn in (FORWARD, BACKWARD):
         found = problem_of(bound)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.kernels.attention_problem import DTYPES, LEADS, PRODUCT, Matrices, Problem, Score
+from sferic.executors.kernels.attention_problem import LEADS, PRODUCT, Matrices, Problem, Score
 from sferic.executors.kernels.elements import (
     Cut,
     Dataflow,
@@ -77,8 +77,7 @@ class _Reader(Elements):
         scoring, softmax, mixing = self._marks
         query, (weights, value), scores = scoring.args[-2], mixing.args, softmax.output
         _expect(scores.ndim >= 2 and softmax.args[1] in (-1, scores.ndim - 1))
-        _expect(query.dtype in DTYPES and value.dtype in DTYPES)
-        _expect(scores.dtype in (value.dtype, torch.float32) and softmax.args[0].dtype in DTYPES)
+        _expect(scores.dtype in (value.dtype, torch.float32))
         _expect(softmax.args[0].dtype.itemsize <= scores.dtype.itemsize)
         for tensor in (scoring.output, weights):
             _expect(are_same(tensor.shape[-2:], scores.shape[-2:]))

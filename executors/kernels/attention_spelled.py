@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,8 +32,14 @@ _MOVING = (prims.view, prims.copy)
 _POINTWISE = (*_MOVING, prims.full, prims.iota, prims.flip, prims.gather)
 _MOST_LINES = 128  # of one walk
 
-CanFuse = Callable[[BoundSymbol], bool]
-IsWorthIt = Callable[[BoundSymbol, Problem], bool]
+
+class Template(NamedTuple):
+    """What one executor's attention can run."""
+
+    executor: Any  # whose `can_fuse` says what may lie between the products
+    accepts: Callable[[TensorProxy], bool]  # an operand of a product or of the softmax
+    is_worth_it: Callable[[BoundSymbol, Problem], bool]
+    left_alone: tuple[str, ...] = ()  # names of calls
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +48,7 @@ class Spelled:
 
     region: Region
     problem: Problem
+    finder: Any  # the one executor that may claim it
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
@@ -52,20 +59,21 @@ class Spelled:
 
 
 def gather_attention(
-    lines: Sequence[BoundSymbol], can_fuse: CanFuse, is_worth_it: IsWorthIt, needed: Iterable[Proxy] = ()
+    lines: Sequence[BoundSymbol], template: Template, needed: Iterable[Proxy] = ()
 ) -> list[BoundSymbol]:
     """`needed` are the results that something after the lines reads. A call may hold a whole attention."""
     softmaxes = [line for line in lines if _is_open(line) and _operators_among(line, _SOFTMAXES)]
+    softmaxes = [line for line in softmaxes if line.sym.name not in template.left_alone]
     if not softmaxes:
         return list(lines)
-    block, replaced = _Block(lines, needed, can_fuse), {}
+    block, replaced = _Block(lines, needed, template), {}
     for line in softmaxes:
         if line.sym.level is Level.CALL and _operators_among(line, _MIXING):
             read = [result for result in line.results if block.readers[result]]
-            parts = gather_attention(line.subsymbols, can_fuse, is_worth_it, read)
+            parts = gather_attention(line.subsymbols, template, read)
             replaced[line] = line.replace(subsymbols=tuple(parts))
         else:
-            replaced = block.attention_around(line, is_worth_it) | replaced
+            replaced = block.attention_around(line) | replaced
     return [replaced.get(line, line) for line in lines]
 
 
@@ -80,8 +88,8 @@ def _operators_among(line: BoundSymbol, kinds: Sequence[Any]) -> list[BoundSymbo
 class _Block:
     """The lines of a trace or of one call. None among the `readers` stands for whatever follows them."""
 
-    def __init__(self, lines: Sequence[BoundSymbol], needed: Iterable[Proxy], can_fuse: CanFuse) -> None:
-        self._lines, self._can_fuse = lines, can_fuse
+    def __init__(self, lines: Sequence[BoundSymbol], needed: Iterable[Proxy], template: Template) -> None:
+        self._lines, self._template = lines, template
         self._position = {line: position for position, line in enumerate(lines)}
         self._producer = {result: line for line in lines for result in line.results}
         self.readers: dict[Proxy, set[Any]] = collections.defaultdict(set, {p: {None} for p in needed})
@@ -90,7 +98,7 @@ class _Block:
                 for operand in line.operands:
                     self.readers[operand].add(line)
 
-    def attention_around(self, line: BoundSymbol, is_worth_it: IsWorthIt) -> dict[BoundSymbol, BoundSymbol]:
+    def attention_around(self, line: BoundSymbol) -> dict[BoundSymbol, BoundSymbol]:
         """The lines to replace, if this one has the softmax of an attention."""
         softmax, after = self._landmark(line, _SOFTMAXES), self._way_to_mixing(line)
         before = self._way_from_scoring(line) if softmax and after else []
@@ -110,8 +118,8 @@ class _Block:
             lines = sorted(core | extra, key=self._position.__getitem__)
             reading = read_attention(lines, Landmarks(scoring, softmax, mixing), last.output)
             if reading is not None and not self._is_disturbed(lines):
-                bound = _as_one_line(lines, reading.problem)
-                if not is_worth_it(bound, reading.problem):
+                bound = _as_one_line(lines, reading.problem, self._template.executor)
+                if not self._template.is_worth_it(bound, reading.problem):
                     return {}
                 # A lookup no longer has to run for its errors alone.
                 checked = [own for own in lines if own.effects and reading.checks_all_indices]
@@ -126,7 +134,7 @@ class _Block:
         if line.writes or line.effects & ~Effect.RAISES:
             return False
         operators = [op for op in line.operators() if op is not but]
-        return all(map(self._can_fuse, operators)) and all(
+        return all(map(self._template.executor.can_fuse, operators)) and all(
             prim.sym.fn in _POINTWISE or isinstance(prim.sym.fn, prims.Elementwise)
             for op in operators
             for prim in prims_of(op)
@@ -143,7 +151,7 @@ class _Block:
         """The line's one operator of these kinds, if the rest is pointwise."""
         found = _operators_among(line, kinds) if line else []
         tensors: list[Any] = found[0].operands if found else []
-        is_plain = all(t.device.type == "cpu" and not t.layout.neg and hint(t.numel()) for t in tensors)
+        is_plain = all(self._template.accepts(t) and not t.layout.neg and hint(t.numel()) for t in tensors)
         return found[0] if found and is_plain and self._is_pointwise(line, but=found[0]) else None
 
     # ----- Walks
@@ -225,12 +233,12 @@ def _is_whole_view(view: Any, base: TensorProxy) -> bool:
     return is_dense and not view.layout.neg
 
 
-def _as_one_line(lines: Sequence[BoundSymbol], problem: Problem) -> BoundSymbol:
+def _as_one_line(lines: Sequence[BoundSymbol], problem: Problem, finder: Any) -> BoundSymbol:
     made = {result for line in lines for result in line.results}
     inputs = dict.fromkeys(operand for line in lines for operand in line.operands if operand not in made)
     last = lines[-1]
     region = Region((*_copies(lines[:-1], last),), tuple(inputs), (last.output,))
-    symbol = Symbol("attention", Spelled(region, problem))
+    symbol = Symbol("attention", Spelled(region, problem, finder))
     return composite(
         symbol,
         region.arguments,

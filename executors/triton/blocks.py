@@ -116,6 +116,17 @@ def for_products(rows: int, length: int) -> tuple[Blocks, ...]:
     return _offer(rows * length, (b._replace(columns=min(b.columns, longest)) for b in shapes))
 
 
+def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: int) -> tuple[Blocks, ...]:
+    """Queries by keys. The sums for `width` columns stay in registers, as do the factors in float32."""
+    if itemsize == 4:
+        shapes = [Blocks(32, 32, 8), Blocks(16, 32, 4), Blocks(16, 16, 4)][width > 128 :]
+    else:
+        shapes = [Blocks(128, 64, 8, 2), Blocks(64, 64, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 32, 4, 2)]
+        shapes = shapes[2 * (width > 128) :]
+    most = max(16, power_of_two(queries))
+    return _offer(matrices * queries * keys, (b._replace(rows=min(b.rows, most)) for b in shapes))
+
+
 def splits_of_loops(rows: int, length: int, passes: int, is_column_major: bool) -> int:
     """Among how many programs to share the loops of a row. Each pass then costs a launch."""
     together = min(rows, _COLUMN_RUN) if is_column_major else 1

@@ -17,6 +17,7 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.toolkit import open_dequantized_products
+from sferic.executors.triton import attention
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import FROM_BYTES, TYPES
@@ -61,7 +62,11 @@ class TritonExecutor(KernelExecutor):
         return is_wanted and tensor.dtype in TYPES and _is_installed()
 
     def prepare(self, trace: Trace) -> Trace:
-        return open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
+        trace = open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
+        return attention.prepare(trace, self)
+
+    def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
+        return attention.claim(bound, self)
 
     def can_print(self, prim: BoundSymbol) -> bool:
         if isinstance(prim.sym.fn, prims.Contraction) and prim.sym.fn is not prims.product:

@@ -11,15 +11,12 @@ def fn(x, weight):
     return (x * weight).softmax(-1), x.exp().sum()
 
 
-def test_exported_kernels_launch(driver, tmp_path, monkeypatch):
+def load_on_fake_gpu(folder, driver, monkeypatch):
     import triton
-    from fake_driver import OnFakeGpu
 
     from sferic.executors.triton.compiling import Request
     from sferic.executors.triton.function import Blocks, Variant
 
-    x, weight = torch.randn(6, 64), torch.randn(64)
-    sferic.export(sferic.jit(fn, [OnFakeGpu(1)], dynamic=True), (x, weight), tmp_path)
     functions, compile_source = [request.function for request, _ in driver.compiled], triton.compile
 
     def compile_and_note(source, options):
@@ -38,7 +35,15 @@ def test_exported_kernels_launch(driver, tmp_path, monkeypatch):
 
     monkeypatch.setattr(triton, "compile", compile_and_note)
     monkeypatch.setattr("os.cpu_count", lambda: 1)  # the fake has one current device for all threads
-    loaded = sferic.load(tmp_path)
+    return sferic.load(folder)
+
+
+def test_exported_kernels_launch(driver, tmp_path, monkeypatch):
+    from fake_driver import OnFakeGpu
+
+    x, weight = torch.randn(6, 64), torch.randn(64)
+    sferic.export(sferic.jit(fn, [OnFakeGpu(1)], dynamic=True), (x, weight), tmp_path)
+    loaded = load_on_fake_gpu(tmp_path, driver, monkeypatch)
     for x in (torch.randn(6, 64), torch.randn(9 * 64 + 1)[1:].view(9, 64)):
         driver.launches.clear()
         assert_same(loaded(x, weight), fn(x, weight))
