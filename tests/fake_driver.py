@@ -14,7 +14,9 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
+import sferic
 from sferic.executors.triton import TritonExecutor, compiling
+from sferic.executors.triton.function import Blocks, Variant
 from sferic.executors.triton.interpreting import InterpretedFunction
 
 _LOAD = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
@@ -126,3 +128,26 @@ class FakeDriver:
             print(error)
             return _LAUNCH_FAILED
         return 0
+
+
+def load_on_fake_gpu(folder, driver, monkeypatch):
+    """An export whose kernels the driver has seen compiled."""
+    functions, compile_source = [request.function for request, _ in driver.compiled], triton.compile
+
+    def compile_and_note(source, options):
+        """The driver must be told which function a launch is of."""
+        function = next(f for f in functions if f.source.strip() == source.fn.src.strip())
+        rows, columns, stages, index = source.constants.values()
+        aligned = tuple((i,) in source.attrs for i in range(len(function.likely_variant.aligned)))
+        blocks, variant = (
+            Blocks(rows, columns, options["num_warps"], stages),
+            Variant(index.is_int64(), aligned),
+        )
+        driver.compiled.append(
+            (compiling.Request(function, blocks, variant, None), compile_source(source, options=options))
+        )
+        return driver.compiled[-1][1]
+
+    monkeypatch.setattr(triton, "compile", compile_and_note)
+    monkeypatch.setattr("os.cpu_count", lambda: 1)  # the fake has one current device for all threads
+    return sferic.load(folder)

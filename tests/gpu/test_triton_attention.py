@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same, ran_by, verify_traces
-from test_exported_triton import load_on_fake_gpu
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import sferic
@@ -216,7 +215,7 @@ def test_torch_keeps_its_own_attention_and_gradients_are_right():
 
 
 def test_an_export_launches_the_kernel(driver, tmp_path, monkeypatch):
-    from fake_driver import OnFakeGpu
+    from fake_driver import OnFakeGpu, load_on_fake_gpu
 
     sferic.export(sferic.jit(attend, [OnFakeGpu(1)], strict=True), tuple(operands()), tmp_path)
     loaded, args = load_on_fake_gpu(tmp_path, driver, monkeypatch), operands()
