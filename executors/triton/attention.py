@@ -28,13 +28,14 @@ from sferic.ir.sizes import hint, is_static
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FEWEST_LANES = 16  # that tl.dot takes in each dimension
-_WIDEST_HEAD = 256  # the sums of a wider one do not fit in registers
+_MOST_HEAD_BYTES = 512  # a wider head does not fit in registers
 _VANISHING = -128.0  # its exponential is zero in float32
 _HIDDEN = 'float("-inf")'
 
 
 def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
-    fits = all(is_static(n) and hint(n) <= _WIDEST_HEAD for n in (problem.width, problem.value_width))
+    widest = _MOST_HEAD_BYTES // problem.dtype.itemsize
+    fits = all(is_static(n) and hint(n) <= widest for n in (problem.width, problem.value_width))
     return fits and hint(problem.queries) >= _FEWEST_LANES
 
 

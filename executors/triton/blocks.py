@@ -119,7 +119,7 @@ def for_products(rows: int, length: int) -> tuple[Blocks, ...]:
 def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: int) -> tuple[Blocks, ...]:
     """Queries by keys. The sums for `width` columns stay in registers, as do the factors in float32."""
     if itemsize == 4:
-        shapes = [Blocks(32, 32, 8), Blocks(16, 32, 4), Blocks(16, 16, 4)][width > 128 :]
+        shapes = [Blocks(32, 32, 8), Blocks(16, 32, 4), Blocks(16, 16, 4)]
     else:
         shapes = [Blocks(128, 64, 8, 2), Blocks(64, 64, 4, 2), Blocks(64, 32, 4, 2), Blocks(32, 32, 4, 2)]
         shapes = shapes[2 * (width > 128) :]

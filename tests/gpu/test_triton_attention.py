@@ -102,7 +102,7 @@ def test_each_dtype_with_each_block_size(dtype, monkeypatch):
     assert ran_by(compare(attend, *operands(70, 75, dtype=dtype)), "triton") == ["triton_attention"]
 
 
-@pytest.mark.parametrize("sizes", [(16, 2, (3, 5)), (17, 33, (130, 256)), (33, 17, (16, 1))])
+@pytest.mark.parametrize("sizes", [(16, 2, (3, 5)), (17, 33, (130, 256), torch.float16), (33, 17, (16, 1))])
 def test_odd_sizes(sizes):
     compare(attend, *operands(*sizes))
 
@@ -191,7 +191,8 @@ def test_flex_attention_is_one_c_kernel(monkeypatch):
         (["c", "triton"], {}, ["c_attention"]),
         (["triton", "c"], {}, ["triton_attention"]),
         (["triton"], {"queries": 15}, []),
-        (["triton"], {"widths": (257, 8)}, []),
+        (["triton"], {"widths": (257, 8), "dtype": torch.float16}, []),
+        (["triton"], {"widths": (8, 129)}, []),
         (["triton"], {"dtype": torch.float64}, []),
     ],
 )
@@ -226,7 +227,7 @@ def test_an_export_launches_the_kernel(driver, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("dtype", "width", "name"),
-    [(torch.bfloat16, 128, "causal"), (torch.float16, 256, "added mask"), (torch.float32, 64, "plain")],
+    [(torch.bfloat16, 128, "causal"), (torch.float16, 256, "added mask"), (torch.float32, 128, "plain")],
 )
 def test_it_compiles_for_gpus(dtype, width, name):
     def fn(q, k, v, given):
