@@ -9,8 +9,13 @@
 /* Where a row of a starts, with a bit for each tap that meets the input. */
 typedef struct { const char *start; u64 taps; } Row;
 
-typedef struct { i64 batch, first_row, end_row, first_column, end_column; } Share;
-static void multiply_share(const Problem *job, Share share);
+/* A template takes at most so many rows and columns at once, and is slow on fewer than the least rows. */
+typedef struct { i64 columns, row_unit, least_rows, most_rows; } Grain;
+static Grain grain_of(const Problem *job, i64 columns);
+
+/* So many `following` columns come next and are worth fetching, or with -1 the same ones for other rows. */
+typedef struct { i64 batch, row, rows, column, columns, following, has_same_columns; } Task;
+static void multiply_task(const Problem *job, const Task *task); /* its thread's last may have had the same columns */
 
 INLINE i64 rounded_up(i64 count, i64 unit) { return (count + unit - 1) / unit * unit; }
 
@@ -82,23 +87,51 @@ static i64 column_parts(const Problem *job, i64 parts) {
     return best;
 }
 
-/* Teams take whole batches, and cut each into a grid. */
-static int multiply_part(void *const *arguments, i64 part, i64 parts) {
-    const Problem *job = (const Problem *)arguments;
+#define MOST_PARTS 256
+#define HELPED_PARTS 3
+
+typedef struct { const Problem *job; struct { i64 rows __attribute__((aligned(64))); } taken[MOST_PARTS]; } Work;
+
+/* Teams have whole batches, and cut each into a grid with a share for each part. A share's rows are counted
+ * through all its batches and chunks of columns. Tasks are taken from its front, and get smaller near its end. */
+BY_HAND void work_on_share(Work *work, i64 part, i64 parts, Task *last) {
+    const Problem *job = work->job;
     i64 teams = parts;
-    while (job->batches < 4 * teams && (job->batches % teams || parts % teams)) do teams--; while (parts % teams);
+    while (job->batches < 4 * teams && job->batches % teams) do teams--; while (parts % teams);
     i64 members = parts / teams, team = part / members, across = column_parts(job, members);
-    i64 down = members / across, y = part % members / across, x = part % across;
-    Share share = {0, boundary(job->rows, STRIP, y, down), boundary(job->rows, STRIP, y + 1, down),
-                   boundary(job->columns, PANEL, x, across), boundary(job->columns, PANEL, x + 1, across)};
-    if (share.first_row == share.end_row || share.first_column == share.end_column) return 0;
-    for (share.batch = job->batches * team / teams; share.batch < job->batches * (team + 1) / teams; share.batch++)
-        multiply_share(job, share);
+    i64 down = members / across, y = part % members / across, x = part % across, batch = job->batches * team / teams;
+    i64 top = boundary(job->rows, STRIP, y, down), rows = boundary(job->rows, STRIP, y + 1, down) - top;
+    i64 left = boundary(job->columns, PANEL, x, across), columns = boundary(job->columns, PANEL, x + 1, across) - left;
+    if (!rows || !columns) return;
+    Grain grain = grain_of(job, columns);
+    i64 chunks = (columns + grain.columns - 1) / grain.columns, all = (job->batches * (team + 1) / teams - batch) * chunks * rows;
+    i64 *taken = &work->taken[part].rows;
+    for (i64 first = __atomic_load_n(taken, __ATOMIC_RELAXED); first < all;) {
+        i64 row = first % rows, chunk = first / rows % chunks * grain.columns, most = grain.most_rows;
+        if (parts > 1) most = between(grain.least_rows, rounded_up((all - first) / 2, grain.row_unit), most);
+        i64 count = LESSER(rows - row, piece_of(rows - row, most, grain.row_unit));
+        if (!__atomic_compare_exchange_n(taken, &first, first + count, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+        Task task = {batch + first / rows / chunks, top + row, count, left + chunk, LESSER(grain.columns, columns - chunk)};
+        task.following = row + count < rows ? -1 : LESSER(grain.columns, columns - chunk - task.columns);
+        task.has_same_columns = last->rows && last->batch == task.batch && last->column == task.column;
+        multiply_task(job, &task);
+        *last = task, first += count;
+    }
+}
+
+/* Cores differ in speed, or are busy with something else. So whoever has finished helps the next few. */
+static int multiply_part(void *const *work, i64 part, i64 parts) {
+    Task last = {0};
+    for (i64 i = 0; i <= HELPED_PARTS && i < parts; i++) work_on_share((Work *)work, (part + i) % parts, parts, &last);
     return 0;
 }
 
 int multiply(const Problem *job, int threads) {
     /* Reading b is worth a few rows, and a store is worth a few steps. */
-    i64 work = job->weights * job->batches * (job->rows + 8) * job->columns * (taps_of(job) * job->length + 16);
-    return job->batches ? run(multiply_part, (void *const *)job, threads, between(1, work >> 19, 1024)) : 0;
+    i64 size = job->weights * job->batches * (job->rows + 8) * job->columns * (taps_of(job) * job->length + 16);
+    int parts = between(1, size >> 19, LESSER(threads, MOST_PARTS));
+    Work work;
+    work.job = job;
+    for (int part = 0; part < parts; part++) work.taken[part].rows = 0;
+    return job->batches ? run(multiply_part, (void *const *)&work, threads, parts) : 0;
 }

@@ -72,26 +72,27 @@ BY_HAND void by_streams(const Problem *job, const element *a, const element *b, 
     }
 }
 
-/* Says whether it has taken the share. That depends on the whole problem, and so not on the threads. */
-static int multiply_few_rows(const Problem *job, Share share) {
+/* This depends on the whole problem, and so not on the threads. */
+INLINE int is_dots(const Problem *job) { return job->rows <= MOST_DOT_ROWS && job->a_step.column == 1 && job->b_step.row == 1; }
+INLINE int has_few_rows(const Problem *job) {
+    return is_dots(job) || (ELEMENT != I8 && job->rows <= MOST_STREAMED_ROWS && job->b_step.column == 1);
+}
+
+INLINE i64 pitch_of(const Problem *job) { return is_dots(job) ? DOT_BLOCK : MOST_FINISHED / (job->is_turned ? PANEL : MOST_STREAMED_ROWS); }
+INLINE Grain grain_of_few_rows(const Problem *job) { return (Grain){pitch_of(job), 1, job->rows, job->rows}; }
+
+static void multiply_few_rows(const Problem *job, const Task *task) {
     static __thread sum totals[MOST_WEIGHTS][MOST_FINISHED] __attribute__((aligned(64)));
-    int is_dots = job->rows <= MOST_DOT_ROWS && job->a_step.column == 1 && job->b_step.row == 1;
-    if (!is_dots && (ELEMENT == I8 || job->rows > MOST_STREAMED_ROWS || job->b_step.column != 1)) return 0;
-    const element *a = (const element *)job->a + share.batch * job->a_step.batch + share.first_row * job->a_step.row;
-    i64 rows = share.end_row - share.first_row;
-    i64 pitch = is_dots ? DOT_BLOCK : MOST_FINISHED / (job->is_turned ? PANEL : MOST_STREAMED_ROWS);
-    for (i64 n = share.first_column; n < share.end_column; n += pitch) {
-        i64 columns = LESSER(pitch, share.end_column - n);
-        for (i64 i = 0; i < job->weights; i++) {
-            const element *b = (const element *)job->b[i] + share.batch * job->b_step.batch + n * job->b_step.column;
-            if (is_dots) by_dots(job, a, b, rows, columns, totals[i]);
-            else by_streams(job, a, b, rows, columns, totals[i], pitch);
-        }
-        finish(job, (Block){totals, pitch, MOST_FINISHED, share.batch, share.first_row, rows, n, columns});
+    const element *a = (const element *)job->a + task->batch * job->a_step.batch + task->row * job->a_step.row;
+    for (i64 i = 0; i < job->weights; i++) {
+        const element *b = (const element *)job->b[i] + task->batch * job->b_step.batch + task->column * job->b_step.column;
+        if (is_dots(job)) by_dots(job, a, b, task->rows, task->columns, totals[i]);
+        else by_streams(job, a, b, task->rows, task->columns, totals[i], pitch_of(job));
     }
-    return 1;
+    finish(job, (Block){totals, pitch_of(job), MOST_FINISHED, task->batch, task->row, task->rows, task->column, task->columns});
 }
 
 #ifndef MANY_ROWS
-static void multiply_share(const Problem *job, Share share) { multiply_few_rows(job, share); }
+static Grain grain_of(const Problem *job, i64 columns) { return grain_of_few_rows(job); }
+static void multiply_task(const Problem *job, const Task *task) { multiply_few_rows(job, task); }
 #endif

@@ -19,12 +19,12 @@ typedef struct { const char *run; i64 stride, lines_per_run, line, left; } Ahead
 typedef struct {
     Segment segments[MOST_STEPS / SEGMENT + MOST_TAPS + 1], *end;
     i64 a_stride, panel_bytes, pitch, is_first;
-    Ahead ahead;
+    Ahead *ahead;
     i64 fetched_per_segment;
 } Pass;
 
 INLINE void fetch_ahead(Pass *pass) {
-    Ahead *ahead = &pass->ahead;
+    Ahead *ahead = pass->ahead;
     i64 count = LESSER(pass->fetched_per_segment, LESSER(ahead->left, ahead->lines_per_run - ahead->line));
     const char *line = ahead->run + 64 * ahead->line;
     for (i64 i = 0; i < count; i++) FETCH(line + 64 * i);
@@ -49,7 +49,7 @@ INLINE void multiply_tile(int vectors, Pass *pass, const Row *rows, const char *
         i64 a_stride = pass->a_stride;
         UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + segment->bytes;
 #endif
-        if (pass->ahead.left) fetch_ahead(pass);
+        if (pass->ahead->left) fetch_ahead(pass);
         i64 k = 0;
         do {
             UNROLLED for (int phase = 0; phase < PHASES; phase++) {
@@ -120,117 +120,134 @@ BY_HAND void cut_into_segments(Pass *pass, Chunk chunk, i64 per_tap, const i64 *
     }
 }
 
-BY_HAND void multiply_share(const Problem *job, Share share) {
-    enum { PITCH = MOST_COLUMNS + PANEL, SPARE_ROWS = STRIP * MOST_INTERLEAVED };
-    static __thread sum totals[(MOST_ROWS + SPARE_ROWS) * (PITCH + MOST_WEIGHTS * PANEL)] __attribute__((aligned(64)));
+#ifdef WINDOWS
+#define IS_B_PACKED 1
+#define packs_a(job) 0
+/* The rows of a strip are in one phase, so that it can skip the taps of the others. */
+INLINE i64 interleaving(const Problem *job) {
+    return job->is_transposed && MOST_INTERLEAVED % job->axes[2].stride == 0 ? job->axes[2].stride : 1;
+}
+#else
+#define IS_B_PACKED 0
+INLINE int packs_a(const Problem *job) { return ELEMENT == F16 || job->a_step.column != 1 || job->length % PACKED; }
+#define interleaving(job) 1
+#endif
+
+/* The steps of a chunk. */
+static i64 depth_of(const Problem *job) {
+    i64 most = LESSER(MOST_STEPS >> packs_a(job), CHUNK_WORDS / (job->weights * TILE) / PANEL * PANEL);
+    return piece_of(taps_of(job) * steps_per_tap(job), most, PANEL);
+}
+
+static Grain grain_of(const Problem *job, i64 columns) {
+#ifdef FEW_ROWS
+    if (has_few_rows(job)) return grain_of_few_rows(job);
+#endif
+    i64 depth = depth_of(job), unit = TILE < PANEL ? PANEL : TILE;
+    i64 most_columns = LESSER(CHUNK_WORDS / depth, MOST_COLUMNS) / job->weights / unit * unit;
+    /* Each task of a long sum fetches b again, and may have to pack it. */
+    i64 least_rows = taps_of(job) * steps_per_tap(job) <= depth ? 48 : IS_B_PACKED ? 96 : 192;
+    return (Grain){piece_of(columns, most_columns, unit), STRIP * interleaving(job), least_rows, MOST_ROWS};
+}
+
+/* What one chunk's multiplications read. */
+typedef struct {
     Row rows[MOST_ROWS];
-    Pass pass = {.a_stride = 4};
-    const element *a = (const element *)job->a + share.batch * job->a_step.batch;
-    i64 per_tap = steps_per_tap(job), all_steps = taps_of(job) * per_tap, weights = job->weights;
+    const char *panels[MOST_WEIGHTS];
+    Ahead aheads[MOST_WEIGHTS];
+    Pass pass;
 #if defined(WINDOWS) || defined(GATHERS)
     Window window;
-    describe_window(job, &window);
 #endif
+} Factors;
+
 #ifdef WINDOWS
-    const i64 *tap_bytes = window.bytes;
-    /* The rows of a strip are in one phase, so that it can skip the taps of the others. */
-    i64 interleaved = job->is_transposed && MOST_INTERLEAVED % job->axes[2].stride == 0 ? job->axes[2].stride : 1;
-    i64 most_steps = MOST_STEPS;
-    pass.panel_bytes = job->b_step.column * sizeof(element);
+INLINE void find_factors(const Problem *job, const Task *task, Chunk chunk, i64 depth, Factors *f) {
+    const element *a = (const element *)job->a + task->batch * job->a_step.batch;
+    if (!chunk.step) locate_rows(job, &f->window, a, task->row, task->rows, f->rows);
+    for (i64 i = 0; i < job->weights; i++) f->panels[i] = (const char *)source_of(job, i, task->batch, chunk);
+    f->pass.a_stride = 4, f->pass.panel_bytes = job->b_step.column * sizeof(element);
+    cut_into_segments(&f->pass, chunk, steps_per_tap(job), f->window.bytes);
+}
 #else
-#ifdef FEW_ROWS
-    if (multiply_few_rows(job, share)) return;
-#endif
-    static __thread u32 packed_b[CHUNK_WORDS + MOST_COLUMNS * 4] __attribute__((aligned(64)));
+INLINE void find_factors(const Problem *job, const Task *task, Chunk chunk, i64 depth, Factors *f) {
+    static __thread u32 packed_b[CHUNK_WORDS + MOST_COLUMNS] __attribute__((aligned(64)));
     static __thread u32 packed_a[MOST_ROWS * (MOST_STEPS / 2 + 1)] __attribute__((aligned(64)));
-    const i64 tap_bytes[] = {0}, interleaved = 1;
-    int packs_a = ELEMENT == F16 || job->a_step.column != 1 || job->length % PACKED;
-    i64 most_steps = packs_a ? MOST_STEPS / 2 : MOST_STEPS;
-    if (packs_a) pass.a_stride = 64;
+    i64 first = chunk.step * PACKED, length = LESSER(chunk.steps * PACKED, job->length - first);
+    i64 panel_words = (depth + 1) * PANEL; /* an odd number of lines, which do not crowd into the same sets of a cache */
+    for (i64 i = 0; i < job->weights; i++) {
+        u32 *own = packed_b + i * rounded_up(chunk.columns, PANEL) / PANEL * panel_words;
+        f->panels[i] = (const char *)own;
+        if (task->has_same_columns && length == job->length) continue;
+#ifdef GATHERS
+        Row places[MOST_STEPS * PACKED];
+        locate_rows(job, &f->window, job->b[i], first, length, places);
+        pack_windows(job, &f->window, places, own, panel_words, length, chunk.column, chunk.columns);
+#else
+        pack(own, panel_words, source_of(job, i, task->batch, chunk), job->b_step.row, job->b_step.column, length, chunk.columns);
 #endif
-    most_steps = LESSER(most_steps, CHUNK_WORDS / (weights * TILE) / PANEL * PANEL);
-    i64 depth = piece_of(all_steps, most_steps, PANEL), unit = TILE < PANEL ? PANEL : TILE;
-    i64 most_columns = LESSER(CHUNK_WORDS / depth, MOST_COLUMNS) / weights / unit * unit;
-    i64 width = piece_of(share.end_column - share.first_column, most_columns, unit);
-    i64 height = piece_of(share.end_row - share.first_row, MOST_ROWS, STRIP * interleaved);
-    i64 apart = rounded_up(LESSER(width, share.end_column - share.first_column), PANEL), pitch = weights * apart + PANEL;
+    }
+    const element *a = (const element *)job->a + task->batch * job->a_step.batch + task->row * job->a_step.row + first * job->a_step.column;
+    int is_packed = packs_a(job);
+    if (is_packed) pack(packed_a, panel_words, a, job->a_step.column, job->a_step.row, length, LESSER(rounded_up(task->rows, PANEL), job->rows - task->row));
+    for (i64 m = 0; m < task->rows; m++)
+        f->rows[m] = (Row){is_packed ? (const char *)(packed_a + m / PANEL * panel_words + m % PANEL) : (const char *)(a + m * job->a_step.row), 1};
+    f->pass.a_stride = is_packed ? 4 * PANEL : 4, f->pass.panel_bytes = 4 * panel_words;
+    cut_into_segments(&f->pass, (Chunk){0, chunk.steps}, depth, (const i64[]){0});
+}
+#endif
+
+/* The rows from `top` to `end`, whose sums start at `to`. */
+INLINE void multiply_band(const Problem *job, Factors *f, i64 top, i64 end, i64 columns, sum *to, i64 pitch) {
+    i64 apart = interleaving(job);
+    for (i64 group = top; group < end; group += STRIP * apart) {
+        for (i64 m = group; m < LESSER(group + apart, end); m++) {
+            Row strip[STRIP + 1] = {0}; /* rows past the end repeat the first, and are dropped */
+            UNROLLED for (int i = 0; i < STRIP; i++) {
+                strip[i] = f->rows[m + i * apart < end ? m + i * apart : m];
+                strip[STRIP].taps |= strip[i].taps;
+            }
+            for (i64 i = 0; i < job->weights; i++) {
+                f->pass.ahead = f->aheads + i;
+                multiply_strip(&f->pass, strip, f->panels[i], columns, to + (m - top) * pitch + i * rounded_up(columns, PANEL));
+            }
+        }
+    }
+}
+
+BY_HAND void multiply_task(const Problem *job, const Task *task) {
+#ifdef FEW_ROWS
+    if (has_few_rows(job)) return multiply_few_rows(job, task);
+#endif
+    static __thread sum totals[(MOST_ROWS + STRIP * MOST_INTERLEAVED) * (MOST_COLUMNS + PANEL)] __attribute__((aligned(64)));
+    Factors f;
+#if defined(WINDOWS) || defined(GATHERS)
+    describe_window(job, &f.window);
+#endif
+    i64 all_steps = taps_of(job) * steps_per_tap(job), depth = depth_of(job);
+    i64 apart = rounded_up(task->columns, PANEL), pitch = job->weights * apart + PANEL;
     /* So many rows go to the store together. Turned, they are its runs. */
     i64 band = job->is_turned ? 48 * between(1, MOST_FINISHED / 48 / apart, 3) : STRIP * between(2, 512 / pitch, 8);
-    band = rounded_up(band, STRIP * interleaved);
-    pass.pitch = pitch * interleaved;
+    band = rounded_up(band, STRIP * interleaving(job));
+    f.pass.pitch = pitch * interleaving(job);
 
-    for (i64 n = share.first_column; n < share.end_column; n += width) {
-        for (i64 top = share.first_row; top < share.end_row; top += height) {
-            i64 count = LESSER(height, share.end_row - top), is_last_block = top + count == share.end_row;
-#ifdef WINDOWS
-            locate_rows(job, &window, a, top, count, rows);
-#else
-            for (i64 m = 0; m < count; m++) {
-                const void *start = packs_a ? (void *)(packed_a + m / PANEL * (depth + 1) * PANEL + m % PANEL) : a + (top + m) * job->a_step.row;
-                rows[m] = (Row){start, 1};
-            }
-#endif
-            for (i64 step = 0; step < all_steps || !step; step += depth) {
-                Chunk chunk = {step, LESSER(depth, all_steps - step), n, LESSER(width, share.end_column - n)}, next = chunk;
-                int is_last = step + depth >= all_steps;
-                next.step = is_last ? 0 : step + depth, next.steps = LESSER(depth, all_steps - next.step);
-                if (is_last && is_last_block) next.column += width, next.columns = LESSER(width, share.end_column - next.column);
-                if (next.columns < 0 || (all_steps <= depth && !is_last_block)) next.columns = 0;
+    for (i64 step = 0; step < all_steps || !step; step += depth) {
+        Chunk chunk = {step, LESSER(depth, all_steps - step), task->column, task->columns}, next = chunk;
+        int is_last = step + depth >= all_steps;
+        next.step = is_last ? 0 : step + depth, next.steps = LESSER(depth, all_steps - next.step);
+        if (is_last && task->following >= 0) next.column += task->columns, next.columns = task->following;
+        else if (is_last && !step) next.columns = 0;
+        find_factors(job, task, chunk, depth, &f);
+        for (i64 i = 0; i < job->weights; i++) f.aheads[i] = lines_of(job, i, task->batch, next);
+        i64 rounds = (task->rows + STRIP - 1) / STRIP * ((task->columns + TILE - 1) / TILE) * (f.pass.end - f.pass.segments);
+        f.pass.fetched_per_segment = 3 * f.aheads[0].left / (2 * rounds + 1) + 1;
+        f.pass.is_first = !step;
 
-                const char *panels[MOST_WEIGHTS];
-                Ahead aheads[MOST_WEIGHTS];
-                for (i64 i = 0; i < weights; i++) {
-                    panels[i] = (const char *)source_of(job, i, share.batch, chunk);
-                    aheads[i] = lines_of(job, i, share.batch, next);
-                }
-#ifdef WINDOWS
-                cut_into_segments(&pass, chunk, per_tap, tap_bytes);
-#else
-                i64 length = LESSER(chunk.steps * PACKED, job->length - step * PACKED), panel_words = (depth + 1) * PANEL;
-                pass.panel_bytes = 4 * panel_words;
-                for (i64 i = 0; i < weights; i++) {
-                    u32 *own = packed_b + i * apart / PANEL * panel_words;
-                    if (all_steps > depth || top == share.first_row) {
-#ifdef GATHERS
-                        Row places[MOST_STEPS * PACKED];
-                        locate_rows(job, &window, job->b[i], step * PACKED, length, places);
-                        pack_windows(job, &window, places, own, panel_words, length, n, chunk.columns);
-#else
-                        pack(own, panel_words, (const element *)panels[i], job->b_step.row, job->b_step.column, length, chunk.columns);
-#endif
-                    }
-                    panels[i] = (const char *)own;
-                }
-                if (packs_a) {
-                    const element *own = a + top * job->a_step.row + step * PACKED * job->a_step.column;
-                    pack(packed_a, panel_words, own, job->a_step.column, job->a_step.row, length, LESSER(rounded_up(count, PANEL), job->rows - top));
-                }
-                cut_into_segments(&pass, (Chunk){packs_a ? 0 : step, chunk.steps}, per_tap, tap_bytes);
-#endif
-                i64 rounds = (count + STRIP - 1) / STRIP * ((chunk.columns + TILE - 1) / TILE) * (pass.end - pass.segments);
-                pass.fetched_per_segment = 3 * aheads[0].left / (2 * rounds + 1) + 1;
-                pass.is_first = !step;
-
-                for (i64 m0 = 0; m0 < count; m0 += band) {
-                    i64 end = LESSER(m0 + band, count);
-                    sum *own = totals + (all_steps > depth ? m0 * pitch : 0);
-                    for (i64 group = m0; group < end; group += STRIP * interleaved) {
-                        for (i64 m = group; m < LESSER(group + interleaved, end); m++) {
-                            Row strip[STRIP + 1] = {0}; /* rows past the end repeat the first, and are dropped */
-                            UNROLLED for (int i = 0; i < STRIP; i++) {
-                                strip[i] = rows[m + i * interleaved < end ? m + i * interleaved : m];
-                                strip[STRIP].taps |= strip[i].taps;
-                            }
-                            for (i64 i = 0; i < weights; i++) {
-                                pass.ahead = aheads[i];
-                                multiply_strip(&pass, strip, panels[i], chunk.columns, own + (m - m0) * pitch + i * apart);
-                                aheads[i] = pass.ahead;
-                            }
-                        }
-                    }
-                    if (is_last) finish(job, (Block){own, pitch, apart, share.batch, top + m0, end - m0, n, chunk.columns});
-                }
-            }
+        for (i64 top = 0; top < task->rows; top += band) {
+            i64 end = LESSER(top + band, task->rows);
+            sum *own = totals + (all_steps > depth ? top * pitch : 0);
+            multiply_band(job, &f, top, end, task->columns, own, pitch);
+            if (is_last) finish(job, (Block){own, pitch, apart, task->batch, task->row + top, end - top, task->column, task->columns});
         }
     }
 }

@@ -1,6 +1,6 @@
 """Launch a run of consecutive kernels with one native call.
 
-Between small kernels, Python would take longer than they do. In a run, a view is only an address, and a
+Between kernels, Python would keep all other threads waiting. In a run, a view is only an address, and a
 tensor that nothing else reads is a place in one buffer, which later tensors use again.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import ctypes
-import dataclasses
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,26 +16,15 @@ import torch
 
 from sferic.executors.c import fences
 from sferic.executors.c.arrays import NO_MEMORY
+from sferic.executors.c.footprints import Footprints
 from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.steps import NativeStep, as_word, words_to_bytes
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.toolkit import Launcher, Views, composite, torch_executor
 from sferic.ir import BoundSymbol, Proxy, TensorProxy
-from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
+from sferic.ir.sizes import Symbolic, is_static, is_zero, simplified
 
-# A run holds what it is given and what it gives until its end, so these bound the memory that it costs.
-_LARGEST_TENSOR, _MOST_HELD_BYTES = 2**17, 2**18
-_MOST_UNBOUNDED = 2  # tensors of symbolic size, unless the trace returns them anyway
 _ALIGNMENT = 64
-
-
-@dataclasses.dataclass
-class _Run:
-    members: dict[BoundSymbol, NativeStep] = dataclasses.field(default_factory=dict)
-    made: set[Proxy] = dataclasses.field(default_factory=set)
-    given: dict[Any, None] = dataclasses.field(default_factory=dict)
-    held_bytes: int = 0
-    unbounded: int = 0
 
 
 class Linker:
@@ -52,69 +40,59 @@ class Linker:
         self._steps = {bound: step for bound in bound_symbols if (step := step_of(bound)) is not None}
         self._trusted = {result for bound in self._steps for result in bound.results}
         self._views = Views(filter(_is_only_an_address, bound_symbols))
-        self._returned = {getattr(proxy, "storage", None) for proxy in bound_symbols[-1].operands}
+        self._footprints = Footprints(bound_symbols)
         self._last_reader: dict[Proxy, int] = {}
         self._position = {bound: position for position, bound in enumerate(bound_symbols)}
         for bound, position in self._position.items():
             if bound not in self._views:
                 self._last_reader.update(dict.fromkeys(map(self._views.base, bound.operands), position))
         self._linked: list[BoundSymbol] = []
-        self._run = _Run()
 
     def link(self) -> list[BoundSymbol]:
+        waiting: list[BoundSymbol] = []
         for bound in self._bound_symbols:
+            if bound in self._views:
+                continue
+            if waiting and (bound not in self._steps or bound.mode != waiting[-1].mode):
+                self._add_runs(waiting)
+                waiting = []
             if bound in self._steps:
-                self._add(bound)
-            elif bound not in self._views:
-                self._close()
-                for operand in bound.operands:
-                    self._linked += self._views.demand(operand)
-                self._linked.append(bound)
+                waiting.append(bound)
+                continue
+            for operand in bound.operands:
+                self._linked += self._views.demand(operand)
+            self._linked.append(bound)
         return self._linked
 
-    def _add(self, bound: BoundSymbol) -> None:
-        bases = [*map(self._views.base, bound.operands)]
-        touched: list[Any] = [*bases, *bound.results]
-        tensors = [tensor for tensor in touched if not tensor.storage.is_input]
-        bounded = [t for t in tensors if is_static(t.storage.nbytes) or t.storage not in self._returned]
-        is_large = any(hint(tensor.storage.nbytes) > _LARGEST_TENSOR for tensor in bounded)
-        is_full = self._run.held_bytes > _MOST_HELD_BYTES or self._run.unbounded >= _MOST_UNBOUNDED
-        if is_large or is_full or any(member.mode != bound.mode for member in list(self._run.members)[-1:]):
-            self._close()
-        run = self._run
-        run.members[bound] = self._steps[bound]
-        for tensor in bounded:
-            if tensor not in run.made and tensor not in run.given:
-                run.held_bytes += hint(tensor.storage.nbytes) * (tensor not in bound.results)
-                run.unbounded += not is_static(tensor.storage.nbytes)
-        run.given.update((base, None) for base in bases if base not in run.made)
-        run.made.update(bound.results)
-        if is_large:
-            self._close()
+    def _add_runs(self, kernels: list[BoundSymbol]) -> None:
+        while kernels:
+            count = self._footprints.longest_run([*map(self._position.__getitem__, kernels)])
+            self._add_run(kernels[:count])
+            kernels = kernels[count:]
 
-    def _close(self) -> None:
-        run, self._run = self._run, _Run()
-        if not run.members:
-            return
-        *_, last = members = list(run.members)
+    def _add_run(self, members: list[BoundSymbol]) -> None:
+        last = members[-1]
         reads_views = any(self._views.base(operand) is not operand for operand in last.operands)
         if len(members) == 1 and not reads_views and isinstance(last.sym.fn, CLauncher):
             self._linked.append(last)  # its own launcher is as quick
             return
         results = [result for member in members for result in member.results]
         outputs = [p for p in results if self._last_reader.get(p, 0) > self._position[last]]
-        launcher = _RunLauncher(list(run.given), self._trusted, self._views.base)
+        bases = dict.fromkeys(self._views.base(operand) for member in members for operand in member.operands)
+        made = set(results)
+        given = [base for base in bases if base not in made]
+        launcher = _RunLauncher(given, self._trusted, self._views.base)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):
             ends[self._last_reader.get(result)].append(result)
-        for member, step in run.members.items():
-            launcher.launch(step, member.results, outputs)
+        for member in members:
+            launcher.launch(self._steps[member], member.results, outputs)
             unread = [result for result in member.results if result in ends[None]]
             launcher.free([*ends[self._position[member]], *unread])
         launcher.finish(outputs, self._driver)
         executor: Any = last.sym.executor
         symbol = launcher.symbol(last.sym.name if len(members) == 1 else f"{executor.name}_run", executor)
-        arguments = [*run.given, *launcher.numbers]
+        arguments = [*given, *launcher.numbers]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         self._linked.append(
             composite(symbol, arguments, {}, output, members, mode=last.mode, location=last.location)
@@ -142,7 +120,7 @@ class _RunLauncher(Launcher):
         self._table: list[int] = []
         self._errors: list[Any] = []
         self._places: dict[TensorProxy, int] = {}  # in the buffer
-        self._free: dict[int, list[int]] = collections.defaultdict(list)  # by size
+        self._taken: dict[int, int] = {}  # from the starts of the places in use to their ends
         self._buffer_size = 0
         for tensor in inputs:
             if tensor not in trusted:
@@ -153,13 +131,21 @@ class _RunLauncher(Launcher):
             size = _size_in_buffer(tensor)
             if tensor in outputs or size is None:
                 self.allocate(tensor, f"out{len(self.names)}")
-            elif self._free[size]:
-                self._places[tensor] = self._free[size].pop()
             else:
-                self._places[tensor] = self._buffer_size
-                self._buffer_size += size
+                self._places[tensor] = self._take(size)
             self._fence(tensor, is_alive=True)
         self._append(step)
+
+    def _take(self, size: int) -> int:
+        """The first gap that is large enough."""
+        place = 0
+        for start, end in sorted(self._taken.items()):
+            if place + size <= start:
+                break
+            place = end
+        self._taken[place] = place + size
+        self._buffer_size = max(self._buffer_size, place + size)
+        return place
 
     def _fence(self, tensor: TensorProxy, is_alive: bool) -> None:
         if tensor in self._places:
@@ -177,7 +163,7 @@ class _RunLauncher(Launcher):
         for tensor in tensors:
             self._fence(tensor, is_alive=False)
             if tensor in self._places:
-                self._free[_size_in_buffer(tensor)].append(self._places[tensor])  # type: ignore[index]
+                del self._taken[self._places[tensor]]
 
     def _word(self, word: Any) -> tuple[str, int]:
         word = simplified(word)

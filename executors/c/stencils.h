@@ -2,7 +2,8 @@
  *
  * There are at least 16 channels. A last vector that would reach past them moves back, and overlaps. */
 
-#define MOST_COLUMNS 128
+#define BAND 48 /* rows, and */
+#define MOST_COLUMNS 128 /* columns, that go to the store together */
 
 INLINE void stencil_tile(int vectors, const Problem *job, const Window *window, const Row *rows, i64 column, sum *to, i64 pitch) {
     static element zeros[TILE];
@@ -40,20 +41,21 @@ BY_HAND void stencil_strip(const Problem *job, const Window *window, const Row *
     }
 }
 
-BY_HAND void multiply_share(const Problem *job, Share share) {
-    enum { BAND = 48, PITCH = MOST_COLUMNS + PANEL };
-    static __thread sum buffer[PANEL + BAND * PITCH] __attribute__((aligned(64)));
+static Grain grain_of(const Problem *job, i64 columns) { return (Grain){columns, STRIP, BAND, 8 * BAND}; }
+
+BY_HAND void multiply_task(const Problem *job, const Task *task) {
+    static __thread sum buffer[PANEL + BAND * (MOST_COLUMNS + PANEL)] __attribute__((aligned(64)));
     sum *totals = buffer + PANEL; /* a vector that moves back may start before the block */
     Row rows[BAND];
     Window window;
     describe_window(job, &window);
-    i64 width = piece_of(share.end_column - share.first_column, MOST_COLUMNS, PANEL), pitch = width + PANEL;
-    for (i64 top = share.first_row; top < share.end_row; top += BAND) {
-        i64 count = LESSER(BAND, share.end_row - top);
+    i64 width = piece_of(task->columns, MOST_COLUMNS, PANEL), pitch = width + PANEL;
+    for (i64 top = task->row, bottom = top + task->rows; top < bottom; top += BAND) {
+        i64 count = LESSER(BAND, bottom - top);
         locate_rows(job, &window, job->a, top, count, rows);
         for (i64 m = count; m % STRIP; m++) rows[m] = rows[m - 1];
-        for (i64 n = share.first_column; n < share.end_column; n += width) {
-            i64 columns = LESSER(width, share.end_column - n);
+        for (i64 n = task->column, end = n + task->columns; n < end; n += width) {
+            i64 columns = LESSER(width, end - n);
             for (i64 m = 0; m < count; m += STRIP) stencil_strip(job, &window, rows + m, n, columns, totals + m * pitch, pitch);
             finish(job, (Block){totals, pitch, 0, 0, top, count, n, columns});
         }
