@@ -134,6 +134,7 @@ def check_with_kinks(name, result, expected, tolerance):
 
 
 def measure(workload, options):
+    torch.compiler.reset()  # it runs a function eagerly after eight compilations, and lines share functions
     (calls, read), first_call = prepare(workload, options), {}
     tolerance = workload.tolerance if (workload.dtype or options.dtype) == "float32" else 5e-2
     for name, call in calls.items():
