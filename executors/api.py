@@ -31,6 +31,10 @@ class ExecutorUnavailableError(RuntimeError):
         self.executor, self.reason = executor, reason
 
 
+class ClaimAgain(Exception):
+    """From `finish`: the executor has learned something, and would now claim the trace in another way."""
+
+
 class Executor:
     """Runs some of the operations of a trace. Executors are asked in the order in which they are listed."""
 

@@ -1,5 +1,6 @@
 """What the built-in code generators take from Sferic beyond `sferic.ir`, for yours to take too."""
 
+from sferic.executors.api import ClaimAgain
 from sferic.executors.dequantized import open_dequantized_products
 from sferic.executors.launchers import Launcher
 from sferic.executors.products import open_products
@@ -18,6 +19,7 @@ from sferic.ir.tree import leaves, map_leaves, signature
 
 __all__ = [
     "LONG_REDUCTION",
+    "ClaimAgain",
     "KernelIndexError",
     "Launcher",
     "Trait",

@@ -1,7 +1,7 @@
 """Choose between our templates and torch's libraries: by the processor's instructions, and by measuring.
 
 Matrix units such as AMX leave any loop over vectors far behind, and only a library reaches them. So each
-dtype is timed once on each machine, and the verdict is kept with the kernels.
+dtype is timed once on each machine, when it is first used, and the verdict is kept with the kernels.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ _FEWEST_COLUMNS, _ROWS_PER_WEIGHT = 16, 8  # reading a weight takes as long as m
 _TRIAL_SIZES, _TURNS = (192, 512, 512), 7
 _LEAST_LEAD = 1.3  # of a library, which fuses nothing, and whose time on a busy machine is as noisy as ours
 
+_verdicts: dict[Path, bool] = {}  # by their records, which a process reads once
+
 
 def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -> list[Any]:
     """Those of a trace's products and convolutions on which a template beats torch's library."""
@@ -53,11 +55,12 @@ def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -
     if not large and len(products) < FEWEST_SMALL:
         return []
     compiler = find_compiler()
+    wins = functools.cache(functools.partial(_wins, compiler))
 
     def is_faster(each: Any) -> bool:
         is_streaming = surely(each.rows, "<=", _ROWS_PER_WEIGHT)  # and so no matrix unit can help
         is_depthwise = each.convolution and each.convolution.is_depthwise
-        return _is_able(compiler, each.dtype) and (is_streaming or is_depthwise or wins(compiler, each.dtype))
+        return _is_able(compiler, each.dtype) and (is_streaming or is_depthwise or wins(each.dtype))
 
     def is_small(each: Any) -> bool:
         return surely(each.batches * each.rows * each.columns * each.length, "<=", _MOST_SMALL_WORK)
@@ -78,27 +81,51 @@ def _is_able(compiler: Compiler, dtype: torch.dtype) -> bool:
     return any(macro in compiler.identity for macro in _INSTRUCTIONS[dtype])
 
 
-def wins(compiler: Compiler, dtype: torch.dtype) -> bool:
-    """The choice changes the order of sums, so no timing makes it when runs have to repeat."""
-    is_fixed = os.environ.get("SFERIC_AUTOTUNE") == "0" or torch.are_deterministic_algorithms_enabled()
-    if is_fixed or sanitizer.is_on():
+def _wins(compiler: Compiler, dtype: torch.dtype) -> bool:
+    verdict = None if _is_fixed() else _verdict(compiler, dtype)
+    if verdict is None:
         return dtype is torch.float32 or "__AMX_TILE__" not in compiler.identity
-    return _verdict(compiler, dtype, cache_folder("c"))
+    return verdict
 
 
-@functools.cache
-def _verdict(compiler: Compiler, dtype: torch.dtype, folder: Path) -> bool:
-    template = Template(dtype, ("MANY_ROWS",))
-    key = repr((compiler, template.source, torch.__version__))
-    record = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.choice"
-    mark_as_used(record)
-    with contextlib.suppress(OSError, KeyError):  # a record that is missing or half written says nothing
-        return {b"template": True, b"library": False}[record.read_bytes()]
-    ours, theirs = _seconds(compiler.load(template.source, folder), dtype)
-    is_ours = ours < _LEAST_LEAD * theirs
+def _is_fixed() -> bool:
+    """The choice changes the order of sums, so no timing makes it when runs have to repeat."""
+    is_off = os.environ.get("SFERIC_AUTOTUNE") == "0"
+    return is_off or torch.are_deterministic_algorithms_enabled() or sanitizer.is_on()
+
+
+def trials_for(templates: Iterable[Template], compiler: Compiler) -> list[Template]:
+    """What is yet to be timed, now that these are in use. It is built along with them, which saves a wait."""
+    dtypes = dict.fromkeys(template.dtype for template in templates if template.has_rivals)
+    unknown = [] if _is_fixed() else [dtype for dtype in dtypes if _verdict(compiler, dtype) is None]
+    return [*map(_trial, unknown)]
+
+
+def is_confirmed(trial: Template, library: ctypes.CDLL, compiler: Compiler) -> bool:
+    """Time it, and keep the verdict."""
+    ours, theirs = _seconds(library, trial.dtype)
+    record = _record(compiler, trial.dtype)
+    _verdicts[record] = is_ours = ours < _LEAST_LEAD * theirs
     with contextlib.suppress(OSError):
         record.write_bytes(b"template" if is_ours else b"library")
     return is_ours
+
+
+def _trial(dtype: torch.dtype) -> Template:
+    return Template(dtype, ("MANY_ROWS",))
+
+
+def _record(compiler: Compiler, dtype: torch.dtype) -> Path:
+    key = repr((compiler, _trial(dtype).source, torch.__version__))
+    return cache_folder("c") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.choice"
+
+
+def _verdict(compiler: Compiler, dtype: torch.dtype) -> bool | None:
+    if (record := _record(compiler, dtype)) not in _verdicts:
+        mark_as_used(record)
+        with contextlib.suppress(OSError, KeyError):  # a record that is missing or half written says nothing
+            _verdicts[record] = {b"template": True, b"library": False}[record.read_bytes()]
+    return _verdicts.get(record)
 
 
 def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.toolkit import open_products
+from sferic.executors.toolkit import ClaimAgain, open_products
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import hint
@@ -91,6 +91,9 @@ class CExecutor(KernelExecutor):
         try:
             compiler, folder = find_compiler(), cache_folder(self.name)
             sources = list(dict.fromkeys(source for launcher in launchers for source in launcher.sources))
+            templates = (getattr(launcher, "template", None) for launcher in launchers)
+            trials = choosing.trials_for(filter(None, templates), compiler)
+            sources += [trial.source for trial in trials if trial.source not in sources]
             may_link = len(launchers) > 1
             if may_link:
                 sources.append(header("driver.h"))
@@ -100,6 +103,9 @@ class CExecutor(KernelExecutor):
         except CompilerError as error:
             reason = str(error) if compiler is None else _first_failures.setdefault(compiler, str(error))
             raise ExecutorUnavailableError(self, reason) from error
+        verdicts = [choosing.is_confirmed(trial, libraries[trial.source], compiler) for trial in trials]
+        if not all(verdicts):
+            raise ClaimAgain
         for launcher in launchers:
             launcher.load(libraries)
         if may_link:

@@ -13,9 +13,7 @@ from sferic.ir import BoundSymbol, TensorProxy
 from sferic.ir.sizes import hint, is_static
 
 _SPARE_SHARE, _SPARE_BYTES = 1 / 16, 2**18  # beyond the most that the trace holds without runs
-_LARGEST_BUFFER = (
-    24 * 2**20
-)  # allocators ask the system for a larger one, whose pages then fault on each call
+_LARGEST_BUFFER = 24 * 2**20  # a larger one would come from the system, and its pages fault on each call
 _MOST_UNBOUNDED = 2  # tensors of symbolic size, unless the trace returns them anyway
 _MOST_MISFITS = 16  # in a row, after which no later end is looked for
 

@@ -34,8 +34,8 @@ class CLauncher(KernelLauncher):
             "    fail(errors[min(error, len(errors)) - 1])",
         ]
         super().__init__(kernel, source, launch)
-        self._template = template_for(kernel.product) if kernel.product and kernel.product.weights else None
-        self.sources = [source, self._template.source] if self._template else [source]
+        self.template = template_for(kernel.product) if kernel.product and kernel.product.weights else None
+        self.sources = [source, self.template.source] if self.template else [source]
 
     def load(self, libraries: Mapping[str, ctypes.CDLL]) -> None:
         library = libraries[self.source]
@@ -56,8 +56,8 @@ class CLauncher(KernelLauncher):
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)
         setup = f'library = load_c("prelude.h", "{name}.c")\n'
         shared = {"prelude.h": header("prelude.h")}
-        if self._template:
-            shared[file := f"template_{self._template.name}.c"] = self._template.source
+        if self.template:
+            shared[file := f"template_{self.template.name}.c"] = self.template.source
             setup += f'multiply = ctypes.cast(load_c("prelude.h", "{file}").multiply, ctypes.c_void_p)\n'
             setup += 'ctypes.c_void_p.in_dll(library, "template").value = multiply.value\n'
         setup += f"native = library.kernel\nnative.argtypes = [{kinds}]\nthreads = torch.get_num_threads"

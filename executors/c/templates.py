@@ -38,6 +38,11 @@ class Template(NamedTuple):
         return "_".join([dtype_name(self.dtype), *self.features]).lower()
 
     @property
+    def has_rivals(self) -> bool:
+        """Whether a matrix unit could do its work."""
+        return not {"MANY_ROWS", "WINDOWS", "GATHERS"}.isdisjoint(self.features)
+
+    @property
     def source(self) -> str:
         macros = [
             f"#define {macro}" for macro in (f"ELEMENT {dtype_name(self.dtype).upper()}", *self.features)

@@ -397,7 +397,7 @@ def test_the_quicker_is_measured_once_and_remembered(monkeypatch, tmp_path, is_t
         return (1, 2) if is_template_quicker else (2, 1)
 
     def uses_template():
-        choosing._verdict.cache_clear()  # as in a new process
+        choosing._verdicts.clear()  # as in a new process
         jitted = sferic.jit(F.linear, executors=[CExecutor()], strict=True)
         jitted(torch.randn(64, 512), torch.randn(512, 512))
         return bool(products(jitted))
