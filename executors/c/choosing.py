@@ -40,7 +40,7 @@ FEWEST_SMALL = 16  # small products in one, to be worth the time that their kern
 _FEWEST_COLUMNS, _ROWS_PER_WEIGHT = 16, 8  # reading a weight takes as long as multiplying it by so many rows
 
 _TRIAL_SIZES, _TURNS = (192, 512, 512), 7
-_LEAST_LEAD = 1.3  # of a library, which fuses nothing, and whose time on a busy machine is as noisy as ours
+_LEAST_LEAD = 1.5  # of a library, which fuses nothing, and whose time on a busy machine is as noisy as ours
 
 _verdicts: dict[Path, bool] = {}  # by their records, which a process reads once
 

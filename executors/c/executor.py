@@ -37,7 +37,11 @@ _first_failures: dict[Compiler, str] = {}
 
 class CExecutor(KernelExecutor):
     limits = Limits(
-        longest_kept_row=2**13, longest_tiled_row=2**15, longest_summed_row=2**14, sums_symbolic_rows=True
+        longest_kept_row=2**13,
+        longest_tiled_row=2**15,
+        longest_summed_row=2**14,
+        sums_symbolic_rows=True,
+        is_bound_by_arithmetic=True,
     )
     most_product_rows = 48
     joins_siblings = True

@@ -11,12 +11,17 @@ INLINE void stencil_tile(int vectors, const Problem *job, const Window *window, 
     u64 any = 0, all = -1;
     UNROLLED for (int m = 0; m < STRIP; m++) any |= rows[m].taps, all &= rows[m].taps;
     const float *weights = (const float *)job->b[0] + column;
-    i64 columns = job->columns;
+    i64 columns = job->columns, last = taps_of(job) - 1, ahead = 3 * STRIP * job->axes[2].step * job->axes[2].stride * sizeof(element);
     for (; any; any &= any - 1) {
         i64 tap = __builtin_ctzll(any), bytes = window->bytes[tap] + column * sizeof(element);
         const char *a[STRIP];
         UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + bytes;
         if (!(all >> tap & 1)) UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].taps >> tap & 1 ? a[m] : (char *)zeros;
+#ifdef PFS
+        if (tap == last)
+            UNROLLED for (int m = 0; m < STRIP; m++)
+                UNROLLED for (int v = 0; v < vectors * LANES * (int)sizeof(element); v += 64) FETCH(a[m] + ahead + v);
+#endif
         UNROLLED for (int v = 0; v < vectors; v++) {
             sums weight = (sums)held(((const words *)(weights + tap * columns))[v]);
             UNROLLED for (int m = 0; m < STRIP; m++) totals[m][v] += weight * load_widened((const element *)a[m] + v * LANES);

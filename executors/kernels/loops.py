@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from sferic.executors.kernels.elements import Cut
 from sferic.executors.kernels.form import TRANSCENDENTAL, Epilogue, Expr, Exprs, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
-from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape, can_rely_on, hint, is_one, is_static, is_zero, surely
 
 # The last variable of an elementwise nest becomes an inner loop, unless it is long enough to be shared out.
-_LONGEST_INNER_LOOP = 2**14
+LONGEST_INNER_LOOP = 2**14
 _MOST_KEPT_ROWS = 4  # of the longest that may be kept
 
 
@@ -38,8 +36,6 @@ class LoopBuilder:
         """Pieces over the same outer extents share a nest: the two halves of a row are written together."""
         merged: dict[tuple[Var, ...], list[Store]] = {}
         for piece in pieces:
-            if statistics := _statistics_across_memory(piece):
-                raise Cut(*statistics)
             outer, stores = self._normalize(piece)
             merged.setdefault(outer, []).extend(stores)
         return [self._linearize(outer, stores) for outer, stores in merged.items()]
@@ -61,7 +57,7 @@ class LoopBuilder:
         renaming: dict[IndexAtom, Affine] = {}
         if piece.outer is None:
             runs = _runs(piece.variables, indices)
-            split = len(runs) - (len(runs) > 1 and hint(iterations(runs[-1])) <= _LONGEST_INNER_LOOP)
+            split = len(runs) - (len(runs) > 1 and hint(iterations(runs[-1])) <= LONGEST_INNER_LOOP)
             outer = self._rename("x", runs[:split], renaming)
             self._rename("r", runs[split:], renaming)
             renamed_loops = {}
@@ -174,27 +170,6 @@ class _Placer:
         assert expr.free <= self._outer.union(loop.variables if loop else ()), "a variable is out of scope"
         (self._nest.body if loop is None else loop.body).append(expr)
         self._placed[expr] = loop
-
-
-def _statistics_across_memory(piece: Piece) -> list[TensorProxy]:
-    """What is made from short reductions, if their rows would have long stores run across memory.
-
-    So it is for the statistics of each channel in channels-last, which would leave few rows to share out.
-    """
-    if not piece.outer or (work := hint(iterations(piece.variables))) <= _LONGEST_INNER_LOOP:
-        return []
-    strides = {var: abs(hint(piece.stores[0].index.stride(var))) for var in piece.variables}
-    along = [var for var in piece.variables if var not in piece.outer]
-    if not along or min(map(strides.__getitem__, piece.outer)) > max(map(strides.__getitem__, along)):
-        return []
-    values = [store.value for store in piece.stores]
-    exprs = reachable(values)
-    loops = [iterations(expr.detail[1]) for expr in exprs if expr.op == "reduce"]
-    if not loops or 4 * max(map(hint, loops)) > hint(iterations(along)):
-        return []
-    large = {expr for expr in exprs if 4 * hint(iterations(expr.free)) > work}
-    last = dict.fromkeys([*values, *(part for expr in exprs if expr in large for part in expr.inputs)])
-    return [expr.origin for expr in last if expr not in large and expr.depth and expr.origin]
 
 
 def without_reuse(loop: Loop) -> Loop:

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from sferic.executors.kernels import wastes
 from sferic.executors.kernels.column_sums import CannotAccumulate, ColumnSum, accumulate, column_sums
 from sferic.executors.kernels.elements import (
     Cut,
@@ -25,19 +26,18 @@ from sferic.executors.kernels.elements import (
     fresh_index,
     variables_of,
 )
-from sferic.executors.kernels.form import Expr, Kernel, Nest, Store, reachable
+from sferic.executors.kernels.form import Expr, Kernel, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
-from sferic.executors.kernels.loops import EXPENSIVE, LoopBuilder, Piece
+from sferic.executors.kernels.loops import LoopBuilder, Piece
 from sferic.executors.kernels.narrowing import without_trailing_casts
 from sferic.executors.kernels.products import MOST_WEIGHTS, NoEpilogue, ProductPlanner, can_merge
 from sferic.ir import prims
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Size, hint, identity, is_one, is_zero, surely
+from sferic.ir.sizes import hint, identity, is_one, is_zero, surely
 
 _MOST_COMPANIONS = 8
 _MOST_RECOMPUTED = 48  # prims
-_NEGLIGIBLE_WORK = 2**12
 
 
 class Limits(NamedTuple):
@@ -49,6 +49,7 @@ class Limits(NamedTuple):
     sums_symbolic_rows: bool = False  # also where the length of a row is symbolic
     most_summed_product_rows: int = 0  # up to here, a product is made of reductions
     casts_on_store: bool = False
+    is_bound_by_arithmetic: bool = False  # a pass over memory then costs less than a badly vectorized `exp`
 
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
@@ -188,9 +189,13 @@ class _KernelPlanner:
                 _store_on_the_way(tensor, elements, pieces)
                 outputs.append(tensor)
 
+        for piece in pieces:
+            tapped = wastes.under_taps(piece, elements) if self._limits.is_bound_by_arithmetic else []
+            if cuts := wastes.statistics_across_memory(piece) or tapped:
+                raise Cut(*cuts)
         builder = LoopBuilder(self._limits.longest_kept_row)
         nests = builder.nests(pieces)
-        for expr in (expr for nest in nests for expr in _wastefully_repeated(nest)):
+        for expr in (expr for nest in nests for expr in wastes.repeated(nest)):
             raise Cut(elements.origin[builder.source[expr]])
         statements = (statement for nest in nests for statement in nest.statements())
         inputs = list(dict.fromkeys(s.detail for s in statements if isinstance(s, Expr) and s.op == "load"))
@@ -259,18 +264,3 @@ def _store_on_the_way(tensor: TensorProxy, elements: Elements, pieces: list[Piec
                 piece.stores.append(Store(tensor, position, value))
                 return
     raise Cut(tensor)
-
-
-def _wastefully_repeated(nest: Nest) -> list[Expr]:
-    """Expensive values that are broadcast, and so would be computed many times over."""
-    blocks: list[tuple[Size, Sequence[object]]] = [
-        (nest.rows, nest.body),
-        *((nest.rows * loop.length, loop.body) for loop in nest.loops),
-    ]
-    return [
-        expr
-        for runs, body in blocks
-        for expr in body[::-1]
-        if isinstance(expr, Expr) and expr.op in EXPENSIVE and expr.free
-        if hint(runs) > _NEGLIGIBLE_WORK + 3 * _work(expr.free)
-    ]
