@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
+from sferic.ir.caching import cached_property
 from sferic.ir.location import Location
 from sferic.ir.mode import Mode
 from sferic.ir.names import Names

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES
-from sferic.executors.c.nests import Body, NestEmitter, has_long_chains
+from sferic.executors.c.nests import Body, NestEmitter
 from sferic.executors.c.streaming import CACHE_LINE
 from sferic.executors.kernels.form import Expr, Kernel, Nest, Product, Store
 from sferic.executors.kernels.index import Var
 from sferic.ir.sizes import hint, is_one, is_zero
 
 _SHORTEST_TURNED_RUN = 4
-_CHUNK = 64  # lanes whose polynomials are evaluated in step
 
 
 def is_turned(product: Product) -> bool:
@@ -61,21 +60,10 @@ class EpilogueEmitter(NestEmitter):
                 f"if (run > {self.spell(fast.extent)} - start) run = {self.spell(fast.extent)} - start;"
             )
         self._fetch_ahead(fast, body)
-        self.lines.add("i64 first = 0;")
-        if has_long_chains(body) and hint(fast.extent) >= _CHUNK:
-            with self.block(f"for (; first + {_CHUNK} <= run; first += {_CHUNK})"):
-                self.lines.add(f"u8 unread[{_CHUNK}];")
-                with self.block(f"for (i64 step = 0, lane = first; step < {_CHUNK}; step++, lane++)"):
-                    self._element(fast, body)
-                    self.lines.add("TAKE_MORE_LANES(unread[step]);")
-                self.lines.add('__asm__ volatile("" : : "m"(unread));')
-        with self.block("for (i64 lane = first; lane < run; lane++)"):
-            self._element(fast, body)
-
-    def _element(self, fast: Var, body: list[Expr | Store]) -> None:
-        self.lines.add(f"i64 {fast.name} = start + lane;")
-        for statement in body:
-            self.statement(statement)
+        with self.block("for (i64 lane = 0; lane < run; lane++)"):
+            self.lines.add(f"i64 {fast.name} = start + lane;")
+            for statement in body:
+                self.statement(statement)
 
     def _fetch_ahead(self, fast: Var, body: list[Expr | Store]) -> None:
         """The same places of the next block, which lies further down, arrive while that is multiplied."""
@@ -87,7 +75,7 @@ class EpilogueEmitter(NestEmitter):
                 further = f"{self.address(index)} + {self.spell(index.stride(rows[-1]))} * block.rows"
                 step = f"{fast.name} += {CACHE_LINE // tensor.dtype.itemsize}"
                 with self.block(f"for (i64 {fast.name} = start; {fast.name} < start + run; {step})"):
-                    self.lines.add(f"FETCH_OUT({self._tensors[tensor]} + {further});")
+                    self.lines.add(f"FETCH({self._tensors[tensor]} + {further});")
 
     def _value(self, expr: Expr) -> str:
         if expr.op != "sums":

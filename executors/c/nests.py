@@ -104,7 +104,7 @@ class NestEmitter:
         return [statement for statement in body if is_streamed(statement, var, self._kernel)]
 
     def is_worth_chunking(self, body: Sequence[Any], var: Var, ahead: Sequence[Fetch] = ()) -> bool:
-        gains = bool(ahead) or has_long_chains(body) or bool(self.streamed(body, var))
+        gains = bool(ahead) or _has_long_chains(body) or bool(self.streamed(body, var))
         return gains and hint(var.extent) >= 2 * _LANES
 
     def chunks(
@@ -134,7 +134,7 @@ class NestEmitter:
             with self.block(f"for (i64 lane = 0; lane < {lanes}; lane++)"):
                 self.lines.add(f"i64 {var.name} = {start}first + lane;")
                 yield
-                if lanes == _LANES and has_long_chains(body):
+                if lanes == _LANES and _has_long_chains(body):
                     self.lines.add("INTERLEAVE(lane);")
                     self.lines.is_interleaved = True
             for store, chunk in self._chunk_of.items():
@@ -203,7 +203,7 @@ class NestEmitter:
             self.lines.add(self.accumulate(reduction, self.name(reduction.args[0])), about=reduction.origin)
 
 
-def has_long_chains(body: Sequence[Any]) -> bool:
+def _has_long_chains(body: Sequence[Any]) -> bool:
     """A processor looks too short a way ahead to overlap one vector's polynomial with the next one's."""
     return any(getattr(s, "op", None) in TRANSCENDENTAL and s.dtype is torch.float32 for s in body)
 

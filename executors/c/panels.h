@@ -21,7 +21,7 @@ typedef struct {
     i64 a_stride, panel_bytes, pitch, is_first;
     Ahead *ahead;
     i64 fetched_per_segment;
-    i64 next_strip; /* how many bytes further on it lies in a, for the first tile to fetch */
+    i64 next_strip; /* how many bytes further on it lies in a, for the first tile to fetch; windows overlap anyway */
 } Pass;
 
 INLINE void fetch_ahead(Pass *pass) {
@@ -52,11 +52,9 @@ INLINE void multiply_tile(int vectors, Pass *pass, const Row *rows, const char *
         UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + segment->bytes;
 #endif
         if (pass->ahead->left) fetch_ahead(pass);
-#ifdef PFA
         if (next_strip)
             for (i64 byte = 0; byte < 4 * segment->steps; byte += 64)
-                UNROLLED for (int m = 0; m < STRIP; m++) __builtin_prefetch(a[m] + next_strip + byte, 0, PFA);
-#endif
+                UNROLLED for (int m = 0; m < STRIP; m++) __builtin_prefetch(a[m] + next_strip + byte, 0, 3);
         i64 k = 0;
         do {
             UNROLLED for (int phase = 0; phase < PHASES; phase++) {
@@ -214,7 +212,7 @@ INLINE void multiply_band(const Problem *job, Factors *f, i64 top, i64 end, i64 
                 strip[i] = f->rows[m + i * apart < end ? m + i * apart : m];
                 strip[STRIP].taps |= strip[i].taps;
             }
-            f->pass.next_strip = packs_a(job) ? 0 : STRIP * (strip[1].start - strip[0].start);
+            f->pass.next_strip = packs_a(job) || taps_of(job) > 1 ? 0 : STRIP * (strip[1].start - strip[0].start);
             for (i64 i = 0; i < job->weights; i++) {
                 f->pass.ahead = f->aheads + i;
                 multiply_strip(&f->pass, strip, f->panels[i], columns, to + (m - top) * pitch + i * rounded_up(columns, PANEL));

@@ -17,11 +17,9 @@ INLINE void stencil_tile(int vectors, const Problem *job, const Window *window, 
         const char *a[STRIP];
         UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + bytes;
         if (!(all >> tap & 1)) UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].taps >> tap & 1 ? a[m] : (char *)zeros;
-#ifdef PFS
-        if (tap == last)
+        if (tap == last) /* the only one that reads what no earlier row has */
             UNROLLED for (int m = 0; m < STRIP; m++)
                 UNROLLED for (int v = 0; v < vectors * LANES * (int)sizeof(element); v += 64) FETCH(a[m] + ahead + v);
-#endif
         UNROLLED for (int v = 0; v < vectors; v++) {
             sums weight = (sums)held(((const words *)(weights + tap * columns))[v]);
             UNROLLED for (int m = 0; m < STRIP; m++) totals[m][v] += weight * load_widened((const element *)a[m] + v * LANES);

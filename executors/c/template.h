@@ -6,18 +6,6 @@
 #define MOST_WEIGHTS 3 /* that multiply one input */
 #define MOST_TAPS 64
 
-/* GCC takes as many lanes at once as the loop's narrowest type fills, so storing a byte interleaves four vectors. */
-#if defined(__clang__) || defined(NOIL)
-#define TAKE_MORE_LANES(byte)
-#else
-#define TAKE_MORE_LANES(byte) byte = 0
-#endif
-#ifdef PFO
-#define FETCH_OUT(p) __builtin_prefetch(p, PFO, 2)
-#else
-#define FETCH_OUT(p)
-#endif
-
 /* The sums of weight i start at `sums + i * apart`. `pitch` leads to the next row, or column if they are turned. */
 typedef struct { const void *sums; i64 pitch, apart, batch, row, rows, column, columns; } Block;
 typedef void Store(void *const *arguments, const Block *block);

@@ -66,6 +66,8 @@ _ROWS: list[tuple[Trait, str]] = [
         "convolution native_layer_norm native_group_norm _fused_rms_norm _weight_norm_interface "
         "_native_batch_norm_legit _native_batch_norm_legit_no_training "
         "max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d "
+        "_adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d "
+        "upsample_nearest3d upsample_trilinear3d "
         "upsample_nearest1d upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d "
         "glu _prelu_kernel log_sigmoid_forward mse_loss huber_loss smooth_l1_loss "
         "binary_cross_entropy_with_logits _scaled_mm "
@@ -73,9 +75,10 @@ _ROWS: list[tuple[Trait, str]] = [
         "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
     ),
     (Trait.NEVER_RAISES | Trait.UPDATES_STATISTICS, "native_batch_norm cudnn_batch_norm miopen_batch_norm"),
+    (Trait.NEVER_RAISES | Trait.UPDATES_STATISTICS, "batch_norm_update_stats"),
     (
         Trait.UPDATES_STATISTICS,
-        "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts",
+        "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
     ),
     # Random numbers whose parameters are not tensors
     (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from sferic.ir.aten.traits import operator_name
+from sferic.ir.caching import cached_property
 from sferic.ir.patterns.spellings import family
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sferic
+from sferic.executors.c import choosing
 from sferic.ir.tree import leaves
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
@@ -50,6 +51,12 @@ ASIDE = [
     "F.interpolate(x, scale_factor=1.3, mode=['linear', 'bicubic', 'trilinear'][x.ndim - 3])",
     "checkpoint(lambda t: convolve(t.sin(), w).relu(), x, use_reentrant=False)",
 ]
+
+
+@pytest.fixture(autouse=True)
+def torchs_own_convolutions(monkeypatch):
+    """They show the layouts that the pass has chosen. The templates have their own tests."""
+    monkeypatch.setattr(choosing, "LEAST_CONVOLUTION_WORK", 2**62)
 
 
 def convolve(x, w):

@@ -27,6 +27,13 @@ ARGUMENTS = {
     "view": [(ROW[1:], (2, 2), (0, 1), 1)],
     "cat": [([FLOATS, FLOATS[:, :1]], 1)],
     "product": [(FLOATS.contiguous(), FLOATS)],
+    "matmul": [(FLOATS[None], FLOATS.t()[None])],
+    "convolution": [
+        (torch.ones(2, 5, 1, 3), torch.ones(1, 1, 6, 16, 1), 7, [(4, 2, 1, 0, 1)], is_transposed)
+        for is_transposed in (False, True)
+    ],
+    "stencil": [(torch.ones(2, 5, 16), torch.ones(3, 16), [(3, 3, 2, 1, 1)], False)],
+    "correlation": [(torch.ones(4, 6), torch.ones(2, 5, 32), [(3, 3, 2, 1, 1)])],
     "flip": [(FLOATS, (0,))],
     "gather": [(FLOATS, 1, INTEGERS[:2], IndexError)],
     "sum prod amax amin": [(FLOATS, (0,)), (INTEGERS.int(), (0, 1))],

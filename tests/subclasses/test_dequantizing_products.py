@@ -106,4 +106,4 @@ def test_many_tokens_and_float_weights_stay_with_the_library():
 
 def test_the_example_runs(capsys):
     int8_weight.main()
-    assert "c_mul_mm(" in capsys.readouterr().out
+    assert "c_mul_mm_silu(" in capsys.readouterr().out
