@@ -3,8 +3,12 @@
  * A chunk of b stays in the second-level cache while strips of a pass over it. Own panels are packed a chunk at
  * a time, just before they are used. None outlives the call, so none can go stale. */
 
-#define CHUNK_WORDS (LANES == 16 ? 65536 : 32768) /* wider vectors come with larger caches */
-#define MOST_STEPS (LANES == 16 ? 512 : 384)      /* of a chunk, along the sum */
+#if LANES == 16 && !defined(WINDOWS) /* wider vectors come with larger caches, and a may be packed for each chunk */
+#define CHUNK_WORDS 65536
+#else
+#define CHUNK_WORDS 32768
+#endif
+#define MOST_STEPS (LANES == 16 ? 512 : 384) /* of a chunk, along the sum */
 #define MOST_COLUMNS 256
 #define MOST_ROWS 288 /* whose sums wait for the next chunk */
 #define MOST_INTERLEAVED 8
@@ -233,7 +237,7 @@ BY_HAND void multiply_task(const Problem *job, const Task *task) {
     i64 all_steps = taps_of(job) * steps_per_tap(job), depth = depth_of(job);
     i64 apart = rounded_up(task->columns, PANEL), pitch = job->weights * apart + PANEL;
     /* So many rows go to the store together. Turned, they are its runs. */
-    i64 band = job->is_turned ? 48 * between(1, MOST_FINISHED / 48 / apart, 3) : STRIP * between(2, 512 / pitch, 8);
+    i64 band = job->is_turned ? 48 * between(1, MOST_FINISHED / 48 / apart, 3) : STRIP * between(2, 256 / pitch, 8);
     band = rounded_up(band, STRIP * interleaving(job));
     f.pass.pitch = pitch * interleaving(job);
 
@@ -246,7 +250,7 @@ BY_HAND void multiply_task(const Problem *job, const Task *task) {
         find_factors(job, task, chunk, depth, &f);
         for (i64 i = 0; i < job->weights; i++) f.aheads[i] = lines_of(job, i, task->batch, next);
         i64 rounds = (task->rows + STRIP - 1) / STRIP * ((task->columns + TILE - 1) / TILE) * (f.pass.end - f.pass.segments);
-        f.pass.fetched_per_segment = 3 * f.aheads[0].left / (2 * rounds + 1) + 1;
+        f.pass.fetched_per_segment = f.aheads[0].left / (rounds + 1) + 1;
         f.pass.is_first = !step;
 
         for (i64 top = 0; top < task->rows; top += band) {
