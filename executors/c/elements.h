@@ -1,4 +1,4 @@
-/* Lets one routine serve float32 and, where IS_FLOAT is 0, bfloat16. Included after product.h. */
+/* Lets attention serve float32 and, where IS_FLOAT is 0, bfloat16. Included after product.h. */
 
 #ifdef __clang__
 #define SCALAR
@@ -19,7 +19,3 @@ typedef u16 element;
 #endif
 
 INLINE vector spread(float x) { return x - (vector){0}; }
-
-NOT_INLINE __attribute__((unused)) void narrow_all(element *restrict to, const float *restrict from, i64 count) {
-    for (i64 i = 0; i < count; i++) to[i] = narrowed(from[i]);
-}

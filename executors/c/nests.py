@@ -27,6 +27,7 @@ from sferic.executors.kernels.text import Lines, format_index, identity, unflatt
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, fixed, hint, is_static
 
 _LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
+_SHORT_CHUNK = 8
 _ELEMENTWISE_TILE = 2048
 _COLUMN_TILE = 512
 _LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
@@ -208,6 +209,13 @@ def _has_long_chains(body: Sequence[Any]) -> bool:
     return any(getattr(s, "op", None) in TRANSCENDENTAL and s.dtype is torch.float32 for s in body)
 
 
+def _has_long_tail(loop: Loop) -> bool:
+    """Whether much of a short loop would be scalar. Its last vector then moves back, to overlap."""
+    length = loop.variables[-1].extent
+    adds_up = loop.reductions or any(isinstance(s, Store) and s.accumulates for s in loop.body)
+    return not adds_up and is_static(length) and _SHORT_CHUNK < length < _LANES and length % _SHORT_CHUNK > 2
+
+
 class ByRows(NestEmitter):
     @functools.cached_property
     def _ahead(self) -> dict[Loop, list[Fetch]]:
@@ -229,6 +237,18 @@ class ByRows(NestEmitter):
             self.lines.add(self.room.declare(TYPES[kept.dtype][0], self.variable(kept, "row"), loop.length))
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
+        if _has_long_tail(loop):
+            length = fixed(fast.extent)
+            with (
+                self.counting(slow),
+                self.block(f"for (i64 next = 0; next < {length}; next += {_SHORT_CHUNK})"),
+            ):
+                last = length - _SHORT_CHUNK
+                self.lines.add(f"i64 first = next < {last} ? next : {last};")
+                with self.block(f"for (i64 lane = 0; lane < {_SHORT_CHUNK}; lane++)"):
+                    self.lines.add(f"i64 {fast.name} = first + lane;")
+                    self._iteration(loop)
+            return
         if not loop.reductions and not self.is_worth_chunking(loop.body, fast, ahead):
             with self.counting(loop.variables):
                 self._iteration(loop)

@@ -23,6 +23,7 @@ typedef struct { const char *run; i64 stride, lines_per_run, line, left; } Ahead
 typedef struct {
     Segment segments[MOST_STEPS / SEGMENT + MOST_TAPS + 1], *end;
     i64 a_stride, panel_bytes, pitch, is_first;
+    u64 taps_of_any, taps_of_all; /* among the rows of the strip */
     Ahead *ahead;
     i64 fetched_per_segment;
     i64 next_strip; /* how many bytes further on it lies in a, for the first tile to fetch; windows overlap anyway */
@@ -46,11 +47,13 @@ INLINE void multiply_tile(int vectors, Pass *pass, const Row *rows, const char *
         const char *a[STRIP], *end = panels + 64 * segment->steps;
 #ifdef WINDOWS
         enum { a_stride = 4 };
-        if (!(rows[STRIP].taps & segment->tap)) {
+        if (!(pass->taps_of_any & segment->tap)) {
             panels = end;
             continue;
         }
-        UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].taps & segment->tap ? rows[m].start + segment->bytes : (char *)zeros;
+        UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + segment->bytes;
+        if (__builtin_expect(!(pass->taps_of_all & segment->tap), 0))
+            UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].taps & segment->tap ? a[m] : (char *)zeros;
 #else
         i64 a_stride = pass->a_stride;
         UNROLLED for (int m = 0; m < STRIP; m++) a[m] = rows[m].start + segment->bytes;
@@ -81,7 +84,6 @@ INLINE void multiply_tile(int vectors, Pass *pass, const Row *rows, const char *
     UNROLLED for (int i = 0; i < STRIP * vectors; i++) ((sums *)(to + i / vectors * pitch))[i % vectors] = totals[i / vectors][i % vectors];
 }
 
-/* `rows[STRIP]` has the taps that any row meets. */
 BY_HAND void multiply_strip(Pass *pass, const Row *rows, const char *panels, i64 columns, sum *to) {
     for (u64 n = 0, left = (columns + LANES - 1) / LANES, vectors; left; left -= vectors, n += vectors * LANES) {
         const char *own = panels + n / PANEL * pass->panel_bytes + n % PANEL * 4;
@@ -211,11 +213,13 @@ INLINE void multiply_band(const Problem *job, Factors *f, i64 top, i64 end, i64 
     i64 apart = interleaving(job);
     for (i64 group = top; group < end; group += STRIP * apart) {
         for (i64 m = group; m < LESSER(group + apart, end); m++) {
-            Row strip[STRIP + 1] = {0}; /* rows past the end repeat the first, and are dropped */
+            u64 any = 0, all = -1;
+            Row strip[STRIP]; /* rows past the end repeat the first, and are dropped */
             UNROLLED for (int i = 0; i < STRIP; i++) {
                 strip[i] = f->rows[m + i * apart < end ? m + i * apart : m];
-                strip[STRIP].taps |= strip[i].taps;
+                any |= strip[i].taps, all &= strip[i].taps;
             }
+            f->pass.taps_of_any = any, f->pass.taps_of_all = all;
             f->pass.next_strip = packs_a(job) || taps_of(job) > 1 ? 0 : STRIP * (strip[1].start - strip[0].start);
             for (i64 i = 0; i < job->weights; i++) {
                 f->pass.ahead = f->aheads + i;

@@ -125,6 +125,22 @@ def test_a_frozen_weight_is_packed_once(on_each_target, dtype):
     assert products(jitted)[0].prim.symbol.name == ("matmul" if dtype is torch.float16 else "convolution")
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_torchaos_dynamic_int8_has_its_scales_in_the_epilogue(ours, frozen):
+    from torchao import quantization
+
+    model = nn.Sequential(nn.Linear(96, 80), nn.ReLU())
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    jitted = sferic.jit(model, executors=ours, strict=True, frozen=frozen)
+    for rows in (40, 24, 700):
+        x = torch.randn(rows, 96)
+        assert_same(jitted(x), model(x), **TOLERANCES[torch.float32])
+    (product,) = products(jitted)
+    assert product.x.tensor.dtype is torch.int8 and ran_by(jitted, "c")[-1].endswith("relu")
+    assert "int_mm" in ran_by(jitted, "c")[-1]
+
+
 def test_a_weight_that_is_updated_is_read_again(ours):
     x, weight = torch.randn(40, 64), torch.randn(48, 64)
     jitted = sferic.jit(lambda x: F.linear(x, weight), executors=ours, strict=True)
