@@ -90,7 +90,7 @@ def describe(
         or not all(type(n) is int for n in numbers)
     ):
         return None
-    if not x.dtype.is_floating_point or min(steps[1]) < 0 or not (is_forward or given["output_mask"][0]):
+    if min(steps[1]) < 0 or not (is_forward or given["output_mask"][0]):
         return None
     strides, befores, dilations = steps
     is_transposed, afters = given["transposed"] == is_forward, befores
@@ -168,13 +168,14 @@ def _for_panels(own: Convolution, lines: Lines) -> tuple[Any, ...]:
         axes = (*axes[:-1], (count, 1, 1, 0, 1))
 
     weight = Look.at(own.weight).split(0, own.groups, own.weight.shape[0] // own.groups)
+    dtype = own.dtype if own.dtype.is_floating_point else own.weight.dtype
     outputs, inputs = (2, 1) if own.has_inputs_first else (1, 2)
     weight = weight.permuted(0, outputs, *range(3, rank + 3), inputs)
     if missing or own.columns % PANEL:
-        weight = lines.copy(weight, own.dtype, (0, missing, *[0, 0] * rank, 0, -own.columns % PANEL))
+        weight = lines.copy(weight, dtype, (0, missing, *[0, 0] * rank, 0, -own.columns % PANEL))
     panels = math.ceil(own.columns / PANEL)
     weight = weight.split(rank + 2, channels // packed, packed).split(1, panels, PANEL)
-    weight = lines.copy(weight.permuted(0, 1, *range(3, rank + 4), 2, rank + 4), own.dtype)
+    weight = lines.copy(weight.permuted(0, 1, *range(3, rank + 4), 2, rank + 4), dtype)
     flat = (own.groups, panels, taps_of(own.axes) * channels // packed, PANEL, packed)
     weight = Look(weight.tensor, flat, contiguous_strides(flat))
     return lines.view(x), lines.view(weight), own.columns, axes, own.is_transposed

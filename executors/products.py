@@ -35,7 +35,7 @@ _MATRIX_PRODUCTS = (
     aten.baddbmm.default,
     aten._int_mm.default,
 )
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FEWEST_PACKED_ROWS = 17  # fewer only stream the weight, in whatever order it has
 
 
@@ -74,11 +74,16 @@ def _is_plain(op: BoundSymbol) -> bool:
     if op.sym.level is not Level.ATEN or op.sym.fn not in (*_MATRIX_PRODUCTS, *convolutions.OPERATORS):
         return False
     tensors: list[Any] = op.operands
+    dtypes = [tensor.dtype for tensor in tensors]
+    if op.sym.fn is aten._int_mm.default:
+        is_served = dtypes in ([torch.int8, torch.int8], [torch.uint8, torch.int8])
+    else:
+        is_served = len(set(dtypes)) == 1 and dtypes[0] in _DTYPES
     return (
         not op.writes
         and not op.effects & ~Effect.RAISES
         and not any(isinstance(arg, torch.Tensor) for arg in op.args)
-        and all(t.dtype is tensors[0].dtype and t.dtype in _DTYPES for t in tensors)
+        and is_served
         and not any(t.layout.neg or is_zero(t.numel()) for t in tensors)
     )
 
@@ -88,8 +93,7 @@ def _candidate(
 ) -> Candidate | None:
     if op.sym.fn in _MATRIX_PRODUCTS:
         x, weight = op.args[-2:]
-        has_integer_result = x.dtype is torch.int8 and op.sym.fn is not aten._int_mm.default
-        if op.kwargs or not all(isinstance(arg, TensorProxy) for arg in op.args) or has_integer_result:
+        if op.kwargs or not all(isinstance(arg, TensorProxy) for arg in op.args):
             return None
         return Candidate(op, x.dtype, x.shape[-2], weight.shape[-1], x.shape[-1], math.prod(x.shape[:-2]))
     if (found := convolutions.describe(op, producer, is_written)) is None:

@@ -31,6 +31,7 @@ _INSTRUCTIONS = {
     torch.bfloat16: ("__FMA__", "__aarch64__"),
     torch.float16: ("__F16C__", "__aarch64__"),
     torch.int8: ("__AVX512VNNI__", "__AVXVNNI__"),
+    torch.uint8: ("__AVX512VNNI__", "__AVXVNNI__"),  # times int8
 }
 
 # In multiplications. Below the first, calling a library costs about as much as its work.
@@ -131,11 +132,12 @@ def _verdict(compiler: Compiler, dtype: torch.dtype) -> bool | None:
 def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:
     """The best times of the template and of torch for one linear layer."""
     rows, columns, length = _TRIAL_SIZES
-    x, weight = (torch.ones(count, length, dtype=dtype, device="cpu") for count in (rows, columns))
+    x = torch.ones(rows, length, dtype=dtype, device="cpu")
+    weight = torch.ones(columns, length, dtype=dtype if dtype.is_floating_point else torch.int8, device="cpu")
     factors = [x.data_ptr(), weight.data_ptr(), 0, 0]
     strides = [0, length, 1, 0, 1, length]
     problem = words_to_bytes([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 23])
-    multiply = torch.ops.aten._int_mm if dtype is torch.int8 else torch.ops.aten.mm
+    multiply = torch.ops.aten.mm if dtype.is_floating_point else torch.ops.aten._int_mm
 
     def timed(fn: Callable[..., Any], *args: Any) -> float:
         start = time.perf_counter()

@@ -25,7 +25,7 @@ INLINE void dot_tile(const Problem *job, int rows, const element *a, const eleme
             FETCH((const char *)(ahead + DOT_COLUMNS * k) + byte);
         UNROLLED for (int phase = 0; phase < PHASES; phase++) {
             words xs[DOT_ROWS];
-            UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(in_phase(load_words(a + m * a_stride + k), phase));
+            UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(in_phase_of_a(load_words(a + m * a_stride + k), phase));
             UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) {
                 words weight = held(in_phase(raised(load_words(columns[n] + k)), phase));
                 UNROLLED for (int m = 0; m < rows; m++) totals[m][n] = multiply_add(xs[m], weight, totals[m][n]);
@@ -37,7 +37,7 @@ INLINE void dot_tile(const Problem *job, int rows, const element *a, const eleme
     for (i64 k = whole; k < length; k++)
         for (i64 m = 0; m < rows; m++)
             for (i64 n = 0; n < valid; n++)
-                to[m * DOT_BLOCK + n] += widened(a[m * a_stride + k]) * (widened(b[n * job->b_step.column + k]) + RAISED_BY);
+                to[m * DOT_BLOCK + n] += widened_from_a(a[m * a_stride + k]) * (widened(b[n * job->b_step.column + k]) + RAISED_BY);
 }
 
 /* The columns of b lie along memory. */
@@ -75,7 +75,7 @@ BY_HAND void by_streams(const Problem *job, const element *a, const element *b, 
 /* This depends on the whole problem, and so not on the threads. */
 INLINE int is_dots(const Problem *job) { return job->rows <= MOST_DOT_ROWS && job->a_step.column == 1 && job->b_step.row == 1; }
 INLINE int has_few_rows(const Problem *job) {
-    return is_dots(job) || (ELEMENT != I8 && job->rows <= MOST_STREAMED_ROWS && job->b_step.column == 1);
+    return is_dots(job) || (!IS_INTEGER && job->rows <= MOST_STREAMED_ROWS && job->b_step.column == 1);
 }
 
 INLINE i64 pitch_of(const Problem *job) { return is_dots(job) ? DOT_BLOCK : MOST_FINISHED / (job->is_turned ? PANEL : MOST_STREAMED_ROWS); }

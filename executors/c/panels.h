@@ -71,7 +71,7 @@ INLINE void multiply_tile(int vectors, Pass *pass, const Row *rows, const char *
                     b[v] = in_phase(raised(load_in_order(own)), phase);
                 }
                 UNROLLED for (int m = 0; m < STRIP; m++) {
-                    words x = in_phase(spread_in_order(a[m] + k), phase);
+                    words x = in_phase_of_a(spread_in_order(a[m] + k), phase);
                     UNROLLED for (int v = 0; v < vectors; v++) totals[m][v] = multiply_add(x, b[v], totals[m][v]);
                 }
             }

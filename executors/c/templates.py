@@ -59,7 +59,7 @@ def template_for(product: Product) -> Template:
         return Template(dtype, ("TURNS", _FEATURES[product.prim]))
     x, weight, rows = product.x, product.weights[0], simplified(product.rows)
     is_dots = is_one(x.strides[2]) and is_one(weight.strides[1])
-    is_streams = is_one(weight.strides[2]) and dtype is not torch.int8
+    is_streams = is_one(weight.strides[2]) and dtype.is_floating_point
     most_few = _MOST_DOT_ROWS if is_dots else _MOST_STREAMED_ROWS if is_streams else 0
     wanted = {
         "TURNS": is_turned(product),

@@ -1,4 +1,5 @@
-/* Lets one template serve every dtype and processor. ELEMENT is F32, BF16, F16 or I8.
+/* Lets one template serve every dtype and processor. ELEMENT is F32, BF16, F16, I8, or U8 for a alone
+ * beside a b of int8.
  *
  * Factors travel in words of 32 bits, each with PACKED elements that follow each other along the sum.
  * `multiply_add` adds the products of two vectors of words to a vector of sums. */
@@ -7,6 +8,8 @@
 #define BF16 2
 #define F16 3
 #define I8 4
+#define U8 5
+#define IS_INTEGER (ELEMENT >= I8)
 
 #if defined(__AVX512F__)
 #define LANES 16
@@ -58,6 +61,8 @@ typedef i32 sum;
 #define PACKED 4
 #define widened(x) ((i32)(x))
 #endif
+
+#define widened_from_a(x) (ELEMENT == U8 ? (u8)(x) : widened(x))
 
 #define VECTOR_OF(type) type __attribute__((vector_size(LANES * sizeof(type)), aligned(1), may_alias))
 typedef VECTOR_OF(u32) words;
@@ -123,11 +128,11 @@ INLINE words load_words(const element *p) {
 }
 
 /* Without an instruction for a whole word, each of its elements takes a phase. */
-#if (ELEMENT == BF16 && defined(__AVX512BF16__)) || (ELEMENT == I8 && defined(__AVX512VNNI__))
+#if (ELEMENT == BF16 && defined(__AVX512BF16__)) || (IS_INTEGER && defined(__AVX512VNNI__))
 #define PHASES 1
 #define WHOLE_WORDS ""
 #define IN_REGISTER "v"
-#elif ELEMENT == I8 && defined(__AVXVNNI__)
+#elif IS_INTEGER && defined(__AVXVNNI__)
 #define PHASES 1
 #define WHOLE_WORDS "%{vex%} "
 #define IN_REGISTER "x"
@@ -143,7 +148,12 @@ INLINE words in_phase(words x, int phase) {
     return x << 16;
 }
 
-/* VNNI takes one factor without a sign. So b is raised by this, and the sums are mended at the end. */
+INLINE words in_phase_of_a(words x, int phase) {
+    if (ELEMENT == U8 && PHASES == 4) return x >> 8 * phase & 255;
+    return in_phase(x, phase);
+}
+
+/* VNNI takes one factor without a sign. If a has one, b is raised by this, and the sums are mended at the end. */
 #if ELEMENT == I8 && defined(WHOLE_WORDS)
 #define RAISED_BY 128
 #else
@@ -152,14 +162,15 @@ INLINE words in_phase(words x, int phase) {
 INLINE words raised(words b) { return b ^ RAISED_BY * 0x01010101u; }
 
 INLINE sums multiply_add(words a, words b, sums total) {
-#if !defined(WHOLE_WORDS) && defined(IS_SPELLED_OUT) && ELEMENT != I8
+#if !defined(WHOLE_WORDS) && defined(IS_SPELLED_OUT) && !IS_INTEGER
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
 #elif !defined(WHOLE_WORDS)
     total += (sums)a * (sums)b;
 #elif ELEMENT == BF16
     __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
 #else
-    __asm__ volatile(WHOLE_WORDS "vpdpbusd %2, %1, %0" : "+" IN_REGISTER(total) : IN_REGISTER(b), IN_REGISTER(a));
+    words pair[] = {a, b}, without_sign = pair[ELEMENT == I8], with_sign = pair[ELEMENT == U8];
+    __asm__ volatile(WHOLE_WORDS "vpdpbusd %2, %1, %0" : "+" IN_REGISTER(total) : IN_REGISTER(without_sign), IN_REGISTER(with_sign));
 #endif
     return total;
 }

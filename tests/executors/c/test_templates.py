@@ -20,6 +20,7 @@ TOLERANCES = {
     torch.bfloat16: {"rtol": 1.6e-2, "atol": 1.6e-2},
     torch.float16: {"rtol": 2e-3, "atol": 2e-3},
     torch.int8: {},
+    torch.uint8: {},  # times int8
 }
 FLOATS = list(TOLERANCES)[:3]
 # Vectors of four lanes are what NEON gets.
@@ -47,9 +48,12 @@ def many_threads():
 
 
 def drawn(*shape, dtype):
-    return (
-        torch.randint(-128, 128, shape, dtype=dtype) if dtype is torch.int8 else torch.randn(shape).to(dtype)
-    )
+    return (torch.randn(shape) if dtype.is_floating_point else torch.randint(256, shape)).to(dtype)
+
+
+def need_in_torch(dtype):
+    if dtype is torch.uint8 and torch.__version__ < "2.13":
+        pytest.skip("torch._int_mm may not take uint8")
 
 
 def matrix(layout, *shape, dtype):
@@ -69,7 +73,8 @@ def products(jitted, trace=None):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_products_of_any_size_and_layout(on_each_target, dtype):
-    rng, is_integer = random.Random(0), dtype is torch.int8
+    need_in_torch(dtype)
+    rng, is_integer = random.Random(0), not dtype.is_floating_point
     for layouts in [("rows", "columns"), ("rows", "rows"), ("columns", "every other"), ("columns", "rows")]:
         fn = torch._int_mm if is_integer else torch.baddbmm
         jitted = sferic.jit(fn, executors=on_each_target, strict=True, dynamic=True)
@@ -83,6 +88,7 @@ def test_products_of_any_size_and_layout(on_each_target, dtype):
                 for layout, shape in zip(layouts, [(rows, length), (length, columns)])
             )
             if is_integer:
+                b = b.view(torch.int8)
                 assert_same(jitted(a, b), (a.double() @ b.double()).int())
                 continue
             args = (drawn(columns, dtype=dtype), a, b.div_(length**0.5))
@@ -107,13 +113,17 @@ def test_sizes_of_one_and_few_rows(ours, shape, layout):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_a_frozen_weight_is_packed_once(on_each_target, dtype):
+    need_in_torch(dtype)
+
     class Layer(nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("weight", drawn(75, 1100, dtype=dtype))
+            self.register_buffer(
+                "weight", drawn(75, 1100, dtype=torch.int8 if dtype is torch.uint8 else dtype)
+            )
 
         def forward(self, x):
-            return torch._int_mm(x, self.weight.t()) if dtype is torch.int8 else F.linear(x, self.weight) / 32
+            return F.linear(x, self.weight) / 32 if dtype in FLOATS else torch._int_mm(x, self.weight.t())
 
     layer = Layer()
     jitted = sferic.jit(layer, executors=on_each_target, strict=True, frozen=True, dynamic=True)
@@ -137,8 +147,9 @@ def test_torchaos_dynamic_int8_has_its_scales_in_the_epilogue(ours, frozen):
         x = torch.randn(rows, 96)
         assert_same(jitted(x), model(x), **TOLERANCES[torch.float32])
     (product,) = products(jitted)
-    assert product.x.tensor.dtype is torch.int8 and ran_by(jitted, "c")[-1].endswith("relu")
-    assert "int_mm" in ran_by(jitted, "c")[-1]
+    assert product.x.tensor.dtype.itemsize == 1
+    # Without `frozen`, the sums of the weight's rows may share a kernel with the scales.
+    assert not frozen or [store.tensor.dtype for store in product.epilogue.body[-1:]] == [torch.float32]
 
 
 def test_a_weight_that_is_updated_is_read_again(ours):
