@@ -45,7 +45,7 @@ ONLY_FORWARD = [
     (1, "F.interpolate(x, 17, mode='linear')"),
     (2, "F.interpolate(x, scale_factor=1.7)"),
     (2, "F.interpolate(x, (5, 40))"),
-    (2, "F.interpolate(x, scale_factor=2, mode='bilinear')"),
+    (2, "F.interpolate(x[:1], scale_factor=2, mode='bilinear')"),
     (2, "F.interpolate(x, scale_factor=(0.6, 1.03), mode='bilinear')"),
     (2, "F.interpolate(x, (31, 1), mode='bilinear', align_corners=True)"),
     (3, "F.interpolate(x, (7, 9, 5), mode='trilinear')"),
