@@ -27,6 +27,7 @@ from sferic.ir.passes.flatten_subclasses import flatten_subclasses, needs_flatte
 from sferic.ir.passes.functionalize import functionalize
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.passes.nesting import map_nested
+from sferic.ir.passes.old_values import saving_old_values, written_and_read, written_before_restart
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
@@ -73,6 +74,7 @@ def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | 
     if recorded.frozen is not None and not uses_autograd:
         traces.append(_frozen(traces[-1], recorded.frozen, options))
     traces += _for_convolutions(traces[-1], options)
+    traces += _undoable(traces[-1], recorded, options, set())
     return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
 
 
@@ -102,6 +104,12 @@ def _for_convolutions(trace: Trace, options: Options) -> list[Trace]:
     lines = with_channels_last(lines, options.is_fused, options.is_replaced)
     origin = "Made by arranging the work around convolutions"
     return [] if lines == trace.bound_symbols else [trace.derive(lines, origin)]
+
+
+def _undoable(trace: Trace, recorded: Recorded, options: Options, remembered: set[Storage]) -> list[Trace]:
+    wanted = remembered | written_before_restart(trace.bound_symbols, recorded.catches_operator_errors)
+    saving = saving_old_values(trace, wanted, options.is_replaced)
+    return [] if saving is None else [saving]
 
 
 def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
@@ -140,6 +148,10 @@ def _compile_for_training(
     # Functionalization may have given an output another proxy, by which the backward traces know it.
     saved_number = number | {p: len(recorded.loaded) + i for i, p in enumerate(split.forward.output)}
     written = flat.written_storages()
+    replay = _replay_trace(traces[0], backward.results, written) if recorded.keeps_autograd else None
+    may_run_again = replay is not None and any(segment.error is None for segment in backward.segments)
+    remembered = written_and_read(flat, split.backwards) if may_run_again else set()
+    forwards += _undoable(forwards[-1], recorded, options, remembered)
     plan = TrainingPlan(
         number=number,
         segments=backward.segments,
@@ -147,8 +159,9 @@ def _compile_for_training(
         saved=[[saved_number[proxy] for proxy in group] for group in split.saved],
         leaves=backward.leaves,
         finish=_finishing_trace(ending, variables, flat),
-        replay=_replay_trace(traces[0], backward.results, written) if recorded.keeps_autograd else None,
+        replay=replay,
         written=[number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
+        remembered=remembered,
         variables=variables,
     )
     lowered = _checked(_lower(forwards[-1], options), recorded)

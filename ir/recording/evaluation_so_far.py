@@ -7,38 +7,13 @@ from typing import Any
 
 import torch
 
-from sferic.ir.layout import Layout
+from sferic.ir.aten.footprints import footprint_of
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.runtime import operator_log, randomness
 from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import Symbolic, current_value
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
-
-
-def _byte_range(layout: Layout) -> range:
-    return range(layout.offset * layout.dtype.itemsize, (layout.offset + layout.span) * layout.dtype.itemsize)
-
-
-class _Backup:
-    """Saves the parts of an input that are written. Once those outgrow the input, it saves all of it."""
-
-    def __init__(self, real: torch.Tensor) -> None:
-        self._real, self._parts, self._bytes = real, set[Layout](), 0
-        self._covered = range(0)
-
-    def to_save(self, written: torch.Tensor) -> list[torch.Tensor]:
-        layout, found = Layout.of(written), []
-        if layout in self._parts or not written.numel():
-            return []
-        self._parts.add(layout)
-        self._bytes += written.nbytes
-        if not self._covered and self._bytes > self._real.nbytes:
-            whole = Layout.of(self._real)
-            self._covered = _byte_range(whole)
-            found.append(self._real.as_strided((int(whole.span),), (1,)))
-        reach = _byte_range(layout)  # `as_strided` can write outside the input
-        return found if reach[0] in self._covered and reach[-1] in self._covered else [*found, written]
 
 
 class EvaluationSoFar:
@@ -49,13 +24,12 @@ class EvaluationSoFar:
         self._values: dict[Proxy, Any] = {}
         self._holders: dict[Proxy, weakref.ref[torch.Tensor]] = {}
         self._pending: list[BoundSymbol] = []
-        self._backups: dict[Storage, _Backup] = {}
-        self._snapshots: list[Snapshot] = []
+        self._inputs: dict[Storage, torch.Tensor] = {}
+        self._snapshot = Snapshot(())
         self._saved_generators: set[torch.Generator] = set()
 
     def add_input(self, proxy: TensorProxy, real: torch.Tensor) -> None:
-        self._values[proxy] = real
-        self._backups[proxy.storage] = _Backup(real)
+        self._values[proxy] = self._inputs[proxy.storage] = real
 
     def held_by(self, proxy: Proxy, stand_in: torch.Tensor) -> None:
         """Keep the proxy's value for as long as the program holds its stand-in."""
@@ -72,7 +46,7 @@ class EvaluationSoFar:
         """Run an operator with effects that is about to be recorded, after all that has been."""
         self._catch_up(keep=None)
         devices = [tensor.device for tensor in leaves((args, kwargs), torch.Tensor)]
-        self._save(randomness.generators((args, kwargs), devices), [])
+        self._save_states(randomness.generators((args, kwargs), devices))
         return self._attempt.run_ahead(op, args, kwargs)
 
     def _catch_up(self, keep: Proxy | None) -> None:
@@ -92,18 +66,20 @@ class EvaluationSoFar:
         holder = self._holders.get(proxy)
         return holder is not None and holder() is None
 
-    def _save(self, generators: list[torch.Generator], tensors: list[torch.Tensor]) -> None:
-        unsaved = set(generators) - self._saved_generators
-        self._saved_generators |= unsaved
-        if unsaved or tensors:
-            self._snapshots.append(Snapshot(unsaved, tensors))
+    def _save_states(self, generators: list[torch.Generator]) -> None:
+        self._snapshot.save_states(set(generators) - self._saved_generators)
+        self._saved_generators.update(generators)
+
+    def _real(self, tree: Any) -> Any:
+        return map_leaves(current_value, map_leaves(self._values.__getitem__, tree, Proxy), Symbolic)
 
     def _run(self, bound: BoundSymbol) -> None:
-        written = [proxy for proxy in bound.writes if proxy.storage.is_input]
-        parts = [part for p in written for part in self._backups[p.storage].to_save(self._values[p])]
-        self._save(randomness.generators_used([bound]), parts)
-        args, kwargs = map_leaves(self._values.__getitem__, (bound.args, bound.kwargs), Proxy)
-        args, kwargs = map_leaves(current_value, (args, kwargs), Symbolic)
+        for written in (proxy for proxy in bound.writes if proxy.storage.is_input):
+            target, (footprint, arguments) = self._values[written], footprint_of(bound)
+            indices = footprint(target, *self._real(arguments))
+            self._snapshot.save(self._inputs[written.storage], target, indices)
+        self._save_states(randomness.generators_used([bound]))
+        args, kwargs = self._real((bound.args, bound.kwargs))
         if operator_log.is_logged(bound.sym.fn):
             output = self._attempt.run(bound.sym.fn, args, kwargs, operator_log.Keep.COPIES)
         else:
@@ -116,8 +92,8 @@ class EvaluationSoFar:
 
     def undo(self) -> None:
         self._attempt.close(is_complete=False)
-        while self._snapshots:
-            self._snapshots.pop().restore()
+        snapshot, self._snapshot = self._snapshot, Snapshot(())
+        snapshot.restore()
         self._values.clear()
-        self._backups.clear()
+        self._inputs.clear()
         self._saved_generators.clear()

@@ -13,6 +13,7 @@ from sferic.exporting.folder import ExportError
 from sferic.exporting.weights import Weights
 from sferic.ir import prims
 from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.passes.old_values import saves_old_values
 from sferic.ir.printer import Printer
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.ir.proxies import Proxy, SubclassTensorProxy
@@ -102,6 +103,7 @@ class ProgramPrinter(Printer):
     def body(self, as_operators: bool) -> list[str]:
         """The statements, without the last. `as_operators` spells out every call in ATen's operators."""
         *body, final = (bound for bound in self._trace.bound_symbols if bound.sym is not DELETE)
+        body = [bound for bound in body if not saves_old_values(bound)]  # the loader sees to that
         portable = [part for bound in body for part in self._portable(bound, as_operators)]
         trace = delete_after_last_use(self._trace.derive([*portable, final], self._trace.origin))
         return [line for bound in trace.bound_symbols[:-1] for line in self.statement(bound).split("\n")]

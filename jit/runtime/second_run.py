@@ -20,9 +20,15 @@ from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.snapshots import Snapshot
+from sferic.runtime.history import History
 
 if TYPE_CHECKING:
     from sferic.runtime.training import Training
+
+OVERWRITTEN = (
+    "an input of a jitted function that is needed for gradient computation "
+    "has been modified by an inplace operation"
+)
 
 
 @functools.cache
@@ -45,11 +51,10 @@ class _Pass:
 class SecondRun:
     """For one call."""
 
-    def __init__(self, training: Training, inputs: Sequence[Any], may_be_needed: bool) -> None:
-        self._training, self.inputs = training, list(inputs)
-        written = training.plan.written if may_be_needed and training.plan.replay is not None else ()
-        self._before_writes = {i: inputs[i].detach().clone() for i in written}
-        self._random_state = Snapshot(training.generators)
+    def __init__(self, training: Training, inputs: Sequence[Any], snapshot: Snapshot | None) -> None:
+        self._training, self.inputs, self._snapshot = training, list(inputs), snapshot
+        self._versions_before = {i: _version(inputs[i]) for i in training.saved_in_parts}
+        self._histories: dict[int, History] = {}
         self._versions: list[int] = []
         self._log: operator_log.Log = {}
         self._logged: Any = None
@@ -57,12 +62,15 @@ class SecondRun:
 
     def after_forward(self, log: operator_log.Log) -> None:
         self._versions = list(map(_version, self.inputs))
+        for i, version in self._versions_before.items():
+            assert self._snapshot is not None
+            self._histories[i] = History(self.inputs[i], self._snapshot, version)
         if log and self._training.plan.replay is not None:
             self._log, tensors = operator_log.take_tensors(log)
             self._logged = _Saving.apply(anchor(), tensors)
 
     def release(self) -> None:
-        self.inputs, self._before_writes, self._logged = [], {}, None
+        self.inputs, self._histories, self._snapshot, self._logged = [], {}, None, None
 
     @property
     def is_possible(self) -> bool:
@@ -139,27 +147,32 @@ class SecondRun:
                 "writes to a subclass that it was given, reshapes a subclass in place, or differentiates an "
                 "operator that reads sizes or numbers from a subclass's data; call it without sferic.jit"
             )
-        if any(
-            _version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in self._before_writes
-        ):
-            raise RuntimeError(
-                "an input of a jitted function that is needed for gradient computation "
-                "has been modified by an inplace operation"
-            )
+        if any(_version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in plan.written):
+            raise RuntimeError(OVERWRITTEN)
         log = operator_log.with_tensors(self._log, self._logged.grad_fn.saved_tensors) if self._log else {}
         present = Snapshot(training.generators)
-        self._random_state.restore()
+        if self._snapshot is not None:
+            self._snapshot.restore_generators()
         try:
             with torch.enable_grad(), torch_private.no_autocast():
                 # Views keep apart inputs that were computed from each other, and do not run their hooks.
                 for i in (plan.number[proxy] for proxy in plan.replay.args if isinstance(proxy, TensorProxy)):
-                    is_written = i in self._before_writes
-                    inputs[i] = self._before_writes[i].clone() if is_written else inputs[i].view_as(inputs[i])
+                    inputs[i] = self._as_it_was(i) if i in plan.written else inputs[i].view_as(inputs[i])
                 arguments = [inputs[plan.number[proxy]] for proxy in plan.replay.args]
                 results = operator_log.run_eagerly(log, training.replay, *arguments)
         finally:
             present.restore()
         return {p: inputs[plan.number[p]] for p in training.sources} | dict(zip(training.results, results))
+
+    def _as_it_was(self, number: int) -> torch.Tensor:
+        """A copy of a written input. If nothing was saved of it, nothing depends on what it holds."""
+        tensor = self.inputs[number]
+        if number not in self._histories:
+            saved = self._snapshot.contents if self._snapshot else ()
+            return next((old.values for old in saved if old.target is tensor), tensor).detach().clone()
+        if (before := self._histories[number].before()) is None:
+            raise RuntimeError(OVERWRITTEN)
+        return before
 
 
 class _Saving(Function):

@@ -19,9 +19,10 @@ from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
-from sferic.ir.proxies import NumberProxy, Proxy
+from sferic.ir.proxies import NumberProxy, Proxy, Storage
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.evaluation import evaluator
+from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
@@ -41,12 +42,16 @@ class TrainingPlan:
     finish: Trace  # from tracked tensors to what the interpreted trace returns
     replay: Trace | None  # the interpreted trace, returning the segments' outputs
     written: list[int]  # inputs that the forward trace writes
+    remembered: set[Storage]  # those of them whose earlier contents a second run would need
     variables: list[NumberProxy]  # among the forward trace's results; each backward trace takes them last
 
 
 class Training:
-    def __init__(self, plan: TrainingPlan, generators: list[torch.Generator]) -> None:
-        self.plan, self.generators = plan, generators
+    def __init__(
+        self, plan: TrainingPlan, generators: list[torch.Generator], saved_in_parts: list[int]
+    ) -> None:
+        """`saved_in_parts` are the remembered inputs of which a call's snapshot has no whole copy."""
+        self.plan, self.generators, self.saved_in_parts = plan, generators, saved_in_parts
         self._variables = [plan.number[variable] for variable in plan.variables]
         self._evaluators: dict[Any, Any] = {}
         self._finish = plan.finish.compile().function
@@ -60,7 +65,6 @@ class Training:
         self._nodes = [_Node(plan.number, list(alternatives)) for _, alternatives in groups][::-1]
         self._node_of = {p: node for node in self._nodes for p in node.segment.outputs}
         self._value_count = max(plan.number.values()) + 1
-        self._can_run = any(segment.error is None for segment in plan.segments)
         fed = {p for segment in plan.segments for p in segment.inputs}
         self.is_joined = len({self._node_of[p] for p in self.results}) > 1 and any(
             segment.has_custom and not fed.isdisjoint(segment.outputs) for segment in plan.segments
@@ -95,9 +99,9 @@ class Training:
                 found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Bridge)}
         return list(found)
 
-    def begin(self, inputs: Sequence[Any]) -> _Call:
-        """Note what a second run would need, before the forward trace changes it."""
-        return _Call(self, SecondRun(self, inputs, self._can_run), len(self._nodes) + self.is_joined)
+    def begin(self, inputs: Sequence[Any], snapshot: Snapshot | None) -> _Call:
+        """Before the forward trace runs."""
+        return _Call(self, SecondRun(self, inputs, snapshot), len(self._nodes) + self.is_joined)
 
     def attach(self, call: _Call, results: Sequence[Any], log: operator_log.Log) -> Any:
         values = [*call.second_run.inputs, *results]

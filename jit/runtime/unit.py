@@ -9,13 +9,14 @@ from typing import Any
 
 from sferic.executors.results import KernelIndexError
 from sferic.executors.torch_executor import torch_executor
+from sferic.ir.passes.old_values import saves_old_values, written_before_restart
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Storage, with_inner
 from sferic.ir.recorded import Recorded
 from sferic.ir.runtime import operator_log, randomness
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
-from sferic.ir.runtime.snapshots import Snapshot, may_restart_at
+from sferic.ir.runtime.snapshots import Snapshot, current_snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs import GraphedTrace
@@ -59,8 +60,16 @@ class Unit:
         self._input_count, self._tensor_count = len(final.given_args), len(recorded.loaded)
         self._prepare = None if recorded.frozen is None else Preparation(final, recorded, copies or Copies())
         self._generators = randomness.generators_used(final.bound_symbols)
-        self._saved_inputs, self._too_late = _inputs_to_save(running, recorded.catches_operator_errors)
-        self.training = None if compiled.training is None else Training(compiled.training, self._generators)
+        plan, catches_errors = compiled.training, recorded.catches_operator_errors
+        in_parts = {bound.args[0].storage for bound in final.bound_symbols if saves_old_values(bound)}
+        saved = in_parts | written_before_restart(final.bound_symbols, catches_errors)
+        saved |= plan.remembered if plan else set()
+        self._copied_inputs = _positions(final, saved - in_parts)
+        self._takes_snapshot, self._saves_parts = bool(self._generators or saved), bool(in_parts)
+        self._too_late = _too_late_lines(running, saved, catches_errors)
+        self.training = None
+        if plan is not None:
+            self.training = Training(plan, self._generators, _positions(final, in_parts & plan.remembered))
         self.graphed: list[GraphedTrace] = []  # the forward trace, and then the backward ones
         if compiled.cuda_graphs:
             self._compute = forward = GraphedTrace(final, lambda args: self._computation.function(*args))
@@ -77,9 +86,10 @@ class Unit:
                 inputs += self._prepare(loaded)
             except CannotPrepare as error:
                 raise RunEagerly(*error.args) from error.__cause__
-        if self._generators or self._saved_inputs:
-            snapshot = Snapshot(self._generators, map(loaded.__getitem__, self._saved_inputs))
-        call = None if self.training is None else self.training.begin(loaded[: self._tensor_count])
+        if self._takes_snapshot:
+            snapshot = Snapshot(self._generators, map(loaded.__getitem__, self._copied_inputs))
+        call = None if self.training is None else self.training.begin(loaded[: self._tensor_count], snapshot)
+        token = current_snapshot.set(snapshot) if self._saves_parts else None
         try:
             if self.has_effects:
                 with operator_log.attempting(log):
@@ -93,6 +103,9 @@ class Unit:
             pass_on_if_from_signal(error)
             self._explain_or_take_back(error, snapshot)
             raise
+        finally:
+            if token is not None:
+                current_snapshot.reset(token)
         if call is not None:
             output = call.training.attach(call, output, log)
         return output if self._epilogue is None else self._epilogue(*output, *loaded[self._tensor_count :])
@@ -137,21 +150,18 @@ def _logging(trace: Trace, recorded: Recorded, compiled: Compiled) -> Trace:
     return trace.derive(operator_log.logging(trace.bound_symbols, count, exposed), trace.origin)
 
 
-def _inputs_to_save(trace: Trace, catches_errors: bool) -> tuple[list[int], set[BoundSymbol]]:
-    """The inputs that are written before a possible exit, and the lines from which there is no way back."""
-    written: set[Storage] = set()
-    to_save: set[Storage] = set()
-    for bound in trace.bound_symbols:
-        written.update(tensor.storage for tensor in bound.writes if tensor.storage.is_input)
-        if may_restart_at(bound, catches_errors):
-            to_save |= written
+def _positions(trace: Trace, storages: set[Storage]) -> list[int]:
+    return [i for i, proxy in enumerate(trace.args) if getattr(proxy, "storage", None) in storages]
+
+
+def _too_late_lines(trace: Trace, saved: set[Storage], catches_errors: bool) -> set[BoundSymbol]:
+    """The lines from which there is no way back."""
 
     def can_take_back(bound: BoundSymbol) -> bool:
         is_logged = catches_errors or Effect.OPAQUE not in bound.effects
-        return is_logged and all(t.storage in to_save or not t.storage.is_input for t in bound.writes)
+        return is_logged and all(t.storage in saved or not t.storage.is_input for t in bound.writes)
 
-    positions = [i for i, proxy in enumerate(trace.args) if getattr(proxy, "storage", None) in to_save]
-    return positions, set(itertools.dropwhile(can_take_back, trace.bound_symbols))
+    return set(itertools.dropwhile(can_take_back, trace.bound_symbols))
 
 
 def _take_back(snapshot: Snapshot | None) -> None:

@@ -183,7 +183,7 @@ def test_tracing_keeps_at_most_two_copies_of_a_written_input(name, monkeypatch):
     kept, undo = [], EvaluationSoFar.undo
 
     def measuring(evaluation):
-        kept.append(sum(copy.nbytes for taken in evaluation._snapshots for _, copy in taken.contents))
+        kept.append(sum(old.values.nbytes for old in evaluation._snapshot.contents))
         undo(evaluation)
 
     monkeypatch.setattr(EvaluationSoFar, "undo", measuring)

@@ -9,20 +9,15 @@ import torch
 
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
+from sferic.ir.runtime.snapshots import without_repeats
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs.capture import capture
+from sferic.runtime.graphs.old_values import CapturedOldValues
 from sferic.runtime.graphs.results import Results, copy_each, is_lent
 
 
 def addresses(args: Sequence[Any]) -> dict[int, int]:
     return {position: arg.data_ptr() for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
-
-
-def _distinct(tensor: torch.Tensor) -> torch.Tensor:
-    """Nothing can be copied into a tensor that is expanded."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _extent(tensor: torch.Tensor) -> int:
@@ -55,9 +50,11 @@ class Graph:
             arg = args[position]
             with torch.inference_mode(False):
                 buffer = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=arg.device)
-            self._buffers.append(_distinct(buffer))
+            self._buffers.append(without_repeats(buffer))
             static[position] = buffer.detach().requires_grad_(arg.requires_grad)
-        self._graph, output = capture(lambda: run(list(static)), device)
+        self._old_values = CapturedOldValues()
+        with self._old_values.capturing(static):
+            self._graph, output = capture(lambda: run(list(static)), device)
         self._results = Results(trace, static, output)
         self._device, self._stream = device, torch.cuda.current_stream(device)
 
@@ -86,7 +83,8 @@ class Graph:
             for buffer in self._buffers:
                 buffer.record_stream(stream)
         with torch.no_grad():
-            copy_each(self._buffers, (_distinct(args[position]) for position in self._copied))
+            copy_each(self._buffers, (without_repeats(args[position]) for position in self._copied))
             self._graph.replay()
+            self._old_values.hand_over(args)
             torch_private.increment_version([args[position] for position in self._written])
             return self._results.make(args)

@@ -171,6 +171,9 @@ WRITES = rows(
     "cache[:, n : n + 1] = {a}[:, -1:].detach()\n{v} = cache[:, : n + 1]",
     "cache[:, -{a}.shape[1] :] += {a}.detach()\n{v} = {a} + cache[:, :1]",
     "cache.index_copy_(1, ids[0, :1] % 2, {a}[:, :1].detach())\n{v} = {a} * cache[:, 1:2]",
+    "cache.index_add_(1, ids[0, -2:] % 3, cache[:, :1] + ids[:, -2:, None])\n{v} = {a} + cache[:, 2:3]",
+    "cache.scatter_add_(2, ids[:, -1:, None], {a}[:, :1].detach().to(cache.dtype))\n{v} = {a} - cache[:, :1]",
+    "cache[:, torch.arange(cache.shape[1]) == ids[0, -1]] = 1\n{v} = {a} * cache[:, :9].mean(1, True)",
 )
 BRANCHES = rows(
     "branches",
