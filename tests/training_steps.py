@@ -33,3 +33,9 @@ def same_as_eager(scenario, compiles=1, tolerance=1e-4, **options):
     verify_traces(jitted[0])
     assert sferic.stats(jitted[0]).compiles == compiles
     return jitted[0]
+
+
+def assert_compiled(jitted):
+    """All of the last call's gradients come from backward traces."""
+    assert sferic.last_backward_traces(jitted)
+    assert "torch's autograd" not in sferic.explain(jitted)

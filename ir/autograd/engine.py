@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from sferic.ir.autograd.assignments import without_selections
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
-from sferic.ir.recording.node_sources import Formula, NodeSources
+from sferic.ir.recording.node_sources import Formula
+from sferic.ir.recording.recorder import Recorder
 
 Node = Any
 
@@ -127,7 +129,7 @@ def accumulate(gradients: dict[Edge, Any], edge: Edge, gradient: Any) -> None:
         gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
 
 
-def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], sources: NodeSources) -> list[Edge]:
+def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], recorder: Recorder) -> list[Edge]:
     """Replace the gradients that wait for these nodes by those that the nodes give.
 
     Returns the edges along which a node gave none.
@@ -138,8 +140,8 @@ def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], sources: NodeSo
         given: list[tuple[Edge, Any]] = []
         # Eager runs a user's backward whenever it reaches the node, even with no gradient at all.
         if any(gradient is not None for gradient in incoming) or custom_backward(node):
-            with sources.differentiating(node) as formula:
-                given = (formula and _substitute(formula, node, incoming)) or _call(node, incoming)
+            with recorder.node_sources.differentiating(node) as formula:
+                given = (formula and _substitute(formula, node, incoming)) or _call(node, incoming, recorder)
                 given = [pair for pair in given if pair[0].node is not None and pair[1] is not None]
                 for edge, gradient in given:
                     accumulate(gradients, edge, gradient)
@@ -170,10 +172,18 @@ _AS_IN_EAGER = dict.fromkeys(
 )
 
 
-def _call(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:
+def _scattered(node: Node, gradient: Any) -> Any:
+    """Torch's formula for `masked_select` fixes symbolic sizes."""
+    x, mask = torch_private.saved_by(node, "self"), torch_private.saved_by(node, "mask")
+    return torch.zeros_like(torch.broadcast_tensors(x, mask)[0]).masked_scatter(mask, gradient)
+
+
+def _call(node: Node, incoming: list[Any], recorder: Recorder) -> list[tuple[Edge, Any]]:
     if isinstance(node, BackwardCFunction):
         return _call_python(node, incoming)
-    outgoing = node(*incoming)
+    is_selection = type(node).__name__ == "MaskedSelectBackward0"
+    with without_selections(recorder, node):
+        outgoing = _scattered(node, *incoming) if is_selection else node(*incoming)
     outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]
     if correct := _AS_IN_EAGER.get(type(node).__name__):
         outgoing = [correct(node, *outgoing)]

@@ -259,7 +259,7 @@ class _SegmentTracer:
                 with engine.backward_mode(create_graph=False, keep_autocast=segment.autocasts != [()]):
                     if group.is_opaque:
                         return list(zip(exits, opaque.record(self._recorder, group.nodes[0], gradients)))
-                    empty = engine.propagate(group.nodes, gradients, self._recorder.node_sources)
+                    empty = engine.propagate(group.nodes, gradients, self._recorder)
             except Exception as error:
                 if "modified by an inplace operation" not in str(error):
                     raise Abort(Reason.BACKWARD_RAISED, type(error).__name__, error) from error

@@ -15,7 +15,7 @@ def untracked(bound_symbols: Iterable[BoundSymbol], keep_autocast: bool = True) 
     result = []
     for bound in bound_symbols:
         if bound.mode is None or not (bound.mode.grad or bound.differentiable or bound.mode.autocast):
-            result.append(bound)
+            result.append(bound.replace(differentiable=False) if bound.differentiable else bound)
             continue
         is_call = bound.sym.level is Level.CALL and bool(bound.subsymbols)
         parts = untracked(bound.subsymbols, keep_autocast) if is_call else bound.subsymbols

@@ -18,7 +18,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import reshaping
+from sferic.ir.recording import recurrent, reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
 from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
 from sferic.ir.runtime import operator_log
@@ -56,10 +56,21 @@ class OperatorRecorder:
             return self._read_value(op, args, kwargs, tensors)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs, tensors[0])
+        if op is recurrent.LAYER and _is_tracked(tensors):
+            return self._record_recurrent_layer(args)
         learnt = self._learn_layouts(op, args, kwargs)
         if self._replace_empty_input(learnt.observation, tensors):
             return self.record(op, *given)
-        return self._record_results(op, args, kwargs, tensors, learnt)
+        results = self._record_results(op, args, kwargs, tensors, learnt)
+        if op is recurrent.LAYER_BACKWARD:
+            return recurrent.with_own_memory(results, lambda t: self.record(aten.clone.default, (t,), {}))
+        return results
+
+    def _record_recurrent_layer(self, args: Any) -> Any:
+        bound = recurrent.bind_layer(self._recorder, args)
+        bound.differentiable = self._recorder.call_mode is None
+        self._recorder.emit(bound)
+        return map_leaves(lambda proxy: self._hold(proxy, []), bound.output, TensorProxy)
 
     def _record_constant(self, filled: torch.Tensor) -> StandIn:
         """`torch.tensor` has filled a real tensor."""

@@ -355,23 +355,19 @@ def test_a_backward_with_effects_and_branches_runs_as_it_is():
 
 
 def test_an_untraceable_backward_beside_a_custom_function():
-    def fn(x, w, mask):
-        y = Reverse.apply(x) * 2
-        y[mask] = w.sin()
-        return y
+    def fn(x, table, ids):
+        return Reverse.apply(x) * F.embedding(ids, table * 2, sparse=True)
 
-    jitted = gradients_of(fn, lambda: (leaf(4), leaf(2), torch.tensor([True, False, False, True])))
+    jitted = gradients_of(fn, lambda: (leaf(4), leaf(3, 4), torch.tensor([2, 0])))
     assert "Backward runs the call again" in sferic.explain(jitted)
 
 
-def test_a_backward_whose_shapes_depend_on_data_stays_with_autograd():
-    def fn(x, w, mask):
-        y = x * 2
-        y[mask] = w.sin()
-        return y
+def test_a_backward_that_makes_a_sparse_tensor_stays_with_autograd():
+    def fn(table, ids):
+        return F.embedding(ids, table * 2, sparse=True)
 
-    jitted = gradients_of(fn, lambda: (leaf(4), leaf(2), torch.tensor([True, False, False, True])))
-    assert "depends on values" in sferic.explain(jitted)
+    jitted = gradients_of(fn, lambda: (leaf(3, 4), torch.tensor([2, 0])))
+    assert "stay with torch's autograd, unfused: aten._sparse" in sferic.explain(jitted)
 
 
 @pytest.mark.parametrize("shape", [(3, 37, 100), (64, 33), (2100, 48)])

@@ -129,7 +129,7 @@ def _backpropagate(
             captured.update(
                 (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
             )
-            engine.propagate([node], gradients, m.recorder.node_sources)
+            engine.propagate([node], gradients, m.recorder)
     if not (create_graph if retain_graph is None else retain_graph):
         spent_nodes.update(needed)
     return gradients | captured
