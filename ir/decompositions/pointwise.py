@@ -13,7 +13,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, compute_dtype, elementwise, full, number_as, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import hint, surely
+from sferic.ir.sizes import hint, is_static, surely
 
 Formula = Callable[..., Value]
 
@@ -132,6 +132,8 @@ def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 
 def _lerp(start: Value, end: Value, weight: Any) -> Value:
+    if not is_static(weight):  # the kernel chooses the side, so that one trace serves both
+        weight = full((), weight, start.dtype, start.device)
     near_start, near_end = start + weight * (end - start), end - (end - start) * (1 - weight)
     if isinstance(weight, Value):
         return where(weight.abs() < 0.5, near_start, near_end)

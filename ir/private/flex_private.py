@@ -25,14 +25,6 @@ def is_operator(fn: Any) -> bool:
     return fn.name() == "flex_attention"
 
 
-def is_compiled(fn: Any) -> bool:
-    """Whether a Python function is a result of torch.compile."""
-    return (fn.__code__.co_name, fn.__globals__.get("__name__")) == (
-        "compile_wrapper",
-        "torch._dynamo.eval_frame",
-    )
-
-
 def marks_static(fn: Any) -> bool:
     """Whether a Python function is the hint to torch.compile that a size does not change."""
     return fn.__name__ == "mark_static" and fn.__module__ == "torch._dynamo.decorators"

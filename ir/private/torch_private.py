@@ -128,9 +128,13 @@ QUERIES = frozenset(
 MEMORY_ACCESSORS = frozenset({"_cdata", "_typed_storage"})
 TENSOR_HOOKS = "_backward_hooks"
 GRAPH_ACCESSORS = frozenset({"_base", "_is_view", "_version", TENSOR_HOOKS})
+FUSED_ADAM, FUSED_ADAMW = "_fused_adam_", "_fused_adamw_"
+FUSED_SGD, FUSED_ADAGRAD = "_fused_sgd_", "_fused_adagrad_"
+CHECK_AND_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 # ----- Private operators
 
+FOREACH = "_foreach_"  # how the names of those that work on lists begin
 read_scalar = torch.ops.aten._local_scalar_dense.default
 unsafe_view = torch.ops.aten._unsafe_view.default
 assert_async = torch.ops.aten._assert_async.msg
@@ -264,13 +268,6 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def optimizer_step_value() -> Any:
-    """The function through which optimizers read their count of steps."""
-    from torch.optim.optimizer import _get_value
-
-    return _get_value
-
-
 def context_class(function: Any) -> type:
     """The class of the `ctx` of an autograd.Function."""
     return function._backward_cls
@@ -293,7 +290,6 @@ FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", 
 # Functions such as F.max_pool2d are made here, and only claim to be from one of the above.
 BORROWING_MODULE = "torch._jit_internal"
 MEMBER_TABLES = {"_modules", "_parameters", "_buffers"}  # where an nn.Module keeps its attributes
-ADAM_STEP = "_single_tensor_adam"  # the function that updates one parameter at a time
 DEFAULT_DEVICE_MODE = "DeviceContext"
 # What users call a part of torch, by how the names of its modules begin.
 PUBLIC_NAMES = {"torch._dynamo": "torch.compile", "torch.jit._": "TorchScript"}
@@ -312,10 +308,21 @@ if hasattr(_C, "_is_fake_tensor"):  # new in torch 2.14
     IS_ANOTHER_COMPILERS_TENSOR += (_C._is_fake_tensor,)
 
 
-def hidden_from_dynamo(fn: Any) -> bool:
-    """Whether a Python function only wraps another, to hide it from torch.compile."""
-    module, name = fn.__globals__.get("__name__"), fn.__code__.co_name
-    return (module, name) in {("torch._compile", "inner"), ("torch._dynamo.eval_frame", "_fn")}
+_DYNAMOS_WRAPPERS = {
+    ("torch._compile", "inner"),
+    ("torch._dynamo.eval_frame", "_fn"),
+    ("torch._dynamo.eval_frame", "compile_wrapper"),
+}
+
+
+def is_dynamos_wrapper(fn: Any) -> bool:
+    """Whether a Python function only wraps another, to hand it to torch.compile or to hide it from that."""
+    return (fn.__globals__.get("__name__"), fn.__code__.co_name) in _DYNAMOS_WRAPPERS
+
+
+def lifts_dynamos_limit(fn: Any) -> bool:
+    """Whether a Python function gives the block in which torch.compile may compile any number of times."""
+    return (fn.__module__, fn.__name__) == ("torch._dynamo.utils", "disable_cache_limit")
 
 
 def is_dynamos_bookkeeping(fn: Any) -> bool:

@@ -17,7 +17,7 @@ from sferic.ir.aten import operators
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import function_kinds, older_torch, skipped_checks
+from sferic.ir.recording import function_kinds, older_torch, skipped_checks, updates
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Effect, Symbol, numbers_in
 from sferic.ir.tree import leaves
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 REQUIRES_GRAD = Symbol(
     "requires_grad_", torch.Tensor.requires_grad_, path="torch.Tensor.requires_grad_", runs_users_code=True
 )
+_OPERATORS = (torch_private.OpOverload, torch_private.OpOverloadPacket)
 
 
 class _TorchCall(NamedTuple):
@@ -71,7 +72,8 @@ def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
 # ----- The usual call
 
 
-def _record(recorder: Recorder, call: _TorchCall) -> Any:
+def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
+    """A `formula` gives the call's parts in place of the function itself."""
     tensors, args, kwargs = recorder.tensors, call.args, call.kwargs
     fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
     symbol = operators.call_symbol(fn)
@@ -83,7 +85,8 @@ def _record(recorder: Recorder, call: _TorchCall) -> Any:
             recorder.collecting() as parts,
             _keeping_out_whole(recorder, call),
         ):
-            result = recorder.record(symbol, functools.partial(_run, fn, symbol, args, kwargs), args, kwargs)
+            run = functools.partial(_run, formula or fn, symbol, args, kwargs)
+            result = recorder.record(symbol, run, args, kwargs)
     except Exception:
         recorder.numbers.blame(numbers_in(tensors.proxies((args, kwargs))), f"`{symbol.name}`")
         raise
@@ -107,6 +110,15 @@ def _keeping_out_whole(recorder: Recorder, call: _TorchCall) -> AbstractContextM
         return nullcontext()
     is_tracked = torch.is_grad_enabled() and any(t.requires_grad for t in leaves(arguments, StandIn))
     return nullcontext() if is_tracked else torch_private.no_autograd()
+
+
+@_rule(updates.FORMULAS)
+def _update(recorder: Recorder, call: _TorchCall) -> Any:
+    tensors = leaves((call.args, call.kwargs), torch.Tensor)
+    is_plain = all(type(t) is StandIn for t in tensors) and not isinstance(call.fn, _OPERATORS)
+    if not is_plain or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+        return _record(recorder, call)
+    return _record(recorder, call, functools.partial(updates.run, recorder, call.name, call.fn))
 
 
 # ----- Attributes
@@ -172,6 +184,8 @@ def _value(recorder: Recorder, name: str, fn: Any, tensor: StandIn) -> Any:
             fn(torch.empty([*map(int, tensor.shape)], dtype=tensor.dtype))  # raises eager's error
     if name in ("item", "tolist") and recorder.numbers.can_read(tensor):
         return recorder.numbers.read(getattr(torch.Tensor, name), tensor)
+    if name == "__bool__" and (truth := recorder.numbers.counters.truth(tensor.sferic_proxy)) is not None:
+        return truth
     read = Symbol("bool", bool, path="bool") if name == "__bool__" else operators.call_symbol(fn)
     return recorder.guard_on(read.bind(tensor.sferic_proxy, output=Proxy()))
 

@@ -13,7 +13,7 @@ from sferic.ir.adapters.seen_gradients import SeenGradients
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.proxies import Proxy
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.symbols import BoundSymbol
 
@@ -48,6 +48,14 @@ class Host:
 
     def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
         """The trace holds only while an input's property or method gives the same answer."""
+
+    def number_before_call(self, counter: TensorProxy, value: float, written: Collection[Storage]) -> Any:
+        """What an input of one element holds when a call begins, or None if the trace has to read it.
+
+        In this call that is `value`. The trace holds only while the input shares no memory with another
+        that it has written so far. `written` has those since the last answer.
+        """
+        return None
 
     def rely_on(self, query: Callable[[], Any], answer: Any) -> None:
         """The trace holds only for calls that begin with the query giving this answer."""

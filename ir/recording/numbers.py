@@ -14,6 +14,7 @@ from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.reasons import Reason
+from sferic.ir.recording.counters import Counters
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import INT64_LIMITS, Limits, Symbolic, current_value, fits, fixed
 from sferic.ir.symbolic.conditions import working_on
@@ -56,6 +57,7 @@ class Numbers:
     def __init__(self, recorder: Recorder) -> None:
         self.keys: dict[NumberProxy, Hashable] = {}  # which name a variable from one attempt to the next
         self.known_values: dict[Any, Any] = {}  # by the names of variables, from a run that left a trace
+        self.counters = Counters(recorder)
         self._recorder = recorder
         self._ordinals = itertools.count()
 
@@ -98,6 +100,8 @@ class Numbers:
             return [variables(shape[1:]) for _ in range(shape[0])] if shape else self.new_variable()
 
         proxy = tensor.sferic_proxy
+        if method is torch.Tensor.item and (count := self.counters.value(proxy)) is not None:
+            return count
         output = variables([] if method is torch.Tensor.item else list(map(fixed, proxy.shape)))
         read = operators.call_symbol(method).bind(proxy, output=output)
         self._recorder.emit(read.replace(effects=Effect.NUMBERS))

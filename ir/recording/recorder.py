@@ -27,7 +27,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import functions, handlers
+from sferic.ir.recording import functions, handlers, tensor_lists
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.modes import FunctionMode, OperatorMode, is_function_mode_on
@@ -135,6 +135,7 @@ class Recorder:
             self.host.operator_may_raise()
         self.add(bound)
         self.evaluation.defer(bound)
+        self.numbers.counters.note(bound)
 
     def _mode(self) -> Mode:
         grad, inference, autocast, _ = Mode.current()
@@ -232,6 +233,8 @@ class Recorder:
                 for tensor in leaves([kwargs[name] for name in outs], StandIn):
                     torch_private.increment_version(tensor)
             self.node_sources.before_operator(op, args, kwargs)
+            if tensor_lists.can_unroll(op, args):
+                return tensor_lists.unroll(self, op, args, kwargs)
             return self._operators.record(op, args, kwargs)
 
     # ----- Values

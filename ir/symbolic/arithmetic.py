@@ -259,12 +259,14 @@ class Arithmetic:
         return self._derive(f"{function}({', '.join(['{}'] * len(arguments))})", *arguments, bracket=False)
 
     def extreme(self, function: str, left: Any, right: Any) -> Any:
-        """`min` or `max`. A guard on inputs is cheaper than a formula, and a branch on data is not."""
+        """`min` or `max`. A guard on sizes is cheaper than a formula, and a branch on data is not."""
+        if is_float(left) and is_float(right):
+            return self._extreme_of_floats(function, left, right)
         symbol = "<=" if function == "min" else ">="
         is_open = self.known(symbol, left, right) is None and self.known(symbol, right, left) is None
         if is_open and is_float(left) == is_float(right) and self.depends_on_data(left, right):
             result = self.call(function, left, right)
-            if not is_float(left) and type(result) is Symbolic and result.expr.is_Symbol:
+            if type(result) is Symbolic and result.expr.is_Symbol:
                 ends = [atoms.bounds(self._expr(x), self._atoms.__getitem__) for x in (left, right)]
                 atom, pick = self._atoms[result.expr], min if function == "min" else max
                 atom.lower, atom.upper = (pick(pair) for pair in zip(*ends))
@@ -272,6 +274,12 @@ class Arithmetic:
                     self._note(self._expr(operand - result if function == "min" else result - operand))
             return result
         return right if not self.known(symbol, left, right) and self.decide(symbol[0], right, left) else left
+
+    def _extreme_of_floats(self, function: str, left: Any, right: Any) -> Any:
+        """A constant bounds the result, so that dividing by `max(1.0, x)` needs no check."""
+        constants = [x for x in map(self.simplify, (left, right)) if type(x) is float and math.isfinite(x)]
+        end = {"upper" if function == "min" else "lower": constants[0]} if constants else {}
+        return self._derive(f"{function}({{}}, {{}})", left, right, bracket=False, **end)
 
     def exact_quotient(self, dividend: Any, divisor: Any) -> Any:
         key = ("/", self._expr(dividend), self._expr(divisor))

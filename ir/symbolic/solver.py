@@ -62,11 +62,22 @@ class Solver(Arithmetic):
         if type(left) is not Symbolic and type(right) is not Symbolic:
             return COMPARISONS[symbol](left, right)
         if is_float(left) or is_float(right):
+            if (
+                symbol in ("==", "!=")
+                and type(right) is not Symbolic
+                and right == 0
+                and self._is_never_zero(left)
+            ):
+                return symbol == "!="
             return self._answers.get(self._spell_comparison(symbol, left, right))
         key = (symbol, self._expr(left), self._expr(right))
         if key not in self._memo:
             self._memo[key] = self._prove(symbol, self._expr(left - right))
         return self._memo[key]
+
+    def _is_never_zero(self, number: Symbolic) -> bool:
+        atom = self._atoms[number.expr] if number.is_float else None
+        return atom is not None and not atom.lower <= 0 <= atom.upper
 
     def _prove(self, symbol: str, difference: Expr) -> bool | None:
         if difference.is_Integer:

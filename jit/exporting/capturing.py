@@ -35,7 +35,8 @@ class Capture:
 
     def __init__(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any], options: Options) -> None:
         self._name, self._call = name, (fn, args, kwargs)
-        past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic())  # the arguments bear marks
+        # The arguments bear marks, and nothing else is dynamic.
+        past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic(), reads_counters=False)
         with tracing_lock:
             traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), past=past, frozen=True)
         if isinstance(traced, Raised):

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.proxies import Proxy
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
@@ -32,6 +32,7 @@ from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import leaves
 from sferic.tracing import function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
+from sferic.tracing.counts import Counts
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
@@ -74,6 +75,7 @@ class Tracer(GuardedMachine, Host):
         super().__init__(depth_limit, Provenance(self.variation.number, self.location))
         self.reads_symbolically, self._fixed = past.is_enabled, fixed
         self.recorder = Recorder(self, outcomes, log=log)
+        self._reads_counters = past.reads_counters
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
@@ -127,6 +129,9 @@ class Tracer(GuardedMachine, Host):
         answer = getattr(tensor, attribute)
         template = f"{{}}.{attribute}{'()' * callable(answer)} == {{}}"
         self.provenance.check(template, self.source_of(tensor), answer() if callable(answer) else answer)
+
+    def number_before_call(self, counter: TensorProxy, value: float, written: Collection[Storage]) -> Any:
+        return self.ambient.tracker(Counts).read(counter, value, written) if self._reads_counters else None
 
     def rely_on(self, query: Any, answer: Any) -> None:
         if query not in self._relied_on:

@@ -51,6 +51,7 @@ class PastCalls:
 
     dynamic: bool | None = False
     is_enabled: bool = False
+    reads_counters: bool = True  # in the prologue, which an export does not have
     values: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     varying: set[Hashable] = dataclasses.field(default_factory=set)
     gradients: SeenGradients = dataclasses.field(default_factory=SeenGradients)

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from sferic.ir.private import distributed_private, jagged_private, torch_private
+from sferic.ir.recording import updates
 
 FUNCTIONS = torch_private.QUERIES | torch_private.MEMORY_ACCESSORS | torch_private.GRAPH_ACCESSORS
+FUNCTIONS |= set(updates.FORMULAS)
 
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import types
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import torch
 
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.printer import Constant
 from sferic.ir.private import torch_private
 from sferic.tracing import kinds
 
@@ -48,6 +50,22 @@ def _skip(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> None:
     pass
 
 
-@lookaside(of_class=types.FunctionType, when=torch_private.hidden_from_dynamo)
+@lookaside(of_class=types.FunctionType, when=torch_private.is_dynamos_wrapper)
 def _unwrap(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
+
+
+@lookaside(torch.compile, with_original=True)
+def _compile(fn: Any, m: Tracer, /, model: Any = None, **options: Any) -> Any:
+    """This only makes a wrapper, so one serves for all calls."""
+    if type(model) is not types.FunctionType or (outside := m.provenance.find(model)) is None:
+        return DECLINED
+    m.provenance.check("{} is {}", outside.source, Constant(model, model.__name__))
+    m.exposure.deeply(options)
+    with m.recorder.paused():
+        return m.provenance.pin(fn(model, **options)).value
+
+
+@lookaside(of_class=types.FunctionType, when=torch_private.lifts_dynamos_limit)
+def _without_limit(fn: Any, m: Tracer) -> Any:
+    return m.call(contextlib.nullcontext, (), {})

@@ -47,27 +47,6 @@ def _mark_static(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return None if _runs(m.frame, "flex_attention") else DECLINED
 
 
-def _is_often_compiled(fn: Any) -> bool:
-    return any(flex_private.is_function(fn, name) for name in ("flex_attention", "create_block_mask"))
-
-
-@lookaside(torch.compile, with_original=True)
-def _compile(fn: Any, m: Tracer, /, model: Any = None, **options: Any) -> Any:
-    """This only makes a wrapper, so one serves for all calls."""
-    if type(model) is not types.FunctionType or not _is_often_compiled(model):
-        return DECLINED
-    m.exposure.deeply(options)
-    with m.recorder.paused():
-        return m.provenance.pin(fn(m.provenance.pin(model).value, **options)).value
-
-
-@lookaside(of_class=types.FunctionType, when=flex_private.is_compiled)
-def _compiled(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_often_compiled(fn):  # a wrapper has the names of what it wraps
-        return DECLINED
-    return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
-
-
 @lookaside(torch.fx.traceback.annotate)
 def _annotate(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """Making a block mask leaves a note for torch.compile."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Callable
@@ -10,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.interpreter import operations
-from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE
+from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import torch_private
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import FLOAT_LIMITS, Symbolic, fits, fixed, is_float
+from sferic.ir.sizes import FLOAT_LIMITS, Symbolic, current_value, fits, fixed, is_float
 from sferic.ir.symbolic import nodes
-from sferic.ir.symbolic.traced import concrete, is_traced, traced
+from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced, traced
 from sferic.ir.tree import leaves, map_leaves
 from sferic.tracing import kinds
 
@@ -53,6 +54,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 # These take only real ints and floats, or would treat any other object as just that.
 _WANT_REAL_NUMBERS = ("numpy", "_struct", "_json", "_decimal", "_datetime")
+_HASHED, _MOST_KEYS = (dict, collections.Counter, set, frozenset), 32
 
 # Functions without a row here get at a symbolic number through its special methods, which add the guards.
 
@@ -60,6 +62,25 @@ _WANT_REAL_NUMBERS = ("numpy", "_struct", "_json", "_decimal", "_datetime")
 @lookaside(*_FUNCTIONS, stage=BEFORE_C, arity=ONE, with_original=True)
 def _stay_symbolic(fn: Any, m: Tracer, value: Any) -> Any:
     return traced(_FUNCTIONS[fn](nodes.from_torch(value))) if is_traced(value) else DECLINED
+
+
+@lookaside(min, max, arity=TWO, with_original=True)
+def _extreme(fn: Any, m: Tracer, *pair: Any) -> Any:
+    """A formula serves both outcomes. That takes two floats, since otherwise the result's type would vary."""
+    numbers = [nodes.from_torch(x) for x in pair if is_traced(x) or type(x) is float]
+    if len(numbers) < 2 or not all(map(is_float, numbers)) or not any(map(is_traced, pair)):
+        return DECLINED
+    return traced(nodes.call(fn, fn.__name__, *numbers))
+
+
+@lookaside(*(cls.__contains__ for cls in (dict, set, frozenset)), stage=BEFORE_C, arity=TWO)
+def _is_among(m: Tracer, container: Any, number: Any) -> Any:
+    """Hashing would fix the number. One trace serves all that miss a few keys, such as milestones."""
+    if type(number) is not TracedInt or type(container) not in _HASHED or len(container) > _MOST_KEYS:
+        return DECLINED
+    if not all(type(key) is int for key in container) or current_value(nodes.from_torch(number)) in container:
+        return DECLINED
+    return any(number == key for key in m.call(list, (container,), {}))
 
 
 @lookaside(torch.Size.numel, stage=BEFORE_C, arity=ONE)
