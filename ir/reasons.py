@@ -289,7 +289,9 @@ class Reason(enum.Enum):
         "Write to a `clone` of the input, or branch first.",
     )
     TRACKED_INPUT_CHANGED = _autograd(
-        "an input that needs gradients is changed in place", "Write to a `clone` of the input."
+        "autograd records a write to an input that is a subclass, shares memory with another input, "
+        "or is a view with hooks",
+        "Write to a `clone` of the input.",
     )
     HANDLER_EFFECTS = _autograd(
         "a subclass's handler changes a Python object in the backward pass",

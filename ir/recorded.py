@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.ir.autograd.engine import Node
+from sferic.ir.autograd.histories import can_rewrite
 from sferic.ir.autograd.segments import Backward, trace_backward
 from sferic.ir.errors import Abort, Crash, Refusal, UntraceableBackward
 from sferic.ir.mode import Mode
@@ -20,6 +21,7 @@ from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, with_inne
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.recorder import Recorder
+from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.runtime.snapshots import may_restart_at
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol
@@ -68,6 +70,7 @@ class Ending:
         self._recorder, self._results, self._spent = recorder, results, spent
         for tensor in results:
             recorder.tensors.prepare_to_leave(tensor)
+        self._can_rewrite_inputs = _can_rewrite_inputs(recorder)
         self._backward = self._trace_backward()
         self.needs_gradients = self._backward is not None
 
@@ -101,10 +104,12 @@ class Ending:
         self, inputs: Sequence[Proxy], computation: Trace, catches_operator_errors: bool
     ) -> Recorded:
         recorder, backward = self._recorder, self._backward
-        if _may_restart_after_tracked_write(computation, catches_operator_errors):
-            raise Abort(Reason.BRANCH_AFTER_TRACKED_WRITE)
         if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
             backward = self._backward_by_replay(backward)
+        if isinstance(backward, Abort) and _may_restart_after_tracked_write(
+            computation, catches_operator_errors
+        ):
+            raise Abort(Reason.BRANCH_AFTER_TRACKED_WRITE)
         with recorder.paused():
             durable = [proxy for proxy, real in recorder.tensors.inputs.items() if _is_durable(real)]
         return Recorded(
@@ -123,7 +128,7 @@ class Ending:
     def _trace_backward(self) -> Backward | Abort | None:
         """An Abort says why the gradients are left to torch's autograd."""
         recorder = self._recorder
-        if recorder.tensors.rewrites_history():
+        if not self._can_rewrite_inputs:
             return Abort(Reason.TRACKED_INPUT_CHANGED)
         count = recorder.host.side_effect_count()
         try:
@@ -141,7 +146,7 @@ class Ending:
     def _backward_by_replay(self, reason: Abort) -> Backward:
         """The forward pass may never be followed by a backward one, so it is worth compiling regardless."""
         recorder = self._recorder
-        if recorder.tensors.rewrites_history() or not recorder.keeps_autograd:
+        if not self._can_rewrite_inputs or not recorder.keeps_autograd:
             raise reason
         backward = trace_backward(recorder, self._results, self._spent, str(reason))
         if backward is None or len(backward.segments) > 1:  # a replay would pass by hooks between segments
@@ -158,6 +163,19 @@ def can_run_under_autograd(computation: Trace, keeps_autograd: bool) -> bool:
     return keeps_autograd and not any(
         b.differentiable and needs_flattening(b) for b in computation.bound_symbols
     )
+
+
+def _can_rewrite_inputs(recorder: Recorder) -> bool:
+    """Whether backward traces can give the history that eager's writes leave on inputs."""
+    tensors = recorder.tensors
+    if not (stand_ins := tensors.rewritten_inputs()):
+        return True
+    with recorder.paused():
+        if any(is_wrapper(tensor) or tensor.grad_fn is None for tensor in stand_ins):  # as after `detach_`
+            return False
+        written = list(map(tensors.proxy, stand_ins))
+        others = (p for p, real in tensors.inputs.items() if p not in written and not is_wrapper(real))
+        return recorder.host.invoke(can_rewrite, len(written), *map(tensors.inputs.get, (*written, *others)))
 
 
 def _may_restart_after_tracked_write(computation: Trace, catches_errors: bool) -> bool:

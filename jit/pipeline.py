@@ -144,11 +144,13 @@ def _compile_for_training(
     forwards = [_also_returning(trace, variables) for trace in forwards]
     # An output's proxy comes again where what it held before a write is saved, and the first place counts.
     values = [*recorded.loaded, *outputs, *forwards[-1].output[len(outputs) :], *backward.bridges]
+    values += backward.rewritten
     number = {proxy: position for position, proxy in reversed(list(enumerate(values)))}
     # Functionalization may have given an output another proxy, by which the backward traces know it.
     saved_number = number | {p: len(recorded.loaded) + i for i, p in enumerate(split.forward.output)}
     written = flat.written_storages()
-    replay = _replay_trace(traces[0], backward.results, written) if recorded.keeps_autograd else None
+    tracked = [backward.rewritten.get(proxy, proxy) for proxy in backward.results]
+    replay = _replay_trace(traces[0], tracked, written) if recorded.keeps_autograd else None
     may_run_again = replay is not None and any(segment.error is None for segment in backward.segments)
     remembered = written_and_read(flat, split.backwards) if may_run_again else set()
     forwards += _undoable(forwards[-1], recorded, options, remembered)
@@ -162,6 +164,7 @@ def _compile_for_training(
         replay=replay,
         written=[number[p] for p in flat.args if isinstance(p, TensorProxy) and p.storage in written],
         remembered=remembered,
+        rewritten={number[after]: number[before] for after, before in backward.rewritten.items()},
         variables=variables,
     )
     lowered = _checked(_lower(forwards[-1], options), recorded)
@@ -184,7 +187,8 @@ def _forward_outputs(flat: Trace, backward: Backward, loaded: list[Proxy]) -> li
     returned = [p for p in leaves(flat.output, Proxy) if p not in backward.views and p not in loaded]
     bridges = backward.bridges
     frames = [p for bridge in bridges for p in bridge.frame().values()]
-    return list(dict.fromkeys((*returned, *backward.results, *backward.leaves, *frames)))
+    results = (p for p in backward.results if p not in backward.rewritten)
+    return list(dict.fromkeys((*returned, *results, *backward.leaves, *frames)))
 
 
 def _finishing_trace(lines: list[BoundSymbol], variables: list[NumberProxy], flat: Trace) -> Trace:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from sferic.ir import subclasses
+from sferic.ir.autograd.histories import can_rewrite
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import Mode
@@ -83,6 +84,13 @@ class Standalone:
         for (proxy, attribute), answer in recording.properties.items():
             if (found := property_of(inputs[proxy], attribute)) != answer:
                 _differs(f"`{attribute}` of {proxy.name}", found, answer)
+        backward = recording.recorded.backward
+        if backward is not None and (written := list(backward.rewritten.values())):
+            others = (p for p in inputs if isinstance(p, TensorProxy) and p not in written)
+            if not can_rewrite(len(written), *map(inputs.__getitem__, (*written, *others))):
+                raise NotAsRecorded(
+                    "a written input is a leaf or an unusual view, or shares memory with another"
+                )
         return inputs
 
     def _match(self, what: str, proxy: Any, tensor: Any, inputs: dict[Proxy, Any]) -> None:

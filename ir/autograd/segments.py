@@ -83,10 +83,12 @@ class Backward:
     segments: list[Segment]  # in the order of the backward pass
     leaves: list[Proxy]  # results that were made with `requires_grad`
     views: dict[TensorProxy, TensorProxy]  # results to be made afterwards, from another result or an input
+    # Each input to which autograd has recorded a write, by the output that stands for what it becomes.
+    rewritten: dict[Proxy, Proxy]
 
     @property
     def results(self) -> list[Proxy]:
-        """The call's results that get gradients."""
+        """The call's results that get gradients, and what its rewritten inputs become."""
         return [p for segment in self.segments for p in segment.outputs if not isinstance(p, Bridge)]
 
     @property
@@ -110,12 +112,16 @@ def trace_backward(
         fresh_leaves = [t for t in tracked if t.is_leaf and torch_private.view_base(t) is None]
         roots = [t for t in tracked if not t.is_leaf]
         bases = _aliased_bases(recorder, roots, everything)
-    if not roots and not fresh_leaves:
+    rewritten = tensors.rewritten_inputs()
+    if not (roots or fresh_leaves or rewritten):
         return None
     views = {tensors.proxy(view): tensors.proxy(bases[id(view)]) for view in roots if id(view) in bases}
     roots = [t for t in (bases.get(id(root), root) for root in roots) if not tensors.is_input(t)]
-    ends = {engine.edge_of(t): tensors.proxy(t) for t in (*tensors.tracked_inputs(), *fresh_leaves)}
+    ends = {_first_edge(recorder, t): tensors.proxy(t) for t in tensors.tracked_inputs()}
+    ends |= {engine.edge_of(leaf): tensors.proxy(leaf) for leaf in fresh_leaves}
+    afterwards = {TensorProxy(tensors.proxy(t).layout): t for t in rewritten}
     visible = {engine.edge_of(root): root for root in roots}
+    visible |= {engine.edge_of(tensor): lift(proxy) for proxy, tensor in afterwards.items()}
     has_values, recorder.has_values = recorder.has_values, False
     segments, uncertain = None, set()  # type: ignore[var-annotated]
     try:
@@ -124,7 +130,13 @@ def trace_backward(
                 segments = _SegmentTracer(recorder, visible, ends, spent, untraced).trace(uncertain)
     finally:
         recorder.has_values = has_values
-    return Backward(segments, [tensors.proxy(leaf) for leaf in fresh_leaves], views)
+    inputs: dict[Proxy, Proxy] = {proxy: tensors.proxy(tensor) for proxy, tensor in afterwards.items()}
+    return Backward(segments, [tensors.proxy(leaf) for leaf in fresh_leaves], views, inputs)
+
+
+def _first_edge(recorder: Recorder, stand_in: Any) -> Edge:
+    node = recorder.tensors.first_node(stand_in)
+    return engine.edge_of(stand_in) if node is None else Edge(node, 0)
 
 
 def _with_inner(tensors: list[Any]) -> list[Any]:

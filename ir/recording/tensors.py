@@ -84,12 +84,14 @@ class Tensors:
         with torch_private.no_torch_function():
             return [self._stand_ins[id(real)] for real in self.inputs.values() if real.requires_grad]
 
-    def rewrites_history(self) -> bool:
-        """Whether autograd has recorded a write to an input."""
+    def rewritten_inputs(self) -> list[Any]:
+        """The stand-ins of the inputs to which autograd has recorded a write."""
         with torch_private.no_torch_function():
-            return any(
-                stand_in.grad_fn is not self._histories[id(stand_in)] for stand_in in self._stand_ins.values()
-            )
+            return [t for t in self._stand_ins.values() if t.grad_fn is not self.first_node(t)]
+
+    def first_node(self, stand_in: torch.Tensor) -> Any:
+        """The `grad_fn` with which an input came."""
+        return self._histories[id(stand_in)]
 
     def is_made_here(self, tensor: torch.Tensor) -> bool:
         return (type(tensor) is StandIn or id(tensor) in self._wrappers) and id(tensor) not in self._real

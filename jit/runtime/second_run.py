@@ -1,6 +1,7 @@
-"""Where no backward trace serves, run the interpreted trace again under torch's autograd.
+"""Where no backward trace serves, run the interpreted trace again, and differentiate that.
 
-That is for a second derivative, and for a class of gradient or a state of autocast that was not traced.
+That is for a second derivative, which `derivatives.py` fuses, and for a class of gradient or a state of
+autocast that was not traced.
 """
 
 from __future__ import annotations
@@ -8,18 +9,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import Function
 
+from sferic.ir.autograd import engine
+from sferic.ir.autograd.histories import with_history
 from sferic.ir.autograd.segments import Bridge, Segment
+from sferic.ir.autograd.stretches import gradients_between
 from sferic.ir.errors import UnsupportedError
-from sferic.ir.private import torch_private
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.private import autograd_private, torch_private
+from sferic.ir.proxies import Proxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.snapshots import Snapshot
+from sferic.runtime.derivatives import Route, can_fuse, drawing_again
 from sferic.runtime.history import History
 
 if TYPE_CHECKING:
@@ -42,7 +46,9 @@ def anchor() -> torch.Tensor:
 class _Pass:
     """What the segments share during one backward pass."""
 
-    values: dict[Proxy, Any]  # the inputs and results of the second run
+    arguments: list[Any]  # of the replay, as they were before the call
+    places: dict[Proxy, int]  # of those and of its results, among its values
+    values: list[Any] | None = None  # once it has run unfused
     owed: dict[Proxy, Any] = dataclasses.field(default_factory=dict)  # gradients that are yet to be given
     covered: set[int] = dataclasses.field(default_factory=set)  # the ids of segments that it stands in for
     postponed: dict[Proxy, Any] = dataclasses.field(default_factory=dict)  # gradients of results
@@ -55,6 +61,7 @@ class SecondRun:
         self._training, self.inputs, self._snapshot = training, list(inputs), snapshot
         self._versions_before = {i: _version(inputs[i]) for i in training.saved_in_parts}
         self._histories: dict[int, History] = {}
+        self.earlier: dict[int, torch.Tensor] = {}  # rewritten inputs, with the gradients' way from before
         self._versions: list[int] = []
         self._log: operator_log.Log = {}
         self._logged: Any = None
@@ -71,6 +78,7 @@ class SecondRun:
 
     def release(self) -> None:
         self.inputs, self._histories, self._snapshot, self._logged = [], {}, None, None
+        self.earlier = {}
 
     @property
     def is_possible(self) -> bool:
@@ -111,34 +119,40 @@ class SecondRun:
         return self.with_owed(sources, [None] * len(sources))
 
     def _owe(self, current: _Pass, seeds: dict[Proxy, Any], ends: list[Proxy]) -> None:
+        """A second derivative is fused, unless the log must stand in for operators that may not run again."""
+        replay, place, gradients = self._training.replay, current.places, list(seeds.values())
+        operands = [*current.arguments, *gradients]
+        if is_fused := torch.is_grad_enabled() and not self._log and can_fuse(operands):
+            ends = [p for p in ends if p in self._training.results or self._is_wanted(p)]
         if not ends:
             return
-        roots = [_root(current.values[proxy], gradient) for proxy, gradient in seeds.items()]
-        with ExitStack() as stack:
-            for result in (current.values[p] for p in ends if p in self._training.results):
-                hook = functools.partial(_withhold, result.output_nr)  # its own segment goes on from there
-                stack.enter_context(result.grad_fn.register_prehook(hook))
-            outputs, gradients = zip(*roots)
-            found = torch.autograd.grad(
-                outputs,
-                [current.values[proxy] for proxy in ends],
-                gradients,
-                retain_graph=True,
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
+        route = Route(tuple(map(place.__getitem__, seeds)), tuple(map(place.__getitem__, ends)))
+        if is_fused:
+            found = replay.derivative(route)(operands, self._snapshot)
+        else:
+            values = current.values = current.values or self._run(current.arguments)
+            found = gradients_between(
+                [values[i] for i in route.roots], gradients, [values[i] for i in route.ends]
             )
         for proxy, gradient in zip(ends, found):
             current.owed[proxy] = _sum(current.owed.get(proxy), gradient)
 
+    def _is_wanted(self, proxy: Proxy) -> bool:
+        """A gradient penalty asks for the gradient of one input, and would pay for those of all weights."""
+        number = self._training.plan.number[proxy]
+        return autograd_private.will_be_reached(
+            engine.edge_of(self.earlier.get(number, self.inputs[number])).node
+        )
+
     def _current_pass(self) -> _Pass:
         key = torch_private.backward_pass_id()
         if key not in self._passes:
-            self._passes[key] = _Pass(self._run())
+            self._passes[key] = self._begin_pass()
             torch_private.after_backward_pass(functools.partial(self._passes.pop, key))
         return self._passes[key]
 
-    def _run(self) -> dict[Proxy, Any]:
-        training, plan, inputs = self._training, self._training.plan, list(self.inputs)
+    def _begin_pass(self) -> _Pass:
+        plan, inputs = self._training.plan, self.inputs
         if plan.replay is None or not self.is_possible:
             raise UnsupportedError(
                 "this jitted function supports neither create_graph=True, nor gradients of another class, "
@@ -149,20 +163,20 @@ class SecondRun:
             )
         if any(_version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in plan.written):
             raise RuntimeError(OVERWRITTEN)
+        numbers = [plan.number[proxy] for proxy in plan.replay.args]
+        with torch.enable_grad():
+            arguments = [
+                with_history(self.earlier.get(i, inputs[i]), self._as_it_was(i))
+                if i in plan.written
+                else inputs[i]
+                for i in numbers
+            ]
+        return _Pass(arguments, {p: i for i, p in enumerate((*plan.replay.args, *self._training.results))})
+
+    def _run(self, arguments: list[Any]) -> list[Any]:
         log = operator_log.with_tensors(self._log, self._logged.grad_fn.saved_tensors) if self._log else {}
-        present = Snapshot(training.generators)
-        if self._snapshot is not None:
-            self._snapshot.restore_generators()
-        try:
-            with torch.enable_grad(), torch_private.no_autocast():
-                # Views keep apart inputs that were computed from each other, and do not run their hooks.
-                for i in (plan.number[proxy] for proxy in plan.replay.args if isinstance(proxy, TensorProxy)):
-                    inputs[i] = self._as_it_was(i) if i in plan.written else inputs[i].view_as(inputs[i])
-                arguments = [inputs[plan.number[proxy]] for proxy in plan.replay.args]
-                results = operator_log.run_eagerly(log, training.replay, *arguments)
-        finally:
-            present.restore()
-        return {p: inputs[plan.number[p]] for p in training.sources} | dict(zip(training.results, results))
+        with drawing_again(self._snapshot):
+            return operator_log.run_eagerly(log, self._training.replay.values, arguments)
 
     def _as_it_was(self, number: int) -> torch.Tensor:
         """A copy of a written input. If nothing was saved of it, nothing depends on what it holds."""
@@ -182,26 +196,6 @@ class _Saving(Function):
     def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor]) -> torch.Tensor:
         ctx.save_for_backward(*tensors)
         return torch.empty(0, device="cpu")
-
-
-class _GivingNone(Function):
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor) -> torch.Tensor:
-        return torch.zeros((), device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> None:
-        return None
-
-
-def _root(result: torch.Tensor, gradient: Any) -> tuple[torch.Tensor, Any]:
-    """To `autograd.grad`, None would mean one."""
-    with torch.enable_grad():
-        return (_GivingNone.apply(result) if gradient is None else result), gradient
-
-
-def _withhold(slot: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*gradients[:slot], None, *gradients[slot + 1 :])
 
 
 def _sum(first: Any, second: Any) -> Any:

@@ -13,26 +13,27 @@ import torch
 from torch.autograd import Function
 
 from sferic.ir.adapters.registry import adapter_of
-from sferic.ir.autograd import engine, reentrant
+from sferic.ir.autograd import engine, histories, reentrant
 from sferic.ir.autograd.segments import Bridge, Segment
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
-from sferic.ir.proxies import NumberProxy, Proxy, Storage
+from sferic.ir.proxies import NumberProxy, Proxy, Storage, SubclassTensorProxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.evaluation import evaluator
 from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
+from sferic.runtime.derivatives import Jit, Program
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.second_run import SecondRun, anchor
 
 
 @dataclasses.dataclass
 class TrainingPlan:
-    """Values are numbered: the inputs, then the forward trace's results, then bridges."""
+    """Values are numbered: inputs, the forward trace's results, bridges, and what rewritten inputs become."""
 
     number: dict[Proxy, int]
     segments: list[Segment]
@@ -43,15 +44,21 @@ class TrainingPlan:
     replay: Trace | None  # the interpreted trace, returning the segments' outputs
     written: list[int]  # inputs that the forward trace writes
     remembered: set[Storage]  # those of them whose earlier contents a second run would need
+    rewritten: dict[int, int]  # the inputs that get a new history, each by the number of what it becomes
     variables: list[NumberProxy]  # among the forward trace's results; each backward trace takes them last
 
 
 class Training:
     def __init__(
-        self, plan: TrainingPlan, generators: list[torch.Generator], saved_in_parts: list[int]
+        self,
+        plan: TrainingPlan,
+        generators: list[torch.Generator],
+        saved_in_parts: list[int],
+        jit: Jit | None,
     ) -> None:
         """`saved_in_parts` are the remembered inputs of which a call's snapshot has no whole copy."""
         self.plan, self.generators, self.saved_in_parts = plan, generators, saved_in_parts
+        self._jit = jit
         self._variables = [plan.number[variable] for variable in plan.variables]
         self._evaluators: dict[Any, Any] = {}
         self._finish = plan.finish.compile().function
@@ -76,8 +83,12 @@ class Training:
         return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]
 
     @functools.cached_property
-    def replay(self) -> Any:
-        return None if self.plan.replay is None else self.plan.replay.compile().function
+    def replay(self) -> Program:
+        trace = self.plan.replay
+        assert trace is not None
+        written = {i for i, proxy in enumerate(trace.args) if self.plan.number[proxy] in self.plan.written}
+        subclasses = {i for i, proxy in enumerate(trace.args) if isinstance(proxy, SubclassTensorProxy)}
+        return Program(trace.compile().function, self._jit, written, subclasses)
 
     def layout(self, proxy: Any, numbers: list[Any]) -> Layout:
         """The layout that a tensor of the traces has in a call."""
@@ -103,12 +114,17 @@ class Training:
         """Before the forward trace runs."""
         return _Call(self, SecondRun(self, inputs, snapshot), len(self._nodes) + self.is_joined)
 
-    def attach(self, call: _Call, results: Sequence[Any], log: operator_log.Log) -> Any:
+    def attach(self, call: _Call, given: Sequence[Any], results: Sequence[Any], log: operator_log.Log) -> Any:
+        """`given` are the caller's own inputs, where the forward trace had the rewritten ones detached."""
+        rewritten = self.plan.rewritten
         values = [*call.second_run.inputs, *results]
         values += [None] * (self._value_count - len(values))
         call.numbers = [values[i] for i in self._variables]
         with torch.enable_grad(), torch_private.no_subclass_function():
             call.second_run.after_forward(log)
+            for after, i in rewritten.items():
+                values[after] = values[i].detach()
+                values[i] = call.second_run.earlier[i] = histories.with_history(given[i], values[i])
             for leaf in self.plan.leaves:
                 values[self.plan.number[leaf]].requires_grad_()
             last = anchor()
@@ -119,7 +135,9 @@ class Training:
                 own_last = last if self.is_joined or not edges else None
                 outputs = SfericFunction.apply(node, call, values, *edges, own_last)
                 for i, output in zip(node.outputs, outputs):
-                    values[i] = output
+                    values[i] = histories.rewrite(given[rewritten[i]], output) if i in rewritten else output
+            for after, i in rewritten.items():
+                values[i] = values[after]
             return self._finish(*[values[i] for i in self._finish_args])
 
 

@@ -19,6 +19,7 @@ from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.runtime.snapshots import Snapshot, current_snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
+from sferic.runtime.derivatives import Jit
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
 from sferic.runtime.prepared import CannotPrepare, Copies, Preparation
@@ -40,7 +41,7 @@ class Unit:
     """It checks nothing: the caller vouches that the inputs have the layouts that were recorded.
 
     An `epilogue` takes the computation's results, and then whatever `run` is given after the inputs.
-    `copies` keeps what is prepared from frozen inputs.
+    `copies` keeps what is prepared from frozen inputs. Without `jit`, a second derivative is not fused.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Unit:
         compiled: Compiled,
         epilogue: Callable[..., Any] | None = None,
         copies: Copies | None = None,
+        jit: Jit | None = None,
     ) -> None:
         self.traces, final = compiled.traces, compiled.traces[-1]
         self.needs_autograd = recorded.needs_autograd
@@ -67,9 +69,12 @@ class Unit:
         self._copied_inputs = _positions(final, saved - in_parts)
         self._takes_snapshot, self._saves_parts = bool(self._generators or saved), bool(in_parts)
         self._too_late = _too_late_lines(running, saved, catches_errors)
+        self._rewritten = set(plan.rewritten.values() if plan else ())
         self.training = None
         if plan is not None:
-            self.training = Training(plan, self._generators, _positions(final, in_parts & plan.remembered))
+            self.training = Training(
+                plan, self._generators, _positions(final, in_parts & plan.remembered), jit
+            )
         self.graphed: list[GraphedTrace] = []  # the forward trace, and then the backward ones
         if compiled.cuda_graphs:
             self._compute = forward = GraphedTrace(final, lambda args: self._computation.function(*args))
@@ -80,6 +85,9 @@ class Unit:
 
     def run(self, loaded: tuple[Any, ...], log: operator_log.Log) -> Any:
         """`loaded` has a value for each of `Recorded.loaded`. An exit and RunEagerly change only `log`."""
+        given = loaded
+        if self._rewritten:  # the call's graph will hold these, and the real ones will hold that graph
+            loaded = tuple(x.detach() if i in self._rewritten else x for i, x in enumerate(loaded))
         inputs, snapshot = loaded[: self._input_count], None
         if self._prepare is not None:
             try:
@@ -107,7 +115,7 @@ class Unit:
             if token is not None:
                 current_snapshot.reset(token)
         if call is not None:
-            output = call.training.attach(call, output, log)
+            output = call.training.attach(call, given, output, log)
         return output if self._epilogue is None else self._epilogue(*output, *loaded[self._tensor_count :])
 
     def _explain_or_take_back(self, error: Exception, snapshot: Snapshot | None) -> None:

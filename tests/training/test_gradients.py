@@ -401,14 +401,6 @@ def test_inside_a_checkpoint_of_the_callers():
     same_as_eager(scenario)
 
 
-def test_an_input_that_needs_gradients_is_changed_in_place():
-    def make_args():
-        return leaf(3) * 1, leaf(3)
-
-    jitted = gradients_of(lambda x, w: x.mul_(w).sin() + x, make_args)
-    assert "stay with torch's autograd" in sferic.explain(jitted)
-
-
 @pytest.mark.parametrize(
     "make_optimizer",
     [

@@ -9,6 +9,8 @@ import torch
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.functions import apply_function
+from sferic.ir.autograd.histories import can_rewrite
+from sferic.ir.autograd.stretches import gradients_between
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
@@ -34,6 +36,9 @@ def _define_function(m: Tracer, cls: type, *parts: Any) -> None:
 lookaside(torch_private.unbound_apply)(
     lambda m, cls, /, *args, **kwargs: apply_function(m.recorder, cls, args, kwargs)
 )
+
+
+lookaside(can_rewrite)(lambda m, *args: m.provenance.poll(can_rewrite, args, {}))
 
 
 class _Handle:
@@ -93,9 +98,18 @@ def _leading_to(edges: list[engine.Edge], nodes: list[Any]) -> list[Any]:
 
 
 def _backpropagate(
-    m: Tracer, outputs: Any, seeds: Any, wanted: Any, retain_graph: Any, create_graph: bool
+    m: Tracer,
+    outputs: Any,
+    seeds: Any,
+    wanted: Any,
+    retain_graph: Any,
+    create_graph: bool,
+    stops: bool = False,
 ) -> Any:
-    """The gradients that reach the `wanted` edges or, with None, the ends of the graph."""
+    """The gradients that reach the `wanted` edges or, with None, the ends of the graph.
+
+    If it `stops`, none goes on from a wanted edge.
+    """
     if m.ambient.tracker(Hooks).tensors:
         raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
     tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
@@ -126,9 +140,8 @@ def _backpropagate(
     captured: dict[engine.Edge, Any] = {}
     with engine.backward_mode(create_graph, keep_autocast=True), tensors.unsealed():
         for node in needed:
-            captured.update(
-                (edge, gradients[edge]) for edge in wanted or () if edge.node is node and edge in gradients
-            )
+            for edge in (edge for edge in wanted or () if edge.node is node and edge in gradients):
+                captured[edge] = gradients.pop(edge) if stops else gradients[edge]
             engine.propagate([node], gradients, m.recorder)
     if not (create_graph if retain_graph is None else retain_graph):
         spent_nodes.update(needed)
@@ -160,6 +173,13 @@ def _grad(
     if not allow_unused and any(edge not in gradients for edge in edges):
         raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
     return m.recorder.tensors.visible(tuple(gradients.get(edge) for edge in edges))
+
+
+@lookaside(gradients_between)
+def _gradients_between(m: Tracer, roots: Any, seeds: Any, ends: Any) -> Any:
+    edges = list(map(engine.edge_of, m.recorder.tensors.stand_ins(ends)))
+    gradients = _backpropagate(m, roots, seeds, edges, True, torch.is_grad_enabled(), stops=True)
+    return m.recorder.tensors.visible(list(map(gradients.get, edges)))
 
 
 def _require_no_hooks(m: Tracer) -> None:

@@ -1,0 +1,26 @@
+"""The private names of torch for a tensor's place in autograd's graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def is_writable_view(view: torch.Tensor) -> bool:
+    """Autograd refuses a write to a view that was made without gradients, or together with others."""
+    return _C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def will_be_reached(node: Any) -> bool:
+    """Inside a backward pass: whether it wants the gradients that go to the node."""
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` is to return
+        return True
