@@ -19,6 +19,7 @@ from unittest import mock
 
 import engines
 import hardware
+import optimizer_steps
 import torch
 from bench_report import EAGER, OURS, PEER, SYMBOLIC, UNQUANTIZED, draw, over_best_peer, print_group
 from torch.profiler import ProfilerActivity, profile
@@ -73,10 +74,12 @@ def peak_bytes(call, device):
 def prepare(workload, options):
     """For each contender, a function that does the work once and returns what is to be checked.
 
-    Also the bytes that the work has to read.
+    Also the bytes that the work has to read, if they are known.
     """
     torch.set_grad_enabled(workload.needs_grad)
     fn, args, *unquantized = workload.seeded(options.device, workload.dtype or options.dtype)
+    if workload.optimizer:
+        return optimizer_steps.steps(workload.optimizer, fn, CONTENDERS), None
     run = workload.drive or (forward_and_backward(fn, args) if workload.needs_grad else forward)
     contenders = BESIDE_ENGINES if workload.against_engines else CONTENDERS
     runnables = {name: wrap(fn) for name, wrap in contenders.items()} | dict(zip([UNQUANTIZED], unquantized))
@@ -139,8 +142,10 @@ def measure(workload, options):
     tolerance = workload.tolerance if (workload.dtype or options.dtype) == "float32" else 5e-2
     for name, call in calls.items():
         first_call[name] = seconds_per_call(call, options.device)
-        if name != UNQUANTIZED:
-            (check_with_kinks if workload.has_kinks else check)(name, call(), calls[EAGER](), tolerance)
+    expected = calls[EAGER]()  # once, so that optimizers are compared after equally many steps
+    for name in calls.keys() - {EAGER, UNQUANTIZED}:
+        (check_with_kinks if workload.has_kinks else check)(name, calls[name](), expected, tolerance)
+    del expected
     batch = {
         name: max(1, int(SECONDS_PER_TURN / seconds_per_call(c, options.device, 2)))
         for name, c in calls.items()
@@ -156,7 +161,7 @@ def measure(workload, options):
         for name, call in calls.items():
             row[name] |= {"first_call": first_call[name], "peak": peak_bytes(call, options.device)}
     row[OURS]["tokens"] = workload.tokens
-    if options.device == "cpu" and not workload.tokens and workload.dtype != "bfloat16":
+    if options.device == "cpu" and read is not None and not workload.tokens and workload.dtype != "bfloat16":
         row[OURS]["limit"] = hardware.least_seconds(calls[EAGER], read)
     return row
 

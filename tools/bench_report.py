@@ -4,6 +4,7 @@ import statistics
 
 EAGER, PEER, OURS = COMPARED = "eager", "torch.compile", "sferic"
 SYMBOLIC, UNQUANTIZED = "sferic with dynamic=True", "unquantized eager"
+FUSED = "fused=True"
 
 
 def speedup(row, over):
@@ -11,7 +12,7 @@ def speedup(row, over):
 
 
 def _peers(row):
-    return [name for name in row if name not in (EAGER, OURS, SYMBOLIC, UNQUANTIZED)]
+    return [name for name in row if name not in (EAGER, OURS, SYMBOLIC, UNQUANTIZED, FUSED)]
 
 
 def over_best_peer(row):
@@ -44,6 +45,7 @@ def print_group(group, results):
         **{name: lambda row, name=name: _milliseconds(row[name]) for name in (EAGER, *peers)},
         "Sferic": lambda row: _milliseconds(row[OURS]),
         **{title: lambda row, ratio=ratio: f"{ratio(row):.2f}x" for title, ratio in ratios.items()},
+        f"over {FUSED}": lambda row: f"{speedup(row, FUSED):.2f}x" if FUSED in row else "",
         "hardware limit reached": _limit,
         **{title: lambda row, ratio=ratio: f"{ratio(row):.2f}x" for title, ratio in symbolic.items()},
         "first call, s (torch.compile / Sferic)": lambda row: _each(row, (PEER, OURS), "first_call"),

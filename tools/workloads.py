@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from architectures import ENGINE_MODELS, OTHER_ARCHITECTURES, resnet_training
 from epilogues import EPILOGUES
+from optimizer_steps import OPTIMIZERS
 
 ROWS, WIDTH = 1536, 1280
 
@@ -30,6 +31,7 @@ class Workload:
     dtype: str | None = None  # that it computes in, whatever the run asks for
     has_kinks: bool = False  # so many that rounding puts some value on the other side of one
     against_engines: bool = False  # in place of torch.compile, and with frozen weights
+    optimizer: str | None = None  # the work is its step, on the parameters of `fn`
 
     def seeded(self, device, dtype):
         torch.manual_seed(0)
@@ -249,6 +251,8 @@ WORKLOADS = [
     *(Workload(name, "epilogues", build) for name, build in EPILOGUES.items()),
     Workload("resnet_training", "training steps", resnet_training, needs_grad=True, has_kinks=True),
     Workload("llama_autocast", "training steps", llama_training_autocast, needs_grad=True, dtype="bfloat16"),
+    *(Workload(name, "optimizers", llama_training, optimizer=name) for name in OPTIMIZERS),
+    Workload("adamw_small_tensors", "optimizers", narrow_llama, optimizer="adamw"),
     *(
         Workload(f"{name}_{dtype}", f"engines, {dtype}", build, 1e-3, dtype=dtype, against_engines=True)
         for dtype in ("float32", "bfloat16")
