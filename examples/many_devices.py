@@ -29,7 +29,7 @@ class Block(nn.Module):
 
 
 def parallelize(blocks, mode, mesh):
-    """Each block is jitted by itself, so its gradients travel while the next one's backward pass runs."""
+    """Each block is jitted by itself, as FSDP needs. The others could also take one trace for the model."""
     model = nn.Sequential(*blocks)
     if mode == "ddp":
         return nn.parallel.DistributedDataParallel(model)

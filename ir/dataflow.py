@@ -19,14 +19,27 @@ def dataflow(bound_symbols: Sequence[BoundSymbol]) -> networkx.DiGraph:
     graph = networkx.DiGraph()
     graph.add_nodes_from(bound_symbols)
     graph.add_edges_from((*pair, {"values": []}) for pair in _orderings(bound_symbols))
+    for producer, bound, proxy in _uses(bound_symbols):
+        graph.add_edge(producer, bound)
+        graph.edges[producer, bound].setdefault("values", []).append(proxy)
+    return graph
+
+
+def prerequisites(bound_symbols: Sequence[BoundSymbol]) -> dict[BoundSymbol, list[BoundSymbol]]:
+    """For each line, those from which the graph has an edge to it."""
+    found: dict[BoundSymbol, list[BoundSymbol]] = {bound: [] for bound in bound_symbols}
+    for earlier, bound in (*_orderings(bound_symbols), *(use[:2] for use in _uses(bound_symbols))):
+        found[bound].append(earlier)
+    return found
+
+
+def _uses(bound_symbols: Sequence[BoundSymbol]) -> Iterator[tuple[BoundSymbol, BoundSymbol, Proxy]]:
     producers: dict[Proxy, BoundSymbol] = {}
     for bound in bound_symbols:
         for proxy in dict.fromkeys((*bound.operands, *bound.variables)):
-            if (producer := producers.get(proxy)) is not None:
-                graph.add_edge(producer, bound)
-                graph.edges[producer, bound].setdefault("values", []).append(proxy)
+            if proxy in producers:
+                yield producers[proxy], bound, proxy
         producers.update(dict.fromkeys(bound.results, bound))
-    return graph
 
 
 def _orderings(bound_symbols: Sequence[BoundSymbol]) -> Iterator[tuple[BoundSymbol, BoundSymbol]]:

@@ -29,6 +29,7 @@ from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.passes.nesting import map_nested
 from sferic.ir.passes.old_values import saving_old_values, written_and_read, written_before_restart
 from sferic.ir.passes.scopes import close_calls
+from sferic.ir.passes.shortcuts import with_shortcuts
 from sferic.ir.passes.tracking import untracked
 from sferic.ir.passes.verifier import verify
 from sferic.ir.patterns.running_statistics import with_fused_statistics
@@ -121,13 +122,13 @@ def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
     return [*earlier, without_unused_sizes(checked)]
 
 
-def _lower(trace: Trace, options: Options) -> list[Trace]:
+def _lower(trace: Trace, options: Options, is_backward: bool = False) -> list[Trace]:
     traces = [remove_common_subexpressions(map_nested(trace, lambda body: _lower(body, options)[-1]))]
     traces.append(remove_dead_code(traces[-1]))
     traces.append(_claim_with_available(traces[-1], options.executors, options.verify))
     if has_waits(traces[-1]):
         traces.append(sink_waits(traces[-1]))
-    return [*traces, delete_after_last_use(traces[-1])]
+    return [*traces, delete_after_last_use(with_shortcuts(traces[-1]) if is_backward else traces[-1])]
 
 
 def _compile_for_training(
@@ -137,7 +138,7 @@ def _compile_for_training(
     with stage("choosing what to save"):
         split = partition(flat, backward, outputs, recorded.durable, _policy(options, agreement))
     forwards, *backwards = _alike_in_both_passes(split, options)
-    backwards = [[*stages, *_lower(stages[-1], options)] for stages in backwards]
+    backwards = [[*stages, *_lower(stages[-1], options, is_backward=True)] for stages in backwards]
     views = [prims.bind_view(base, view) for view, base in backward.views.items()]
     ending = [*views, RETURN.bind(flat.output)]
     variables = _variables_to_keep(backwards, ending, backward) if recorded.solver else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +14,13 @@ from sferic.ir import subclasses
 from sferic.ir.adapters.registry import payload_of
 from sferic.ir.autograd.opaque import as_the_caller
 from sferic.ir.autograd.segments import Segment
+from sferic.ir.autograd.stages import cut_into_stages
 from sferic.ir.layout import Layout
-from sferic.ir.private import distributed_private, torch_private
-from sferic.ir.proxies import SubclassTensorProxy
+from sferic.ir.private import distributed_private, torch_private, training_private
+from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.sizes import ints
+from sferic.ir.symbols import Effect
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
@@ -28,13 +30,43 @@ LayoutOf = Callable[[Any], Layout]  # in the call at hand
 _SAVED = "a hook or a write to `.data` has changed a tensor saved for the backward pass: autograd"
 
 
+class CompiledStage(NamedTuple):
+    consume: Callable[[list[Any]], Any]  # gives the gradients, and then the arguments of the next stage
+    gradient_count: int
+    inputs: list[int]  # the arguments whose memory the caller can reach
+
+
+class _Familiar:
+    """Knows values that are like the last ones that could be passed on as they were, in one native call."""
+
+    def __init__(self) -> None:
+        self._known: tuple[list[Any], Callable[..., bool], list[tuple[int, int]]] | None = None
+
+    def accepts(self, values: Sequence[Any], numbers: list[Any]) -> bool:
+        if (known := self._known) is None or known[0] != numbers or not known[1](*values):
+            return False
+        for tensor, (extent, itemsize) in zip(values, known[2]):
+            if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < extent:
+                return False
+        return True
+
+    def learn(self, values: Sequence[Any], converted: Sequence[Any], numbers: list[Any]) -> None:
+        if len(values) == len(converted) and all(a is b is not None for a, b in zip(values, converted)):
+            extents = [(int(Layout.of(tensor).span) * tensor.itemsize, tensor.itemsize) for tensor in values]
+            self._known = numbers, training_private.likeness_test(values), extents
+
+
 class CompiledBackward:
-    def __init__(self, segment: Segment, trace: Trace, saved: list[int]) -> None:
-        """`saved` are the numbers of the values that the trace takes first."""
+    def __init__(self, segment: Segment, trace: Trace, saved: list[int], stages: list[list[int]]) -> None:
+        """`saved` numbers the values that the trace takes first. `choose_stages` gives `stages`."""
         self.segment, self.saved, self._trace = segment, saved, trace
-        self._consume: Any = compile_observed(trace, consumes_arguments=True).consume
+        traces = cut_into_stages(trace, segment.inputs, stages) if len(stages) > 1 else [trace]
+        self.stages = [_compile_stage(part, len(positions)) for part, positions in zip(traces, stages)]
+        self._consume: Any = self.stages[0].consume
+        self._familiar_saved, self._familiar_gradients = _Familiar(), _Familiar()
         storages = trace.written_storages()
         self.written = {i for i, arg in zip(saved, trace.args) if getattr(arg, "storage", None) in storages}
+        self.has_effects = bool(self.written) or any(b.effects & Effect.OPAQUE for b in trace.bound_symbols)
         self.can_be_graphed = not (segment.error or segment.untraced or segment.is_opaque)
 
     def use_cuda_graph(self) -> GraphedTrace:
@@ -60,9 +92,21 @@ class CompiledBackward:
         return {fn for fn in functions if isinstance(fn, torch_private.OpOverload)}
 
     def arguments(
-        self, saved: dict[int, Any], gradients: Sequence[Any], layout_of: LayoutOf
+        self, saved: Sequence[Any], gradients: Sequence[Any], numbers: list[Any], layout_of: LayoutOf
     ) -> list[Any] | None:
         """None if a gradient has another class than the trace expects."""
+        if not self._familiar_gradients.accepts(gradients, numbers):
+            if (tangents := self._tangents(gradients, layout_of)) is None:
+                return None
+            self._familiar_gradients.learn(gradients, tangents, numbers)
+            gradients = tangents
+        if not self._familiar_saved.accepts(saved, numbers):
+            restored = [_restored(tensor, layout_of(proxy)) for tensor, proxy in zip(saved, self._trace.args)]
+            self._familiar_saved.learn(saved, restored, numbers)
+            saved = restored
+        return [*saved, *gradients, *numbers]
+
+    def _tangents(self, gradients: Sequence[Any], layout_of: LayoutOf) -> list[Any] | None:
         segment, do_all_fit = self.segment, True
         tangents: list[Any] = []
         for gradient, expected in zip(gradients, segment.tangents):
@@ -72,9 +116,7 @@ class CompiledBackward:
                 do_all_fit = False
                 if expected in segment.note_unexpected:
                     segment.note_unexpected[expected](gradient)
-        if not do_all_fit:
-            return None
-        return [*(_restored(saved[i], layout_of(p)) for i, p in zip(self.saved, self._trace.args)), *tangents]
+        return tangents if do_all_fit else None
 
     def run(self, arguments: list[Any], autocast: Any) -> Sequence[Any]:
         """Autocast is off by now, and `autocast` is the state that it had."""
@@ -85,6 +127,11 @@ class CompiledBackward:
             return self._consume(arguments)
         finally:
             as_the_caller.reset(token)
+
+
+def _compile_stage(trace: Trace, gradient_count: int) -> CompiledStage:
+    inputs = [i for i, arg in enumerate(trace.args) if isinstance(arg, TensorProxy) and arg.storage.is_input]
+    return CompiledStage(compile_observed(trace, consumes_arguments=True).consume, gradient_count, inputs)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 from torch.autograd import Function
 
 from sferic.ir.adapters.registry import adapter_of
-from sferic.ir.autograd import engine, histories, reentrant
+from sferic.ir.autograd import histories, reentrant
 from sferic.ir.autograd.segments import Bridge, Segment
+from sferic.ir.autograd.stages import choose_stages
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.layout import Layout
 from sferic.ir.mode import current_autocast
-from sferic.ir.private import torch_private
+from sferic.ir.private import torch_private, training_private
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, SubclassTensorProxy
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.evaluation import evaluator
@@ -29,6 +30,9 @@ from sferic.runtime.compiled_backward import CompiledBackward
 from sferic.runtime.derivatives import Jit, Program
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.second_run import SecondRun, anchor
+from sferic.runtime.stages import Relay, Stage
+
+_AS_IT_IS = nullcontext()
 
 
 @dataclasses.dataclass
@@ -55,8 +59,12 @@ class Training:
         generators: list[torch.Generator],
         saved_in_parts: list[int],
         jit: Jit | None,
+        staged: Collection[Proxy],
     ) -> None:
-        """`saved_in_parts` are the remembered inputs of which a call's snapshot has no whole copy."""
+        """`saved_in_parts` are the remembered inputs of which a call's snapshot has no whole copy.
+
+        `staged` are the inputs whose gradients are worth handing over before the backward trace ends.
+        """
         self.plan, self.generators, self.saved_in_parts = plan, generators, saved_in_parts
         self._jit = jit
         self._variables = [plan.number[variable] for variable in plan.variables]
@@ -67,9 +75,9 @@ class Training:
         produced = {p for segment in plan.segments for p in segment.outputs}
         self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
         self.tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
-        compiled = map(CompiledBackward, plan.segments, (t[-1] for t in plan.backward_traces), plan.saved)
-        groups = itertools.groupby(compiled, lambda backward: backward.segment.outputs)
-        self._nodes = [_Node(plan.number, list(alternatives)) for _, alternatives in groups][::-1]
+        parts = zip(plan.segments, (traces[-1] for traces in plan.backward_traces), plan.saved)
+        groups = itertools.groupby(parts, lambda part: part[0].outputs)
+        self._nodes = [_Node(plan.number, list(group), self.tracked, staged) for _, group in groups][::-1]
         self._node_of = {p: node for node in self._nodes for p in node.segment.outputs}
         self._value_count = max(plan.number.values()) + 1
         fed = {p for segment in plan.segments for p in segment.inputs}
@@ -119,8 +127,12 @@ class Training:
         rewritten = self.plan.rewritten
         values = [*call.second_run.inputs, *results]
         values += [None] * (self._value_count - len(values))
-        call.numbers = [values[i] for i in self._variables]
-        with torch.enable_grad(), torch_private.no_subclass_function():
+        if self._variables:
+            call.numbers = [values[i] for i in self._variables]
+        with (
+            torch_private.no_subclass_function(),
+            _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad(),
+        ):
             call.second_run.after_forward(log)
             for after, i in rewritten.items():
                 values[after] = values[i].detach()
@@ -131,17 +143,20 @@ class Training:
             if self.is_joined:
                 last = _Join.apply(call, last, *[values[self.plan.number[p]] for p in self.sources])
             for node in self._nodes:
-                edges = [values[i] for i in node.inputs]
-                own_last = last if self.is_joined or not edges else None
-                outputs = SfericFunction.apply(node, call, values, *edges, own_last)
+                end, relay = last if self.is_joined or not node.segment.inputs else None, None
+                if node.later_stages:
+                    relay = Relay(call.second_run)
+                    end = relay.chain(node.later_stages, values, end, node.segment.tangents[0].device)
+                edges = map(values.__getitem__, node.first_stage.numbers)
+                outputs = _apply_segment(node, call, relay, values, *edges, end)
                 for i, output in zip(node.outputs, outputs):
                     values[i] = histories.rewrite(given[rewritten[i]], output) if i in rewritten else output
             for after, i in rewritten.items():
                 values[i] = values[after]
-            return self._finish(*[values[i] for i in self._finish_args])
+            return self._finish(*map(values.__getitem__, self._finish_args))
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class _Call:
     training: Training
     second_run: SecondRun
@@ -178,12 +193,31 @@ def _without_data(layout: Layout) -> torch.Tensor:
 class _Node:
     """A segment's place in the real graph. Its alternatives are for different states of autocast."""
 
-    def __init__(self, number: dict[Proxy, int], alternatives: list[CompiledBackward]) -> None:
-        self.alternatives, self.segment = alternatives, alternatives[0].segment
-        self.outputs = [number[proxy] for proxy in self.segment.outputs]
-        self.inputs = [number[proxy] for proxy in self.segment.inputs]
-        self.saved = list(dict.fromkeys(i for backward in alternatives for i in backward.saved))
-        self.written = {i for backward in alternatives for i in backward.written}
+    def __init__(
+        self,
+        number: dict[Proxy, int],
+        parts: list[tuple[Segment, Trace, list[int]]],
+        tracked: set[int],
+        staged: Collection[Proxy],
+    ) -> None:
+        self.segment = segment = parts[0][0]
+        stages = choose_stages(segment, staged)
+        self.alternatives = [CompiledBackward(*part, stages) for part in parts]
+        self.first_stage, *self.later_stages = (Stage.of(segment, positions, number) for positions in stages)
+        self.outputs = [number[proxy] for proxy in segment.outputs]
+        # What backward writes to is kept aside, because autograd would take the write for an accident.
+        self.written = list({i for backward in self.alternatives for i in backward.written})
+        needed = dict.fromkeys(i for backward in self.alternatives for i in backward.saved)
+        self.saved = [i for i in needed if i not in self.written]
+        # A result that is saved as it is would hold the graph that holds it.
+        self.detached = tracked.intersection(needed)
+
+    def saved_for(self, backward: CompiledBackward, saved: Sequence[Any]) -> Sequence[Any]:
+        """From the values of `saved` and then of `written`."""
+        if backward.saved == self.saved:
+            return saved[: len(self.saved)]
+        by_number = dict(zip(self.saved + self.written, saved))
+        return [by_number[i] for i in backward.saved]
 
     def choose(self, autocast: Any) -> CompiledBackward | None:
         return next((backward for backward in self.alternatives if backward.serves(autocast)), None)
@@ -193,15 +227,14 @@ class SfericFunction(Function):
     """One segment. Its forward has nothing to compute: it hands out results that exist already."""
 
     @staticmethod
-    def forward(ctx: Any, node: _Node, call: _Call, values: list[Any], *edges: Any) -> Any:
-        ctx.node, ctx.call, tracked = node, call, call.training.tracked
+    def forward(
+        ctx: Any, node: _Node, call: _Call, relay: Relay | None, values: list[Any], *edges: Any
+    ) -> Any:
+        ctx.node, ctx.call, ctx.relay = node, call, relay
         ctx.set_materialize_grads(False)
-        # A result that is saved as it is would hold the graph that holds it.
-        saved = {i: values[i].detach() if i in tracked else values[i] for i in node.saved}
-        # What backward writes to is kept aside, because autograd would take the write for an accident.
-        ctx.written = {i: saved.pop(i) for i in node.written}
-        ctx.saved_numbers = tuple(saved)
-        ctx.save_for_backward(*saved.values())
+        kept = [values[i].detach() if i in node.detached else values[i] for i in node.saved + node.written]
+        ctx.save_for_backward(*kept[: len(node.saved)])
+        ctx.written = tuple(kept[len(node.saved) :])
         outputs = []
         for proxy, i in zip(node.segment.outputs, node.outputs):
             tensor = call.bridge(proxy, values) if isinstance(proxy, Bridge) else values[i]
@@ -212,14 +245,12 @@ class SfericFunction(Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         call: _Call = ctx.call
-        segment: Segment = ctx.node.segment
-        found = call.second_run.with_owed(segment.inputs, _differentiate(ctx, gradients))
+        found = ctx.node.first_stage.hand_over(ctx, _differentiate(ctx, gradients), call.second_run)
         call.node_has_run()
-        if len(segment.inputs) > 1:
-            for (target, _), turn in zip(ctx.next_functions, segment.turns):
-                if engine.is_accumulator(target):
-                    torch_private.give_turn(target, turn)
-        return (None, None, None, *found, None)
+        return (None, None, None, None, *found, None)
+
+
+_apply_segment = training_private.quick_apply(SfericFunction)
 
 
 class _Join(Function):
@@ -242,32 +273,37 @@ class _Join(Function):
         return (None, None, *found)
 
 
-def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any]:
-    """By the segment's trace, or else by a second run, which then owes the gradients."""
+def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any] | None:
+    """The first stage's gradients: by the segment's trace, or else None, and a second run owes them."""
     node: _Node = ctx.node
     call: _Call = ctx.call
-    segment, nothing = node.segment, [None] * len(node.inputs)
+    segment = node.segment
     # Through a join autograd visits every segment, also those that eager would leave out.
     if segment.is_reentrant and not (call.training.is_joined or torch_private.accumulates_everywhere()):
         raise RuntimeError(reentrant.REFUSAL)
     is_empty = all(gradient is None for gradient in gradients)
     if is_empty and not _runs_without_gradients(node, call):
-        return nothing
+        return None
     if segment.error is not None:
         raise RuntimeError(segment.error)
-    saved, autocast = dict(zip(ctx.saved_numbers, ctx.saved_tensors)) | ctx.written, current_autocast()
+    saved, autocast = ctx.saved_tensors + ctx.written, current_autocast()
     if not torch_private.keeps_graph():
         ctx.maybe_clear_saved_tensors()
     is_traced = not (segment.untraced or torch.is_grad_enabled() or torch_private.is_transformed())
     if is_traced and call.training.serves(autocast) and (segment.starts_with_custom or not is_empty):
-        backward = node.choose(autocast)
+        backward = node.choose(autocast) if autocast else node.alternatives[0]
         assert backward is not None
-        with torch_private.no_subclass_function(), torch_private.no_autocast() if autocast else nullcontext():
-            arguments = backward.arguments(saved, gradients, call.layout)
+        with torch_private.no_subclass_function(), torch_private.no_autocast() if autocast else _AS_IT_IS:
+            arguments = backward.arguments(
+                node.saved_for(backward, saved), gradients, call.numbers, call.layout
+            )
             if arguments is not None:
                 del saved  # so that the trace can free each tensor at its last use
-                arguments += call.numbers
-                return backward.run(arguments, autocast)
+                return (
+                    backward.run(arguments, autocast)
+                    if ctx.relay is None
+                    else ctx.relay.start(backward, arguments)
+                )
     if any(isinstance(p, Bridge) and g is not None for p, g in zip(segment.outputs, gradients)):
         raise UnsupportedError(
             "a gradient inside a jitted function has another class than when it was traced"
@@ -281,7 +317,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any]:
         call.second_run.postpone(seeds)
     else:
         call.second_run.differentiate(seeds, [other.segment for other in call.training.bridged_to(node)])
-    return nothing
+    return None
 
 
 def _runs_without_gradients(node: _Node, call: _Call) -> bool:

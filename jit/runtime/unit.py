@@ -23,6 +23,7 @@ from sferic.runtime.derivatives import Jit
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
 from sferic.runtime.prepared import CannotPrepare, Copies, Preparation
+from sferic.runtime.stages import is_worth_staging
 from sferic.runtime.training import Training, TrainingPlan
 
 
@@ -72,8 +73,9 @@ class Unit:
         self._rewritten = set(plan.rewritten.values() if plan else ())
         self.training = None
         if plan is not None:
+            staged = recorded.durable if is_worth_staging() and not compiled.cuda_graphs else ()
             self.training = Training(
-                plan, self._generators, _positions(final, in_parts & plan.remembered), jit
+                plan, self._generators, _positions(final, in_parts & plan.remembered), jit, staged
             )
         self.graphed: list[GraphedTrace] = []  # the forward trace, and then the backward ones
         if compiled.cuda_graphs:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from helpers import ran_by, verify_traces
 from ranks import counting_collectives, names, on_two_ranks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import llama
 
 import sferic
@@ -101,6 +102,47 @@ def test_ddp_sends_one_blocks_gradients_before_the_next_blocks_backward(rank):
     first.mlp.up_proj.weight.register_hook(lambda gradient: events.append("first block done"))
     train(ddp, rank, (8, 8))  # DDP sorts its buckets after the first step
     assert events[-2:] == ["second block sent", "first block done"]
+
+
+@on_two_ranks
+def test_ddp_sends_a_whole_models_gradients_while_its_backward_trace_runs(rank):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    class CountingProducts(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += op is torch.ops.aten.mm.default
+            return op(*args, **kwargs or {})
+
+    def run(wrap):
+        """The gradients, and for each bucket its parameters and the products that ran before it was sent."""
+        torch.manual_seed(0)
+        model, sent = llama(256, 2, vocabulary=1024).train(), []
+        name_of = {p: name for name, p in model.named_parameters()}
+
+        def send(state, bucket):
+            sent.append(([name_of[p] for p in bucket.parameters()], products.count))
+            return allreduce_hook(None, bucket)
+
+        ddp = DistributedDataParallel(wrap(model), bucket_cap_mb=1)
+        ddp.register_comm_hook(None, send)
+        torch.manual_seed(rank)
+        for _ in range(2):  # DDP sorts its buckets by the order of the first step
+            loss = loss_of(ddp, torch.randint(1024, (2, 8)))
+            sent.clear()
+            with CountingProducts() as products:
+                loss.backward()
+        return [p.grad for p in model.parameters()], *zip(*sent)
+
+    gradients, buckets, products = run(lambda model: sferic.jit(model, executors=["torch"], strict=True))
+    eagers_gradients, eagers_buckets, eagers_products = run(lambda model: model)
+    torch.testing.assert_close(gradients, eagers_gradients)
+    assert buckets == eagers_buckets and len(set(products)) > 4
+    assert all(abs(ours - eagers) <= 2 for ours, eagers in zip(products, eagers_products)), (
+        products,
+        eagers_products,
+    )
 
 
 @pytest.mark.parametrize("jits_first", [True, False])

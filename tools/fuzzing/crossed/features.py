@@ -272,4 +272,5 @@ def draw_extras(rng: random.Random, settings):
         "hooks": settings.mode == "gradients" and rng.random() < 0.3,
         "frozen": settings.mode != "gradients" and rng.random() < 0.5,
         "templates": rng.choice(_TEMPLATES),
+        "stages": settings.mode == "gradients" and rng.random() < 0.4,
     }

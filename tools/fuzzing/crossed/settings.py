@@ -10,6 +10,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import sferic
 from fuzzing.inputs import Input
 from sferic.executors.c import choosing
+from sferic.ir.autograd import stages
+from sferic.runtime import unit
 
 ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache")
 
@@ -31,6 +33,7 @@ class Settings:
     hooks: bool = False  # on the weights, which must fire in eager's order
     templates: str = "where they gain"  # or "everywhere", since most of these products are too small to gain
     frozen: bool = False  # then the weights are changed before the third call
+    stages: bool = False  # a backward trace hands over each weight's gradient as soon as it can
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
@@ -52,6 +55,14 @@ class Settings:
         if self.templates == Settings.templates:
             return contextlib.nullcontext()
         return mock.patch.object(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
+
+    @contextlib.contextmanager
+    def choice_of_stages(self):
+        with (
+            mock.patch.object(unit, "is_worth_staging", lambda: self.stages),
+            mock.patch.object(stages, "LEAST_BYTES", 1),
+        ):
+            yield
 
     @contextlib.contextmanager
     def scope(self):

@@ -130,6 +130,7 @@ def check(program, **options):
         warnings.catch_warnings(action="ignore"),
         _noting_stated_refusals(covered),
         settings.choice_of_templates(),
+        settings.choice_of_stages(),
     ):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
         compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted

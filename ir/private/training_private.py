@@ -1,0 +1,29 @@
+"""Private names of torch that spare a training call some of its cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_ACCUMULATOR = _C._functions.AccumulateGrad
+_FIRST_TURN = 2**64 - 2
+
+
+def quick_apply(function: type) -> Callable[..., Any]:
+    """`function.apply`, without the Python in which torch looks for transforms such as vmap."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+
+
+def give_turns(node: Any, turns: Iterable[int]) -> None:
+    """Accumulators share the highest sequence number, so the engine takes ready ones in no useful order."""
+    for (target, _), turn in zip(node.next_functions, turns):
+        if type(target) is _ACCUMULATOR:
+            target._set_sequence_nr(_FIRST_TURN - turn)
+
+
+def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether as many values have the examples' classes, sizes, strides, dtypes, devices and lazy bits."""
+    return _C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
