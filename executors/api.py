@@ -199,7 +199,10 @@ def _dataless(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """Connected operations without effects on memory, which may run together, in this order."""
+    """Connected operations which may run together, in this order.
+
+    They write to no memory, unless their executor `fuses_writes`.
+    """
 
     bound_symbols: tuple[BoundSymbol, ...]
     inputs: tuple[Proxy, ...]
@@ -240,6 +243,8 @@ class FusionExecutor(Executor):
 
     # Whether a region may also hold operations that are connected only by reading the same tensor.
     joins_siblings = False
+    # Whether it is also offered operations that write to a tensor, and the prims of scatters.
+    fuses_writes = False
 
     def can_fuse(self, bound: BoundSymbol) -> bool:
         """Whether the operation may be part of a region.

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.regions import Assignment, form_regions
 from sferic.executors.results import blame, describe_work
+from sferic.ir.decompositions.scatters import spell_scatter
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.hoisting import hoist_frozen
-from sferic.ir.proxies import Proxy
+from sferic.ir.proxies import Proxy, Storage
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbolic.conditions import assuming_for
 from sferic.ir.symbols import RETURN, BoundSymbol, Level
@@ -21,7 +22,7 @@ from sferic.ir.trace import Trace
 
 # From a region, and what an executor has made of it, to further operations that are to run after those.
 Audit = Callable[[Region, Sequence[BoundSymbol]], Sequence[BoundSymbol]]
-Refused = set[tuple[Executor, Proxy]]
+Refused = set[tuple[Executor, Proxy | BoundSymbol]]  # by their results, or themselves if they have none
 
 
 @stage("claiming and fusing")
@@ -56,12 +57,13 @@ def _plan(
     trace: Trace, executors: Sequence[Executor], audit: Audit
 ) -> tuple[list[Assignment], list[BoundSymbol]]:
     """When an executor refuses a region, start again without offering it those operations."""
-    refused: Refused = set()
+    assigner = _Assigner(executors, trace.apart)
+    refused = assigner.refused
     while True:
         assignments: list[Assignment] = []
         for bound in trace.bound_symbols:
             is_offered = bound.sym is not RETURN and not bound.differentiable
-            assignments += _assign(bound, executors, refused) if is_offered else [Assignment(bound, None)]
+            assignments += assigner.assign(bound) if is_offered else [Assignment(bound, None)]
         live = set(live_bound_symbols([assignment.bound for assignment in assignments]))
         refused_before, fuse = len(refused), functools.partial(_fuse, audit, refused)
         planned = form_regions([a for a in assignments if a.bound in live], fuse)
@@ -85,7 +87,7 @@ def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Regi
     with _asking(executor, *region.bound_symbols):
         made = executor.fuse(region)
     if made is None:
-        refused.update((executor, result) for bound in region.bound_symbols for result in bound.results)
+        refused.update((executor, result) for bound in region.bound_symbols for result in _keys(bound))
         return []
     is_list = isinstance(made, Sequence) and all(isinstance(bound, BoundSymbol) for bound in made)
     if not is_list or not {p for bound in made for p in bound.results}.issuperset(region.outputs):
@@ -96,40 +98,57 @@ def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Regi
     return [*made, *audit(region, made)]
 
 
-def _assign(bound: BoundSymbol, executors: Sequence[Executor], refused: Refused) -> list[Assignment]:
-    """An assignment with no fuser holds an operation that is claimed already, or that nobody wants."""
-    if bound.sym.executor is not None:
-        return [Assignment(bound, None)]
-    for position, executor in enumerate(executors):
-        if any((executor, result) in refused for result in bound.results):
-            continue
-        with _asking(executor, bound):
-            whole = _offer(bound, executor)
-        if whole is not None:
-            return _assign_parts(bound, executors[:position], executors, refused) or [whole]
-    return _assign_parts(bound, executors, executors, refused) or [Assignment(bound, None)]
+def _keys(bound: BoundSymbol) -> Sequence[Proxy | BoundSymbol]:
+    return bound.results or [bound]
 
 
-def _offer(bound: BoundSymbol, executor: Executor) -> Assignment | None:
-    if claimed := executor.claim(bound):
-        return Assignment(claimed, None, bound)
-    if isinstance(executor, FusionExecutor) and not bound.is_view and not bound.writes:
-        return Assignment(bound, executor) if executor.can_fuse(bound) else None
-    return None
+class _Assigner:
+    """`apart` are the inputs that a kernel may write."""
 
+    def __init__(self, executors: Sequence[Executor], apart: frozenset[Storage]) -> None:
+        self._executors, self._apart = executors, apart
+        self._spell_scatter = functools.cache(spell_scatter)
+        self.refused: Refused = set()
 
-def _assign_parts(
-    bound: BoundSymbol, preferred: Sequence[Executor], executors: Sequence[Executor], refused: Refused
-) -> list[Assignment] | None:
-    """Split an operation if a preferred executor replaces a part, or fuses parts to some gain."""
-    if not preferred or bound.sym.level is not Level.CALL:
-        return None
-    parts = live_bound_symbols(bound.subsymbols, bound.results)
-    assignments = [assignment for part in parts for assignment in _assign(part, executors, refused)]
-    working = [a for a in assignments if not a.bound.is_view]
-    is_replaced = any(a.bound.sym.executor in preferred for a in assignments)
-    fused = [a for a in working if a.fuser is not None]
-    made = {result for a in fused for result in a.bound.results}
-    gains = len(fused) == len(working) or any(not made.isdisjoint(a.bound.operands) for a in fused)
-    gains = gains or any(a.fuser.leads_region(a.bound) for a in fused if a.fuser)
-    return assignments if is_replaced or (gains and any(a.fuser in preferred for a in fused)) else None
+    def assign(self, bound: BoundSymbol) -> list[Assignment]:
+        """An assignment with no fuser holds an operation that is claimed already, or that nobody wants."""
+        if bound.sym.executor is not None:
+            return [Assignment(bound, None)]
+        for position, executor in enumerate(self._executors):
+            with _asking(executor, bound):
+                whole = [] if self._is_refused(bound, executor) else self._offer(bound, executor)
+            if whole:
+                return self._assign_parts(bound, self._executors[:position]) or whole
+        return self._assign_parts(bound, self._executors) or [Assignment(bound, None)]
+
+    def _is_refused(self, bound: BoundSymbol, executor: Executor) -> bool:
+        return any((executor, key) in self.refused for key in _keys(bound))
+
+    def _offer(self, bound: BoundSymbol, executor: Executor) -> list[Assignment]:
+        if claimed := executor.claim(bound):
+            return [Assignment(claimed, None, bound)]
+        if not isinstance(executor, FusionExecutor) or bound.is_view:
+            return []
+        may_overlap = any(t.storage.is_input and t.storage not in self._apart for t in bound.writes)
+        if may_overlap or (bound.writes and not executor.fuses_writes):
+            return []
+        if executor.can_fuse(bound):
+            return [Assignment(bound, executor)]
+        lines = self._spell_scatter(bound) if executor.fuses_writes else ()
+        if all(executor.can_fuse(line) and not self._is_refused(line, executor) for line in lines):
+            return [Assignment(line, None if line.is_view else executor) for line in lines]
+        return []
+
+    def _assign_parts(self, bound: BoundSymbol, preferred: Sequence[Executor]) -> list[Assignment] | None:
+        """Split an operation if a preferred executor replaces a part, or fuses parts to some gain."""
+        if not preferred or bound.sym.level is not Level.CALL:
+            return None
+        parts = live_bound_symbols(bound.subsymbols, bound.results)
+        assignments = [assignment for part in parts for assignment in self.assign(part)]
+        working = [a for a in assignments if not a.bound.is_view]
+        is_replaced = any(a.bound.sym.executor in preferred for a in assignments)
+        fused = [a for a in working if a.fuser is not None]
+        made = {result for a in fused for result in a.bound.results}
+        gains = len(fused) == len(working) or any(not made.isdisjoint(a.bound.operands) for a in fused)
+        gains = gains or any(a.fuser.leads_region(a.bound) for a in fused if a.fuser)
+        return assignments if is_replaced or (gains and any(a.fuser in preferred for a in fused)) else None

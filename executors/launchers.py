@@ -10,6 +10,7 @@ import torch
 
 from sferic.executors.api import Executor
 from sferic.executors.results import backed, restride
+from sferic.executors.writes import note_writes
 from sferic.ir.generated import define_function
 from sferic.ir.printer import Printer
 from sferic.ir.proxies import TensorProxy
@@ -37,9 +38,11 @@ class Launcher:
             "empty": torch.empty_strided,
             "backed": backed,
             "restride": functools.partial(restride, device=device),
+            "note_writes": note_writes,
         }
         self._lines: list[str] = []
-        self._checks_of_arguments: set[str] = set()  # the lines that check the caller's own tensors
+        self._closing: list[str] = []
+        self._not_exported: set[str] = set()
 
     def spell(self, number: Size) -> str:
         """A symbolic number becomes a parameter."""
@@ -54,16 +57,25 @@ class Launcher:
     def add(self, *lines: str) -> None:
         self._lines += lines
 
-    def check(self, tensor: TensorProxy) -> None:
+    def check(self, tensor: TensorProxy, is_written: bool = False) -> None:
         """Hold an input to its layout. Native code must get the address of no tensor that may differ."""
         name = self.names[tensor]
+        if is_written:  # if the kernel gets a copy, that goes back
+            self.add(f"{name}_given = {name}")
+            self._closing.append(f"if {name} is not {name}_given: {name}_given.data.copy_({name})")
         if not tensor.storage.is_input:
             self.add(f"{name} = {self.restrided(name, tensor)}")
             return
         extent = tensor.layout.span * tensor.dtype.itemsize
         arguments = f"{name}, {self.spell(extent)}" if is_static(extent) else name
         self.add(line := f"{name} = backed({arguments})")
-        self._checks_of_arguments.add(line)
+        self._not_exported.add(line)
+
+    def note_writes(self, tensors: Iterable[TensorProxy]) -> None:
+        """Move each tensor's version counter, as often as it is given."""
+        if names := [self.names[tensor] for tensor in tensors]:
+            self.add(line := f"note_writes({', '.join(names)})")
+            self._not_exported.add(line)
 
     def restrided(self, value: str, tensor: TensorProxy) -> str:
         """An expression that holds a value, which no guard vouches for, to the tensor's layout."""
@@ -78,12 +90,12 @@ class Launcher:
 
     def define(self, result: str) -> None:
         """End the function by returning an expression."""
-        self.add(f"return {result}")
+        self.add(*self._closing, f"return {result or '()'}")
         self.function = define_function(self._definition(self._lines), "launcher", self.namespace)
 
     def exported_definition(self) -> str:
         """The function's text for an export, whose loader checks the caller's tensors itself."""
-        return self._definition(line for line in self._lines if line not in self._checks_of_arguments)
+        return self._definition(line for line in self._lines if line not in self._not_exported)
 
     def _definition(self, lines: Iterable[str]) -> str:
         parameters = [*map(self.names.__getitem__, self.inputs), *self.numbers.values()]

@@ -1,11 +1,15 @@
 """Group fusible operations into regions.
 
-A fusible operation waits until something outside its region needs a result, or until a write to memory
-comes up. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
+A fusible operation waits until something outside its region needs a result, or until its operands are about
+to be overwritten. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
 Views wait too: a region that can read through a view takes a copy of it, and torch makes the view
 only if something else asks for it. So does an operation whose result is only returned, such as a weight's
 gradient, if running it now would cut a region in two. An operation that leads a region, such as a product,
 waits only until the next one comes up that reads other tensors.
+
+A fusible write waits too, and meanwhile only its own region touches its storage. So the updates of many
+tensors may take turns in the program, and yet each falls into one region. A write to an input changes places
+with nothing that may raise.
 """
 
 from __future__ import annotations
@@ -17,8 +21,9 @@ from typing import NamedTuple
 
 from sferic.executors.api import FusionExecutor, Region
 from sferic.executors.results import describe_work
+from sferic.executors.writes import can_follow, read_storages
 from sferic.ir.passes.views import Views
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.sizes import hint
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 
@@ -55,6 +60,10 @@ class _Planner:
         self._position = {assignment.bound: i for i, assignment in enumerate(assignments)}
         self._planned: list[BoundSymbol] = []
         self._group_of: dict[Proxy, _OpenRegion] = {}  # the results that wait
+        self._waiting: dict[BoundSymbol, _OpenRegion] = {}
+        self._writer: dict[Storage, BoundSymbol] = {}  # the last write that waits
+        self._touching: dict[Storage, list[BoundSymbol]] = collections.defaultdict(list)  # some have run
+        self._raising: list[BoundSymbol] = []  # as have some of these
         self._views = Views()  # those that wait
         self._postponed: list[BoundSymbol] = []
         self._readers: dict[Proxy, set[BoundSymbol]] = collections.defaultdict(set)  # through views too
@@ -71,7 +80,10 @@ class _Planner:
             if bound in self._views:
                 continue
             # An operation that is there only for its error has nothing to fuse into.
-            fuser = fuser if any(self._readers[result] for result in bound.results) else None
+            fuser = fuser if bound.writes or any(self._readers[result] for result in bound.results) else None
+            if bound.differentiable or bound.effects & ~(Effect.RANDOM | Effect.NUMBERS):
+                writes = [write for storage, write in self._writer.items() if storage.is_input]
+                self._run_all(writes, f"{describe_work(bound)} may raise")
             if (fuser is None or fuser.leads_region(bound)) and self._is_better_later(bound):
                 self._postponed.append(bound)
                 continue
@@ -80,12 +92,14 @@ class _Planner:
                 continue
             reads_clock = Effect.NUMBERS in bound.effects and not bound.args
             if bound.writes or bound.sym is RETURN or Effect.OPAQUE in bound.effects or reads_clock:
-                while self._group_of:
-                    self._run(
-                        next(iter(self._group_of.values())), f"{describe_work(bound)} may write to memory"
-                    )
+                self._run_all(list(self._waiting), f"{describe_work(bound)} may write to memory")
             self._add(bound)
         return self._planned
+
+    def _run_all(self, members: Sequence[BoundSymbol], cause: str, but: _OpenRegion | None = None) -> None:
+        for member in members:
+            if (group := self._waiting.get(member, but)) is not but:
+                self._run(group, cause)  # type: ignore[arg-type]
 
     def _add(self, bound: BoundSymbol) -> None:
         for operand in bound.operands:
@@ -98,6 +112,7 @@ class _Planner:
             not bound.is_pure
             or bound.differentiable
             or not readers
+            or self._writes_before(bound)
             or any(r.sym is not RETURN for r in readers)
         ):
             return False
@@ -112,8 +127,15 @@ class _Planner:
         )
 
     def _awaited_by(self, bound: BoundSymbol) -> list[_OpenRegion]:
-        bases = map(self._views.base, bound.operands)
-        return [self._group_of[base] for base in bases if base in self._group_of]
+        return [group for operand in bound.operands if (group := self._maker_of(operand))]
+
+    def _maker_of(self, proxy: Proxy) -> _OpenRegion | None:
+        """The region that must run before a value is in memory."""
+        write = self._writer.get(getattr(proxy, "storage", None))  # type: ignore[arg-type]
+        return self._group_of.get(self._views.base(proxy)) if write is None else self._waiting[write]
+
+    def _writes_before(self, bound: BoundSymbol) -> list[BoundSymbol]:
+        return [self._writer[storage] for storage in _storages(bound) if storage in self._writer]
 
     def _fuser_of(self, bound: BoundSymbol) -> FusionExecutor | None:
         return self._assignments[self._position[bound]].fuser
@@ -122,7 +144,7 @@ class _Planner:
         return (fuser := self._fuser_of(reader)) is not None and not fuser.leads_region(reader)
 
     def _demand(self, proxy: Proxy, reader: BoundSymbol) -> None:
-        if group := self._group_of.get(self._views.base(proxy)):
+        if group := self._maker_of(proxy):
             self._run(group, f"{describe_work(reader)} needs its result")
         self._planned += self._views.demand(proxy)
 
@@ -136,16 +158,59 @@ class _Planner:
         group = self._open(bound, fuser)
         if fuser.leads_region(bound):
             self._make_way(group, bound)
+        if bound.writes:
+            self._prepare_target(bound)
+        unfit = [write for write in self._writes_before(bound) if not self._can_follow(bound, write, fuser)]
+        self._run_all(unfit, f"{describe_work(bound)} needs what it writes")
         # If not all operands can join, the largest have most to gain.
         for operand in sorted(
             bound.operands, key=lambda p: -hint(p.numel()) if isinstance(p, TensorProxy) else 0
         ):
-            other = self._group_of.get(self._views.base(operand))
+            other = self._maker_of(operand)
             if other is None or other is group:
                 continue
             if (obstacle := self._join(group, other)) is not None:
                 self._run(other, obstacle, alone=True)
         self._group_of.update(dict.fromkeys(bound.results, group))
+        for storage in (target.storage for target in bound.writes):
+            self._run_all(self._touching.pop(storage, []), f"{describe_work(bound)} overwrites its input", group)
+            if storage.is_input:
+                self._run_all(self._raising, f"it may raise before {describe_work(bound)}", group)
+                self._raising = [member for member in self._raising if member in self._waiting]
+            self._writer[storage] = bound
+        self._waiting[bound] = group
+        self._raising += [bound] if bound.effects else []
+        for storage in _storages(bound):
+            self._touching[storage].append(bound)
+
+    def _can_follow(self, bound: BoundSymbol, write: BoundSymbol, fuser: FusionExecutor) -> bool:
+        (target,), base = write.writes, self._views.base
+        is_same_base = all(base(t) is base(target) for t in bound.writes if t.storage is target.storage)
+        return self._fuser_of(write) is fuser and is_same_base and can_follow(bound, write)
+
+    def _prepare_target(self, write: BoundSymbol) -> None:
+        """It must be in memory. What only shares its region, as the tensor in `zeros_like` does, waits on."""
+        (target,), cause = write.writes, f"{describe_work(write)} writes to its result"
+        while reader := next((b for b in self._postponed if target.storage in _storages(b)), None):
+            self._run(self._awaited_by(reader)[0], cause)
+        if (group := self._group_of.get(self._views.base(target))) is None:
+            return
+        if group.fuser.fuses_writes and not any(member.writes for member in group.members):
+            group = self._split_off(group, target.storage)
+        self._run(group, cause, alone=True)
+
+    def _split_off(self, group: _OpenRegion, made: Storage) -> _OpenRegion:
+        """A new group of the members that lead to a tensor."""
+        needed, part = {made}, dataclasses.replace(group, members=[])
+        for member in sorted(group.members, key=self._position.__getitem__, reverse=True):
+            if any(result.storage in needed for result in member.results):  # type: ignore[attr-defined]
+                needed |= read_storages(member)
+                group.members.remove(member)
+                part.members.append(member)
+        for operand in (operand for member in part.members for operand in member.operands):
+            if self._maker_of(operand) is group and operand.storage not in needed:  # type: ignore[attr-defined]
+                self._readers[self._views.base(operand)].difference_update(part.members)
+        return part
 
     def _make_way(self, group: _OpenRegion, leader: BoundSymbol) -> None:
         """Earlier leaders run first, or they would keep operands alive. Those that share one may merge."""
@@ -164,6 +229,7 @@ class _Planner:
         group.members += other.members
         group.factors |= other.factors
         self._group_of.update((result, group) for member in other.members for result in member.results)
+        self._waiting.update(dict.fromkeys(other.members, group))
         return None
 
     def _largest_inputs(self, group: _OpenRegion) -> set[Proxy]:
@@ -198,6 +264,10 @@ class _Planner:
         results = [result for bound in ordered if bound in members for result in bound.results]
         for result in results:
             self._group_of.pop(result, None)
+        for member in members:
+            self._waiting.pop(member, None)
+            for target in member.writes:
+                self._writer.pop(target.storage, None)
         outputs = tuple(result for result in results if not self._readers[result] <= members)
         kernels = self._fuse(group.fuser, Region(tuple(ordered), tuple(inputs), outputs))
         # Each kernel's note is for its readers: those of the same region, or else those of a later one.
@@ -211,3 +281,7 @@ class _Planner:
                 self._add(ready)
             else:
                 self._run(self._open(ready, fuser), "its result is only returned", alone=True)
+
+
+def _storages(bound: BoundSymbol) -> dict[Storage, None]:
+    return {p.storage: None for p in with_inner(bound.operands) if isinstance(p, TensorProxy)}

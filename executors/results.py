@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from sferic.ir.errors import has_plain_message
 from sferic.ir.layout import Layout
 from sferic.ir.private import memory_private, torch_private
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime import overlap
 from sferic.ir.sizes import Shape, ints
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
@@ -37,7 +37,7 @@ def conform(tensor: Any, layout: Layout, source: str) -> torch.Tensor:
     if (tensor.shape, tensor.dtype, tensor.device) != (layout.shape, layout.dtype, layout.device):
         raise RuntimeError(f"{source} gave {Layout.of(tensor)}, where the trace expects {layout}")
     strides = tensor.stride()
-    if tensor.is_meta or _has_memory(tensor, _extent(tensor)) or not tensor.numel():
+    if tensor.is_meta or _has_memory(tensor, overlap.extent(tensor)) or not tensor.numel():
         has_strides = strides == layout.strides or all(
             size == 1 or a == b for size, a, b in zip(layout.shape, strides, layout.strides)
         )
@@ -67,22 +67,14 @@ def restride(
     """An operator's result as a kernel expects it. A library may choose other strides than it did before."""
     is_alike = x.stride() == strides and x.shape == shape and x.dtype is dtype
     is_plain = not (x.is_neg() or x.is_conj()) and (device is None or x.device == device)
-    if is_alike and is_plain and _has_memory(x, _extent(x)):
+    if is_alike and is_plain and _has_memory(x, overlap.extent(x)):
         return x
     return conform(x, Layout(shape, strides, dtype, device or x.device), "an operator")
 
 
 def backed(x: torch.Tensor, extent: int = 0) -> torch.Tensor:
     """An input, for whose layout the guards vouch. `extent` is its span in bytes, if that is known."""
-    return x if _has_memory(x, extent or _extent(x)) else conform(x, Layout.of(x), "the caller")
-
-
-def _extent(x: torch.Tensor) -> int:
-    """In bytes, from the first element to the end of the last."""
-    if x.is_contiguous():
-        return x.nbytes
-    strides = x.stride()
-    return (1 + sum(map(operator.mul, x.shape, strides)) - sum(strides)) * x.itemsize
+    return x if _has_memory(x, extent or overlap.extent(x)) else conform(x, Layout.of(x), "the caller")
 
 
 def _has_memory(x: torch.Tensor, extent: int) -> bool:

@@ -6,6 +6,7 @@ from sferic.executors.launchers import Launcher
 from sferic.executors.products import open_products
 from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.executors.torch_executor import torch_executor
+from sferic.executors.writes import forwarded, prims_of, shares_version, version_steps
 from sferic.ir.aten.operators import named_arguments
 from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
@@ -30,6 +31,7 @@ __all__ = [
     "conform",
     "define_function",
     "dtype_name",
+    "forwarded",
     "frozen_tensors",
     "leaves",
     "map_leaves",
@@ -37,9 +39,12 @@ __all__ = [
     "number_as",
     "open_dequantized_products",
     "open_products",
+    "prims_of",
     "restride",
+    "shares_version",
     "signature",
     "stride_order",
     "torch_executor",
     "traits",
+    "version_steps",
 ]

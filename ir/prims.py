@@ -240,6 +240,38 @@ gather = Prim(
 """`torch.gather`, raising `error` for an index out of range."""
 
 
+class Write(Prim):
+    """Stores into its first operand. The result is another name for that tensor."""
+
+    def __init__(self, name: str, compute: Callable[..., torch.Tensor], effects: Effect = Effect.NONE) -> None:
+        super().__init__(name, lambda target, *rest: TensorProxy(target.layout, target.storage), compute, effects)
+
+    def bind(self, *args: Any) -> BoundSymbol:
+        return super().bind(*args).replace(writes=args[:1])
+
+
+write = Write("write", torch.Tensor.copy_)
+"""Overwrites a tensor with one of the same shape and dtype, whose layout is the target's, packed."""
+
+_SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum": "amin"}
+
+
+def _scatter(target: Any, dim: int, index: Any, values: Any, combine: str | None, error: Any) -> torch.Tensor:
+    span = Layout.of(target).span
+    places = torch.arange(span, device=target.device).as_strided(target.shape, target.stride())
+    arguments = 0, _gather(places, dim, index, error).flatten(), values.flatten()
+    memory = target.as_strided((span,), (1,))
+    if combine is None:
+        memory.scatter_(*arguments)
+    else:
+        memory.scatter_reduce_(*arguments, _SCATTER_REDUCTIONS[combine])
+    return target
+
+
+scatter = Write("scatter", _scatter, Effect.RAISES)
+"""Stores `values`, in order, where `gather` would read. `combine` names the prim that joins old and new."""
+
+
 class Contraction(Prim):
     """Sums of products of `x` and a weight, its first two operands. Half types give float32, and int8 int32.
 

@@ -43,6 +43,7 @@ class Trace(TraceBase):
     result_roles: tuple[str, ...] = ()
     frozen: frozenset[Proxy] = frozenset()  # the arguments whose values stay from call to call
     preparation: Trace | None = None  # computes the last arguments from frozen ones, once
+    apart: frozenset[Storage] = frozenset()  # written inputs that kernels may take to overlap no other
 
     def __post_init__(self) -> None:
         self.name_proxies()

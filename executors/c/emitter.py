@@ -11,6 +11,7 @@ from sferic.executors.c.computed_weights import ByTiles, InRegisters, fits_regis
 from sferic.executors.c.epilogues import EpilogueEmitter
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import Body, ByBands, ByColumns, ByRows, summed
+from sferic.executors.c.owners import ByOwners, meeting_rows
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.templates import problem, template_for
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
@@ -57,8 +58,9 @@ class _Parameters:
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
+        read = set(kernel.inputs).difference(kernel.written)
         self._tensors = {
-            name: f"{'const ' if t in kernel.inputs else ''}{TYPES[t.dtype][1]} *restrict"
+            name: f"{'const ' if t in read else ''}{TYPES[t.dtype][1]} *restrict"
             for t, name in kernel.names.items()
         }
         self._shared = {"queues": "Queue *"} if any(map(summed, kernel.nests)) else {}
@@ -131,6 +133,8 @@ def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
         return InRegisters if fits_registers(nest) else ByTiles
     if summed(nest):
         return ByBands
+    if meeting_rows(nest):
+        return ByOwners
     if crossing_loads(nest):
         return ByTransposedRows
     return ByColumns if _runs_by_columns(nest) else ByRows
@@ -139,7 +143,7 @@ def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
 def _runs_by_columns(nest: Nest) -> bool:
     if not nest.outer or not nest.loops:
         return bool(nest.outer)
-    if not any(loop.reductions for loop in nest.loops):
+    if not any(loop.is_serial for loop in nest.loops):
         return False
     along_rows = along_columns = 0
     for loop in nest.loops:

@@ -48,9 +48,9 @@ class CLauncher(KernelLauncher):
 
     def step(self, bound: BoundSymbol) -> NativeStep:
         count = len(self.inputs)
-        return NativeStep(
-            self.native_step, [*bound.args[:count], *bound.results, *bound.args[count:]], self.errors
-        )
+        words = [*bound.args[:count], *bound.results, *bound.args[count:]]
+        steps = [bound.args[self.inputs.index(tensor)] for tensor in self.kernel.version_steps]
+        return NativeStep(self.native_step, words, self.errors, steps)
 
     def export(self, name: str) -> dict[str, str]:
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)

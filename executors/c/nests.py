@@ -153,6 +153,9 @@ class NestEmitter:
             value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
             if statement in self._chunk_of:
                 self.lines.add(f"{self._chunk_of[statement]}[lane] = {value};", about=statement.tensor)
+            elif statement.combine:
+                value = operation(statement.combine, statement.tensor.dtype, f"{tensor}[{address}]", value)
+                self.lines.add(f"{tensor}[{address}] = {value};", about=statement.tensor)
             elif statement.accumulates:
                 self.lines.add(f"{tensor}_part[{address}] += {value};", about=statement.tensor)
             else:
@@ -237,7 +240,7 @@ class ByRows(NestEmitter):
             self.lines.add(self.room.declare(TYPES[kept.dtype][0], self.variable(kept, "row"), loop.length))
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
-        if _has_long_tail(loop):
+        if _has_long_tail(loop) and not self._kernel.writes:  # whose elements must be stored only once
             length = fixed(fast.extent)
             with (
                 self.counting(slow),

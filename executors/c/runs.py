@@ -20,7 +20,7 @@ from sferic.executors.c.footprints import Footprints
 from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.steps import NativeStep, as_word, words_to_bytes
 from sferic.executors.kernels.launcher import raise_for_index
-from sferic.executors.toolkit import Launcher, Views, composite, torch_executor
+from sferic.executors.toolkit import Launcher, Views, composite, shares_version, torch_executor
 from sferic.ir import BoundSymbol, Proxy, TensorProxy
 from sferic.ir.sizes import Symbolic, is_static, is_zero, simplified
 
@@ -81,7 +81,13 @@ class Linker:
         bases = dict.fromkeys(self._views.base(operand) for member in members for operand in member.operands)
         made = set(results)
         given = [base for base in bases if base not in made]
-        launcher = _RunLauncher(given, self._trusted, self._views.base)
+        written = {self._views.base(tensor) for member in members for tensor in member.writes}
+        stepping = (tensor for member in members for tensor in self._steps[member].version_steps)
+        stepped = [self._views.base(t) for t in stepping if shares_version(self._views.chain(t))]
+        launcher = _RunLauncher(given, self._views.base)
+        launcher.note_writes(tensor for tensor in stepped if tensor not in made)
+        for tensor in (tensor for tensor in given if tensor not in self._trusted):  # as results of C kernels are
+            launcher.check(tensor, tensor in written)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):
             ends[self._last_reader.get(result)].append(result)
@@ -108,11 +114,11 @@ def _is_only_an_address(bound: BoundSymbol) -> bool:
 
 
 class _RunLauncher(Launcher):
-    """The Python function for one run, and the table for the driver. `trusted` inputs come from C kernels."""
+    """The Python function for one run, and the table for the driver."""
 
     function_name = "launch"
 
-    def __init__(self, inputs: list[Any], trusted: set[Proxy], base: Callable[[Any], Any]) -> None:
+    def __init__(self, inputs: list[Any], base: Callable[[Any], Any]) -> None:
         super().__init__(inputs, torch.device("cpu"))
         self._base = base
         self._bases: dict[str, int] = {"0": 0}  # Python expressions, by their positions
@@ -122,9 +128,6 @@ class _RunLauncher(Launcher):
         self._places: dict[TensorProxy, int] = {}  # in the buffer
         self._taken: dict[int, int] = {}  # from the starts of the places in use to their ends
         self._buffer_size = 0
-        for tensor in inputs:
-            if tensor not in trusted:
-                self.check(tensor)
 
     def launch(self, step: NativeStep, results: list[Any], outputs: list[Proxy]) -> None:
         for tensor in results:

@@ -16,6 +16,7 @@ class NativeStep(NamedTuple):
     native: Any
     words: Sequence[Any]
     errors: Sequence[type[Exception]] = ()  # what a result of 1, 2 and so on stands for
+    version_steps: Sequence[Any] = ()  # a written tensor for each step of its version counter
 
 
 def as_word(value: float | None) -> int:

@@ -19,7 +19,7 @@ from sferic.executors.kernels.elements import (
     fresh_index,
     variables_of,
 )
-from sferic.executors.kernels.executor import prims_of
+from sferic.executors.toolkit import prims_of
 from sferic.executors.kernels.form import Expr, reachable
 from sferic.executors.kernels.index import Affine, Split, Var, iterations
 from sferic.ir import BoundSymbol, TensorProxy, prims

@@ -50,6 +50,7 @@ class Dataflow:
                 self.producer[part.output] = part
                 sources = self.sources(part.output)
                 self.ancestors[part.output] = set(sources).union(*(self.ancestors[s] for s in sources))
+        self.writes = {t: part for t, part in self.producer.items() if part.writes}
         # A product's prim, by its sums and by its operator's result, which has the bias, dtype and strides.
         self.products = {t: part for t, part in self.producer.items() if is_contraction(part)}
         self.products |= {op.output: p for op in operators for p in op.subsymbols if is_contraction(p)}

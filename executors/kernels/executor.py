@@ -15,7 +15,7 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.kernels.refusals import refusal
 from sferic.executors.kernels.scheduler import Limits, schedule
-from sferic.executors.toolkit import open_dequantized_products
+from sferic.executors.toolkit import forwarded, open_dequantized_products, prims_of, version_steps
 from sferic.ir import prims
 from sferic.ir.decompositions import decompose
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -28,14 +28,10 @@ aten = torch.ops.aten
 
 _AS_STRIDED = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
 _MOST_NAMES = 4
-_UNREMARKABLE = {"to_copy", "clone", "copy", "scalar_tensor", "lift_fresh_copy"}
+_UNREMARKABLE = {"to_copy", "clone", "copy", "scalar_tensor", "lift_fresh_copy", "full", "iota"}
 _UNREAD = Symbol("empty_strided", torch.empty_strided, path="torch.empty_strided")
 
-
-def prims_of(bound: BoundSymbol) -> list[BoundSymbol]:
-    if bound.sym.level is Level.PRIM:
-        return [bound]
-    return [prim for part in decompose(bound) for prim in prims_of(part)]
+Spelled = dict[BoundSymbol, list[BoundSymbol]]  # the prims of each operation
 
 
 def may_reach_outside(bound: BoundSymbol) -> bool:
@@ -56,6 +52,7 @@ class _PlannedKernel:
     launcher: KernelLauncher
     inputs: list[int]
     outputs: list[int]
+    writes: list[int]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +66,7 @@ class _RegionPlan:
 class KernelExecutor(FusionExecutor):
     """A subclass says which prims it can print, and turns a Kernel into a launcher."""
 
-    takes_symbolic_sizes = True
+    takes_symbolic_sizes = fuses_writes = True
     limits: Limits
     most_product_rows: int  # beyond this, a library's product is worth writing the weight out for
 
@@ -117,9 +114,11 @@ class KernelExecutor(FusionExecutor):
         return all(map(is_static, weight.shape)) and can_rely_on(x.shape[0], "<=", self.most_product_rows)
 
     def fuse(self, region: Region) -> Sequence[BoundSymbol]:
-        all_prims = [prim for bound in region.bound_symbols for prim in prims_of(bound)]
+        spelled, steps = forwarded(region.bound_symbols), version_steps(region.bound_symbols)
+        all_prims = [prim for own in spelled.values() for prim in own]
         tensors: list[Any] = [*region.inputs, *(prim.output for prim in all_prims)]
         number = {tensor: position for position, tensor in enumerate(tensors)}
+        written = {prim.output.storage: number[prim.output] for prim in all_prims if prim.writes}
 
         def describe(leaf: Any) -> Any:
             return (Proxy, number[leaf]) if isinstance(leaf, Proxy) else leaf
@@ -129,30 +128,36 @@ class KernelExecutor(FusionExecutor):
             tuple((t.layout, t.storage.is_input) for t in tensors),
             tuple((prim.sym, signature(prim.args, describe)) for prim in all_prims),
             tuple(number[output] for output in region.outputs),
+            tuple((written.get(t.storage), steps[t]) for t in tensors[: len(region.inputs)] if written),
         )
         plan = self._plans.get(hash(key))
         if plan is None or plan.key != key:
             plan = _RegionPlan(key, [])
             dataflow = Dataflow(all_prims, region.bound_symbols)
             for kernel in schedule(dataflow, leaves(region.outputs), self.limits):
+                kernel.version_steps = [tensor for tensor in kernel.written for _ in range(steps[tensor])]
                 launcher = self.build(kernel)
-                launcher.made = [prim.output for prim in behind(all_prims, kernel.inputs, kernel.outputs)]
-                launcher.plan = plan
-                inputs, outputs = ([number[t] for t in each] for each in (kernel.inputs, kernel.outputs))
-                plan.kernels.append(_PlannedKernel(launcher, inputs, outputs))
+                own = behind(all_prims, kernel.inputs, [*kernel.outputs, *kernel.writes])
+                launcher.made, launcher.plan = [prim.output for prim in own], plan
+                ends = ([number[t] for t in each] for each in (kernel.inputs, kernel.outputs, kernel.writes))
+                plan.kernels.append(_PlannedKernel(launcher, *ends))
             self._plans[hash(key)] = plan
-        return [self._bind(planned, tensors, region) for planned in plan.kernels]
+        return [self._bind(planned, tensors, spelled, len(plan.kernels) == 1) for planned in plan.kernels]
 
-    def _bind(self, planned: _PlannedKernel, tensors: list[Any], region: Region) -> BoundSymbol:
-        inputs, outputs = ([tensors[i] for i in each] for each in (planned.inputs, planned.outputs))
-        parts, names = _share_of(region, inputs, outputs)
+    def _bind(self, planned: _PlannedKernel, tensors: list[Any], spelled: Spelled, is_only: bool) -> BoundSymbol:
+        inputs, outputs, writes = (
+            [tensors[i] for i in each] for each in (planned.inputs, planned.outputs, planned.writes)
+        )
+        used = behind([prim for own in spelled.values() for prim in own], inputs, [*outputs, *writes])
+        parts, names = _share_of(spelled, set(used), inputs, outputs)
+        if any(bound.writes for bound in spelled):  # its operators would read what earlier ones have written
+            parts = list(spelled) if is_only else used
         # Operands that the result does not depend on, such as the tensor in `zeros_like`, are not loaded.
         made = {result for part in parts for result in part.results}
         if any(p not in made and p not in inputs for part in parts for p in part.operands):
-            parts = behind([prim for part in parts for prim in prims_of(part)], inputs, outputs)
-            parts = _without_unread(parts, inputs)
+            parts = _without_unread(used, inputs)
         symbol = planned.launcher.symbol("_".join([self.name, *names]), self)
-        last = region.bound_symbols[-1]
+        last = list(spelled)[-1]
         output = outputs[0] if len(outputs) == 1 else tuple(outputs)
         return composite(
             symbol,
@@ -173,8 +178,8 @@ class KernelExecutor(FusionExecutor):
         if not isinstance(launcher, KernelLauncher):
             return super().listing(bound)
         # The code may have been made for another region, whose prims correspond to these one by one.
-        part_of = {prim: part for part in bound.subsymbols for prim in prims_of(part)}
-        own = behind(list(part_of), bound.operands, bound.results)
+        part_of = {prim: part for part, own in forwarded(bound.subsymbols).items() for prim in own}
+        own = behind(list(part_of), bound.operands, [*bound.results, *(p.output for p in part_of if p.writes)])
         parts: dict[Any, BoundSymbol] = {tensor: part_of[prim] for tensor, prim in zip(launcher.made, own)}
         subjects = getattr(launcher.source, "subjects", {})
         return [(line, parts.get(subjects.get(i))) for i, line in enumerate(launcher.source.splitlines())]
@@ -208,14 +213,15 @@ def _without_unread(parts: list[BoundSymbol], inputs: Sequence[Proxy]) -> list[B
     ]
 
 
-def _share_of(region: Region, inputs: list[Any], outputs: list[Any]) -> tuple[list[BoundSymbol], list[str]]:
+def _share_of(
+    spelled: Spelled, used: set[BoundSymbol], inputs: list[Any], outputs: list[Any]
+) -> tuple[list[BoundSymbol], list[str]]:
     """A kernel's subsymbols, whole operators where it computes them whole, and the words of its name."""
-    used = set(behind([prim for bound in region.bound_symbols for prim in prims_of(bound)], inputs, outputs))
     parts, names = [], []
-    for bound in region.bound_symbols:
-        own = [prim for prim in prims_of(bound) if prim in used]
+    for bound, its_prims in spelled.items():
+        own = [prim for prim in its_prims if prim in used]
         inside = {prim.output for prim in own}.difference(bound.results)
-        is_whole = inside.isdisjoint(outputs) and {prim.output for prim in prims_of(bound)}.isdisjoint(inputs)
+        is_whole = inside.isdisjoint(outputs) and {prim.output for prim in its_prims}.isdisjoint(inputs)
         if own:
             parts += [bound] if is_whole else own
             names += [] if bound.is_view else [bound.sym.name.strip("_").removeprefix("native_")]

@@ -18,7 +18,7 @@ import torch
 from sferic.executors.kernels.index import Affine, IndexAtom, Var, iterations
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Shape, Size, Symbolic, simplified
+from sferic.ir.sizes import Shape, Size, Symbolic, is_zero, simplified
 
 TRANSCENDENTAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tanh", "erf")
 
@@ -98,12 +98,16 @@ def reachable(roots: Iterable[Expr], within: frozenset[Var] | None = None) -> li
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Store:
-    """One that `accumulates` adds its values over all the rows of its nest, starting from zero."""
+    """One that `accumulates` adds its values over all the rows of its nest, starting from zero.
+
+    A scatter's `index` has a looked-up part. It may `combine` the value with the old one, by a prim's name.
+    """
 
     tensor: TensorProxy
     index: Affine
     value: Expr
     accumulates: bool = False
+    combine: str | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,6 +123,12 @@ class Loop:
     @property
     def length(self) -> Size:
         return iterations(self.variables)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether an iteration may need what the one before it has left."""
+        scatters = any(isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body)
+        return bool(self.reductions) or scatters
 
 
 @dataclasses.dataclass(eq=False)
@@ -198,6 +208,18 @@ class Kernel:
     product: Product | None = None
     # What its launcher takes after the inputs, with their names. Each is an int or, if `is_float`, a double.
     numbers: dict[Symbolic, str] = dataclasses.field(default_factory=dict)
+    writes: list[TensorProxy] = dataclasses.field(default_factory=list)  # results of prims that write
+    version_steps: list[TensorProxy] = dataclasses.field(default_factory=list)  # an input for each step
+
+    @property
+    def device(self) -> torch.device:
+        return (self.outputs or self.writes)[0].device
+
+    @property
+    def written(self) -> list[TensorProxy]:
+        """The inputs that it stores to."""
+        stored = {store.tensor for store in self.stores} if self.writes else ()
+        return [tensor for tensor in self.inputs if tensor in stored]
 
     def spell(self, number: Size) -> str:
         """A size or a number, in C and in Python alike. This adds what it is made of to `numbers`."""
@@ -213,7 +235,7 @@ class Kernel:
 
     @property
     def stores(self) -> list[Store]:
-        """Those to the outputs."""
+        """Those to the outputs, and to written inputs."""
         bodies = [self.product.epilogue.body] if self.product else [nest.statements() for nest in self.nests]
         return [statement for body in bodies for statement in body if isinstance(statement, Store)]
 

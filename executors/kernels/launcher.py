@@ -18,12 +18,13 @@ class KernelLauncher(Launcher):
     made: Sequence[TensorProxy] = ()  # what the kernel's prims make, in the region that it was planned for
 
     def __init__(self, kernel: Kernel, source: str, launch: Sequence[str]) -> None:
-        super().__init__(kernel.inputs, kernel.outputs[0].device, source)
+        super().__init__(kernel.inputs, kernel.device, source)
         self.kernel, self.errors, self.numbers = kernel, kernel.errors, kernel.numbers
         self.namespace |= {"fail": raise_for_index, "errors": self.errors}
         names = kernel.names
+        self.note_writes(kernel.version_steps)
         for tensor in kernel.inputs:
-            self.check(tensor)
+            self.check(tensor, tensor in kernel.written)
         for tensor in kernel.outputs:
             self.allocate(tensor, names[tensor])
         self.add(*launch)

@@ -21,6 +21,7 @@ class Piece:
     variables: tuple[Var, ...]
     outer: tuple[Var, ...] | None
     stores: list[Store]
+    keeps_order: bool = False  # of the variables, which otherwise follow memory
 
 
 class LoopBuilder:
@@ -62,10 +63,11 @@ class LoopBuilder:
             self._rename("r", runs[split:], renaming)
             renamed_loops = {}
         else:
-            outer = self._rename("x", _runs(piece.outer, indices), renaming)
+            runs_of = _merged if piece.keeps_order else _runs
+            outer = self._rename("x", runs_of(piece.outer, indices), renaming)
             stored_over = tuple(var for var in piece.variables if var not in piece.outer)
             loops = [stored_over, *(expr.detail[1] for expr in exprs if expr.op == "reduce")]
-            renamed_loops = {loop: self._rename("r", _runs(loop, indices), renaming) for loop in loops}
+            renamed_loops = {loop: self._rename("r", runs_of(loop, indices), renaming) for loop in loops}
         return outer, self._renamed(piece.stores, renaming, renamed_loops)
 
     def _renamed(

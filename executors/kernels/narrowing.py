@@ -23,7 +23,8 @@ def without_trailing_casts(kernels: list[Kernel], outputs: Collection[TensorProx
         wanted = {*outputs, *(tensor for other in kernels if other is not kernel for tensor in other.inputs)}
         stores = kernel.stores
         casts: dict[Any, TensorProxy] = {_cast_by(store): store.tensor for store in stores}
-        if len(casts) == len(stores) > 0 and not kernel.product and casts.keys() <= maker.keys() - wanted:
+        only_casts = len(casts) == len(stores) > 0 and not kernel.product and not kernel.writes
+        if only_casts and casts.keys() <= maker.keys() - wanted:
             for wide, narrow in casts.items():
                 _redirect(maker[wide], wide, narrow)
         else:

@@ -5,6 +5,8 @@ computes everything behind it on the fly. Where that is impossible or wasteful t
 is cut: this kernel loads it, and it becomes needed in turn. Other needed tensors ride along if the
 kernel passes over each of their elements exactly once. A kernel that only works on a product's elements, one
 by one, then becomes that product's epilogue.
+
+The writes of a region run last, so that all other kernels find memory as it was.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from sferic.executors.kernels import stores as writing
 from sferic.executors.kernels import wastes
 from sferic.executors.kernels.column_sums import CannotAccumulate, ColumnSum, accumulate, column_sums
 from sferic.executors.kernels.elements import (
@@ -55,14 +58,17 @@ class Limits(NamedTuple):
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
     sums = column_sums(dataflow, limits.longest_summed_row, limits.sums_symbolic_rows)
     needed, kernels = {*outputs, *(t for t in sums if any(t in dataflow.ancestors[o] for o in outputs))}, []
+    needed |= {t for t in sums if any(t in dataflow.ancestors[w] for w in dataflow.writes)} | {*dataflow.writes}
     unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
         # What is made from a column sum is planned first, so that the sum is free to join another kernel.
         ordered.sort(key=lambda tensor: not dataflow.ancestors[tensor].isdisjoint(sums))
         ordered = _products_later(dataflow, ordered) if limits.most_summed_product_rows else ordered
+        if writes := [tensor for tensor in ordered if tensor in dataflow.writes]:
+            ordered = [*(t for t in ordered if t not in writes), *writing.in_planning_order(dataflow, writes)]
         kernel = _KernelPlanner(dataflow, ordered, limits, sums).plan()
-        needed = (needed - set(kernel.outputs)) | {t for t in kernel.inputs if t in dataflow.producer}
+        needed = (needed - {*kernel.outputs, *kernel.writes}) | {t for t in kernel.inputs if t in dataflow.producer}
         unchecked -= kernel.gathered
         kernels.append(kernel)
     # Eager raises for a bad index even if nothing reads the elements that were looked up.
@@ -115,6 +121,7 @@ class _KernelPlanner:
         if (
             any(loop.reductions for nest in kernel.nests for loop in nest.loops)
             or self._sums.keys() & anchors
+            or kernel.writes
         ):
             return kernel
         loaded = [t for t in reversed(self._dataflow.producer) if t in kernel.inputs and t in self._products]
@@ -128,15 +135,20 @@ class _KernelPlanner:
         return can_merge(self._dataflow, self._products[result], self._products[other])
 
     def _may_accompany(self, tensor: TensorProxy, anchor: TensorProxy) -> bool:
-        if self._domain(tensor) != self._domain(anchor):
+        if self._domain(tensor) != self._domain(anchor) or self._scatters(tensor) or self._scatters(anchor):
             return False
         if anchor not in self._products:
             return tensor not in self._in_memory or tensor in self._sums
         # Such as the queries, keys and values of one token. Each alone is too short to fill a GPU.
         return tensor in self._products and self._can_merge(tensor, anchor)
 
+    def _scatters(self, tensor: TensorProxy) -> bool:
+        return self._dataflow.producer[tensor].sym.fn is prims.scatter
+
     def _summand(self, tensor: TensorProxy) -> TensorProxy:
         """The tensor that a kernel passes over in order to make this one."""
+        if tensor in self._dataflow.writes:
+            return writing.stored_value(self._dataflow, tensor)
         return self._sums[tensor].summand if tensor in self._sums else tensor
 
     def _domain(self, tensor: TensorProxy) -> Any:
@@ -174,13 +186,14 @@ class _KernelPlanner:
         if anchors[0] in self._products:
             return self._attempt_product(anchors, anchors)
         elements = Elements(self._dataflow, self._in_memory)
-        summands = [self._summand(anchor) for anchor in anchors]
         covered = elements.cover(
-            fresh_index(summands[0].shape), lambda i: [elements.at(t, i) for t in summands]
+            fresh_index(self._summand(anchors[0]).shape), lambda i: [self._store(elements, t, i) for t in anchors]
         )
         if elements.nested:
             raise Cut(*elements.nested)
-        pieces = [self._piece(elements, anchors, index, values) for index, values in covered]
+        if len(covered) > 1 and self._scatters(anchors[0]):
+            raise Cut(anchors[0])  # two loops could store to one element at once
+        pieces = [self._piece(elements, anchors, index, stores) for index, stores in covered]
         if any(anchor in self._sums for anchor in anchors):
             accumulate(pieces, {a: self._sums[a] for a in anchors if a in self._sums}, covered[0][0])
         outputs = list(anchors)
@@ -202,7 +215,19 @@ class _KernelPlanner:
         self._check_order(inputs, outputs)
         exprs = reachable(store.value for piece in pieces for store in piece.stores)
         gathered = frozenset(t for expr in exprs if expr.op == "checked" for t in elements.checked_for[expr])
-        return Kernel(inputs, [tensor for tensor in self._needed if tensor in outputs], nests, gathered)
+        writes = [tensor for tensor in anchors if tensor in self._dataflow.writes]
+        if gathered and any(t.storage.is_input and t.device.type == "cpu" for t in writes):
+            raise Cut(*gathered)  # a bad index must be found before the caller's tensor changes
+        if writes:
+            writing.check_loads(elements, nests, writes, self._dataflow.writes.keys() & self._needed)
+            inputs = list(dict.fromkeys([*inputs, *(store.tensor for store in covered[0][1][: len(writes)])]))
+        outputs = [tensor for tensor in self._needed if tensor in outputs and tensor not in writes]
+        return Kernel(inputs, outputs, nests, gathered, writes=writes)
+
+    def _store(self, elements: Elements, anchor: TensorProxy, index: Index) -> Store:
+        if anchor in self._dataflow.writes:
+            return writing.store_for(elements, anchor, index)
+        return Store(anchor, address(anchor, index), elements.at(self._summand(anchor), index))
 
     def _attempt_product(self, anchors: list[TensorProxy], results: list[TensorProxy]) -> Kernel:
         parts = [self._products[result] for result in results]
@@ -222,15 +247,16 @@ class _KernelPlanner:
                     raise Cut(tensor)  # a kernel that runs before this one is made from it
 
     def _piece(
-        self, elements: Elements, anchors: list[TensorProxy], index: Index, values: list[Expr]
+        self, elements: Elements, anchors: list[TensorProxy], index: Index, stores: list[Store]
     ) -> Piece:
-        variables, exprs = variables_of(index), reachable(values)
-        stores = [Store(anchor, address(anchor, index), value) for anchor, value in zip(anchors, values)]
+        variables, exprs = variables_of(index), reachable(store.value for store in stores)
         for check in (expr for expr in exprs if expr.op == "checked"):
             for gathered in elements.checked_for[check]:
                 checks_all = surely(iterations(check.free), ">=", self._distinct_picks(gathered))
                 if gathered not in anchors and not checks_all:
                     raise Cut(gathered)  # eager checks every index, also those whose result is unused
+        if self._scatters(anchors[0]):
+            return writing.scatter_piece(anchors[0], index, stores[0], self._limits.is_bound_by_arithmetic)
         reductions = [expr for expr in exprs if expr.op == "reduce"]
         if not reductions:
             return Piece(variables, None, stores)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError, FusionExecutor, Region
-from sferic.executors.kernels.executor import may_reach_outside, prims_of
+from sferic.executors.kernels.executor import may_reach_outside
+from sferic.executors.toolkit import prims_of
 from sferic.executors.nvfuser.launcher import FusionLauncher
 from sferic.executors.nvfuser.script import (
     DISABLED_OPTIONS,

@@ -10,7 +10,8 @@ import collections
 from typing import Any
 
 from sferic.executors.api import Region
-from sferic.executors.kernels.executor import behind, prims_of
+from sferic.executors.kernels.executor import behind
+from sferic.executors.toolkit import prims_of
 from sferic.ir import prims
 from sferic.ir.sizes import identity, surely
 

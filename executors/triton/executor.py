@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.kernels.executor import KernelExecutor, prims_of
+from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.toolkit import open_dequantized_products
+from sferic.executors.toolkit import open_dequantized_products, prims_of
 from sferic.executors.triton import attention
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.emitter import emit
-from sferic.executors.triton.expressions import FROM_BYTES, TYPES
+from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
 from sferic.executors.triton.function import Function
 from sferic.executors.triton.launcher import TritonLauncher
 from sferic.ir import prims
@@ -33,6 +33,15 @@ from sferic.ir.trace import Trace
 @functools.cache
 def _is_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def _has_atomic_form(combine: str | None, dtype: torch.dtype) -> bool:
+    """Like eager's, these stores meet in any order. Triton's atomic maximum would lose a NaN."""
+    if torch.are_deterministic_algorithms_enabled():
+        return False
+    if combine is None:
+        return dtype not in FROM_BYTES
+    return combine in ATOMICS and dtype.itemsize >= 4 and (combine == "add" or not dtype.is_floating_point)
 
 
 class TritonExecutor(KernelExecutor):
@@ -73,6 +82,8 @@ class TritonExecutor(KernelExecutor):
             return False  # the libraries are faster on factors in memory
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:
             return can_rely_on(prim.output.shape[0], "<=", 16)  # without tensor cores
+        if prim.sym.fn is prims.scatter:
+            return _has_atomic_form(prim.args[4], prim.output.dtype)
         return prim.sym.fn is not prims.prod and prim.output.dtype not in FROM_BYTES
 
     def rounds_alike(self, bound: BoundSymbol) -> bool:
@@ -81,7 +92,7 @@ class TritonExecutor(KernelExecutor):
 
     def gpu_of(self, kernel: Kernel) -> int | None:
         """The index of the GPU that runs a kernel, or None for the interpreter."""
-        device = kernel.outputs[0].device
+        device = kernel.device
         return device.index if device.type == "cuda" else None
 
     def build(self, kernel: Kernel) -> TritonLauncher:

@@ -28,6 +28,8 @@ TYPES = {
 # Not every GPU has these types, so kernels get their bytes, and the library widens them.
 FROM_BYTES = {torch.float8_e5m2: "from_e5m2", torch.float8_e4m3fn: "from_e4m3"}
 
+ATOMICS = {"add": "tl.atomic_add", "maximum": "tl.atomic_max", "minimum": "tl.atomic_min"}
+
 _ANY_TYPE = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",

@@ -55,6 +55,7 @@ class Function:
     interpreter_blocks: Blocks
     likely_variant: Variant
     traffic: tuple[tuple[TensorProxy, int], ...]  # for each load and store, how many elements it moves
+    writes: bool = False  # to a tensor that existed before, so that it must run exactly once
 
     @property
     def blocks_to_try(self) -> list[Blocks]:

@@ -36,7 +36,7 @@ class Partials:
         self.part, self.variables, self._dtype = part, variables, compute_dtype(dtype)
         every = (part, *variables)
         self._tensor = TensorProxy(
-            Layout.contiguous([iterations(every)], self._dtype, plan.kernel.outputs[0].device)
+            Layout.contiguous([iterations(every)], self._dtype, plan.kernel.device)
         )
         self._index = Affine(0, tuple((var, iterations(every[i + 1 :])) for i, var in enumerate(every)))
         plan.scratch[self._tensor] = f"partials{len(plan.scratch)}"

@@ -23,7 +23,7 @@ _LEAST_GAIN = 1.02  # over the first candidate, so that noise does not choose
 def is_wanted(function: Function) -> bool:
     """Block sizes decide the order of a sum, so timings must not choose them when runs have to repeat."""
     is_allowed = os.environ.get("SFERIC_AUTOTUNE") != "0" and not torch.are_deterministic_algorithms_enabled()
-    return is_allowed and len(function.candidates) > 1
+    return is_allowed and len(function.candidates) > 1 and not function.writes
 
 
 def _record(function: Function, device: int) -> Path:

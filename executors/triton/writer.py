@@ -16,7 +16,7 @@ from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.text import KernelText, Lines
 from sferic.executors.triton import blocks, expressions
 from sferic.executors.triton.accesses import Access
-from sferic.executors.triton.expressions import TYPES
+from sferic.executors.triton.expressions import ATOMICS, TYPES
 from sferic.executors.triton.function import CONSTANTS, MOST_NARROW_EXTENT, Blocks, Function, Variant
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, hint, identity, is_static, simplified
@@ -39,6 +39,7 @@ class Writer:
         self._longest: dict[str, int] = {}  # by the width of the blocks
         self._count = 0
         self._on_columns: set[Var] = set()
+        self._written, self._has_unfinished_loads = set(kernel.written), False
         self._is_coarse = _makes_half_types(kernel)
         self.runs_along_rows = False  # set by a schedule whose threads each take neighbours in a row
 
@@ -65,6 +66,7 @@ class Writer:
             blocks.for_interpreter(candidates[0], self._longest),
             Variant(is_wide, tuple(hint(number) % 16 == 0 for number in numbers)),
             tuple((access.tensor, access.elements) for access in self._accesses),
+            not self._written.isdisjoint(self._tensors),
         )
 
     # ----- Lines and names
@@ -166,22 +168,25 @@ class Writer:
         """An expression that is in scope is not computed again."""
         for statement in statements:
             if isinstance(statement, Store):
-                self.store(statement.tensor, statement.index, self.names[statement.value])
+                self.store(statement.tensor, statement.index, self.names[statement.value], statement.combine)
             elif statement not in self.names:
                 self.define(statement, self._value(statement))
 
     def define(self, expr: Expr, value: str) -> None:
         self.names[expr] = value if value.isidentifier() else self.let("v", value, expr.origin)
 
-    def store(self, tensor: TensorProxy, index: Affine, value: str) -> None:
+    def store(self, tensor: TensorProxy, index: Affine, value: str, combine: str | None = None) -> None:
+        if self._has_unfinished_loads and tensor in self._kernel.inputs:
+            self.add("tl.debug_barrier()")  # an element may be loaded by other threads than the one that stores
+            self._has_unfinished_loads = False
         address = self._address(tensor, index)
-        self.add(
-            f"tl.store({address}, {value}.to({TYPES[tensor.dtype][0]}), {self.mask(index.free)})",
-            about=tensor,
-        )
+        operands = f"{address}, {value}.to({TYPES[tensor.dtype][0]}), {self.mask(index.free)}"
+        call = f'{ATOMICS[combine]}({operands}, sem="relaxed")' if combine else f"tl.store({operands})"
+        self.add(call, about=tensor)
 
     def load(self, tensor: TensorProxy, index: Affine) -> str:
         mask = self.mask(index.free)
+        self._has_unfinished_loads |= tensor in self._written
         masking = "" if mask == "None" else f", {mask}, other=0"
         address = self._address(tensor, index)
         if self.runs_along_rows and index.free and index.free <= self._on_columns:

@@ -9,6 +9,7 @@ from typing import Any
 from sferic.ir import prims
 from sferic.ir.aten.rules import Rules
 from sferic.ir.decompositions.value import NoDecomposition, Value, apply, require
+from sferic.ir.decompositions.writes import spell_write
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.private.torch_private import OpOverload
@@ -35,6 +36,8 @@ def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     if bound.is_view:
         views = (prims.bind_view(bound.operands[0], result) for result in bound.results)
         bound.decomposition = tuple(view.replace(location=bound.location) for view in views)
+    elif bound.writes:
+        bound.decomposition = _attempt(lambda: spell_write(bound, decompose), bound)
     elif (found := RULES.find(bound.sym.fn)) is not None:
         bound.decomposition = decompose_with(found, bound)
     return bound.decomposition
@@ -42,16 +45,20 @@ def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
 
 def decompose_with(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     """The prims that a rule gives for an operator, or none if it does not cover the arguments."""
+    return _attempt(lambda: _apply_rule(fn, bound), bound)
+
+
+def _attempt(spell: Callable[[], tuple[BoundSymbol, ...]], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     numbers = numbers_in((bound.args, bound.kwargs, bound.output))
     try:
         with assuming_for(bound), numbers[0].solver.without_branching_on_data() if numbers else nullcontext():
-            return _apply_rule(fn, bound)
+            return spell()
     except (NoDecomposition, Undecided):
         return ()
 
 
 def _apply_rule(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
-    require(not bound.writes and not bound.effects & ~Effect.RAISES)
+    require(not bound.effects & ~Effect.RAISES)
     tensors = leaves((bound.args, bound.kwargs, bound.output), TensorProxy)
     require(
         all(t.device == tensors[0].device and not t.dtype.is_complex and not t.layout.neg for t in tensors)
@@ -69,7 +76,7 @@ def _apply_rule(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol
         values = leaves(fn(first.layout.evaluated(), *args, **kwargs))
         taken = set(bound.operands)
         for value, output in zip(values, outputs, strict=True):
-            if output is not None:
+            if output in bound.results:
                 made = _conform(value, output, {t.storage for t in leaves(list(taken), TensorProxy)}, parts)
                 substitution.replace(made, output)
                 taken.add(made)

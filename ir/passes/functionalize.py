@@ -1,7 +1,6 @@
-"""Turn in-place arithmetic on intermediate tensors into plain arithmetic, so that it can fuse.
+"""Turn in-place arithmetic on intermediate tensors into plain arithmetic, so that no store is left.
 
-Other writes stay as they are, in order, and nothing that reads memory moves across them. That covers
-writes to inputs, which may overlap in ways that no guard has checked, and writes to a part of a tensor,
+Other writes stay writes, which a kernel may then perform: those to inputs, and those to a part of a tensor,
 where a functional form would copy the whole.
 """
 
@@ -16,6 +15,7 @@ import torch
 from sferic.ir import prims
 from sferic.ir.aten import layouts, operators, probing
 from sferic.ir.aten.traits import Trait, traits
+from sferic.ir.aten.twins import bind_functional, functional_twin
 from sferic.ir.passes.rewriting import moved_to, swap_proxies
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
@@ -34,25 +34,10 @@ def functionalize(trace: Trace) -> Trace:
     return trace.derive(bound_symbols, "Made by functionalization")
 
 
-@functools.cache
-def _functional_twin(op: OpOverload) -> OpOverload | None:
-    name = operators.operator_name(op)
-    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name.endswith("_") else None
-    if packet is None:
-        return None
-    for twin in (getattr(packet, overload) for overload in packet.overloads()):
-        is_pointwise = Trait.POINTWISE in traits(op) | traits(twin)
-        if is_pointwise and _parameters(twin) == _parameters(op):
-            return twin
-    return None
-
-
-def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(p.name, str(p.type)) for p in torch_private.schema(op).arguments]
-
-
 def _overwrites_whole_storage(write: BoundSymbol) -> bool:
-    if write.sym.level is not Level.ATEN or write.effects or _functional_twin(write.sym.fn) is None:
+    if write.sym.level is not Level.ATEN or write.effects or "out" in write.kwargs:
+        return False
+    if functional_twin(write.sym.fn) is None:
         return False
     target = write.writes[0]
     # Eager's result is undefined, or an error, when another operand overlaps the target in part.
@@ -144,7 +129,7 @@ class _Rewriter:
         (target,) = write.writes
         swapped = {proxy: self._up_to_date(proxy, write, rewritten) for proxy in write.operands}
         args, kwargs = map_leaves(swapped.__getitem__, (write.args, write.kwargs), Proxy)
-        twin = _functional_twin(write.sym.fn)
+        twin = functional_twin(write.sym.fn)
         assert twin is not None
         result = _apply(twin, args, kwargs, write, rewritten)
         if not result.layout.is_same(target.layout):  # a write keeps its target's dtype and strides
@@ -154,12 +139,5 @@ class _Rewriter:
 
 
 def _apply(op: OpOverload, args: Any, kwargs: Any, like: BoundSymbol, rewritten: list[BoundSymbol]) -> Any:
-    if op is aten.copy.default:
-        output = TensorProxy(args[0].layout)
-    else:
-        with torch_private.below_autograd(torch_private.dispatch_keys()):
-            output = layouts.infer(op, args, kwargs).proxies(probing.tensor_operands(args, kwargs))
-    rewritten.append(
-        operators.bind_operator(op, args, kwargs, output, mode=like.mode, location=like.location)
-    )
-    return output
+    rewritten.append(bind_functional(op, args, kwargs, like))
+    return rewritten[-1].output

@@ -1,0 +1,38 @@
+"""Let kernels write to inputs, under a guard that those share no memory with other inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import torch
+
+from sferic.ir.private import torch_private
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime.overlap import LieApart, overlapping
+from sferic.ir.trace import Trace
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+
+def with_apart_inputs(tracer: Tracer, computation: Trace) -> Trace:
+    """An input that overlaps another in this call gets no guard, and torch writes to it, in order."""
+    operators = (op for line in computation.bound_symbols for op in (line, *line.operators()))
+    written = {tensor.storage for op in operators for tensor in op.writes if tensor.storage.is_input}
+    if not written:
+        return computation
+    reals = {p: real for p, real in tracer.recorder.tensors.inputs.items() if isinstance(p, TensorProxy)}
+    with tracer.recorder.paused(), torch_private.no_torch_function():
+        shared = overlapping(list(reals.values()))
+    apart = {p: real for i, (p, real) in enumerate(reals.items()) if p.storage in written and i not in shared}
+    if apart and len(reals) > 1:
+        guard = LieApart(len(apart), all(proxy.layout.is_static for proxy in reals))
+        tensors: list[torch.Tensor] = list((apart | reals).values())
+        tracer.provenance.check(
+            f"{{}}({', '.join(['{}'] * len(tensors))})",
+            guard,
+            *map(tracer.source_of, tensors),
+            label="the written inputs share no memory with other inputs",
+        )
+    return dataclasses.replace(computation, apart=frozenset(proxy.storage for proxy in apart))
