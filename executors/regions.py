@@ -1,7 +1,7 @@
 """Group fusible operations into regions.
 
-A fusible operation waits until something outside its region needs a result, or until its operands are about
-to be overwritten. Whatever waits depends only on what has run or on its own region, so regions form no cycles.
+A fusible operation waits until something outside its region needs a result, or overwrites an operand.
+Whatever waits depends only on what has run or on its own region, so regions form no cycles.
 Views wait too: a region that can read through a view takes a copy of it, and torch makes the view
 only if something else asks for it. So does an operation whose result is only returned, such as a weight's
 gradient, if running it now would cut a region in two. An operation that leads a region, such as a product,
@@ -173,7 +173,9 @@ class _Planner:
                 self._run(other, obstacle, alone=True)
         self._group_of.update(dict.fromkeys(bound.results, group))
         for storage in (target.storage for target in bound.writes):
-            self._run_all(self._touching.pop(storage, []), f"{describe_work(bound)} overwrites its input", group)
+            for other in map(self._waiting.get, self._touching.pop(storage, [])):
+                if other is not None and other is not group and (other.factors or self._join(group, other)):
+                    self._run(other, f"{describe_work(bound)} overwrites its input", alone=True)
             if storage.is_input:
                 self._run_all(self._raising, f"it may raise before {describe_work(bound)}", group)
                 self._raising = [member for member in self._raising if member in self._waiting]

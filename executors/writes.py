@@ -1,4 +1,4 @@
-"""Writes inside a region. What reads a written tensor takes the written value, so only the last write stays."""
+"""Writes inside a region. A later read takes the written value, so only the last write is made."""
 
 from __future__ import annotations
 

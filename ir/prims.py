@@ -243,8 +243,12 @@ gather = Prim(
 class Write(Prim):
     """Stores into its first operand. The result is another name for that tensor."""
 
-    def __init__(self, name: str, compute: Callable[..., torch.Tensor], effects: Effect = Effect.NONE) -> None:
-        super().__init__(name, lambda target, *rest: TensorProxy(target.layout, target.storage), compute, effects)
+    def __init__(
+        self, name: str, compute: Callable[..., torch.Tensor], effects: Effect = Effect.NONE
+    ) -> None:
+        super().__init__(
+            name, lambda target, *rest: TensorProxy(target.layout, target.storage), compute, effects
+        )
 
     def bind(self, *args: Any) -> BoundSymbol:
         return super().bind(*args).replace(writes=args[:1])
@@ -257,7 +261,7 @@ _SCATTER_REDUCTIONS = {"add": "sum", "mul": "prod", "maximum": "amax", "minimum"
 
 
 def _scatter(target: Any, dim: int, index: Any, values: Any, combine: str | None, error: Any) -> torch.Tensor:
-    span = Layout.of(target).span
+    span = int(Layout.of(target).span)
     places = torch.arange(span, device=target.device).as_strided(target.shape, target.stride())
     arguments = 0, _gather(places, dim, index, error).flatten(), values.flatten()
     memory = target.as_strided((span,), (1,))

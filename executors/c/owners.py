@@ -26,7 +26,9 @@ class ByOwners(ByRows):
         assert store is not None
         start = store.index.substitute(dict.fromkeys(self.nest.loops[0].variables, Affine()))
         with self.block(f"for (i64 base = 0; base < {rows}; base += {_BATCH})"):
-            self.lines.add(f"i64 own[{_BATCH}], count = 0, end = base + {_BATCH} < {rows} ? base + {_BATCH} : {rows};")
+            self.lines.add(
+                f"i64 own[{_BATCH}], count = 0, end = base + {_BATCH} < {rows} ? base + {_BATCH} : {rows};"
+            )
             with self.block("for (i64 task = base; task < end; task++)"):
                 self.unflatten("task", self.nest.outer)
                 for expr in reachable(atom for atom, _ in start.terms if isinstance(atom, Expr)):

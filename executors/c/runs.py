@@ -86,7 +86,9 @@ class Linker:
         stepped = [self._views.base(t) for t in stepping if shares_version(self._views.chain(t))]
         launcher = _RunLauncher(given, self._views.base)
         launcher.note_writes(tensor for tensor in stepped if tensor not in made)
-        for tensor in (tensor for tensor in given if tensor not in self._trusted):  # as results of C kernels are
+        for tensor in (
+            tensor for tensor in given if tensor not in self._trusted
+        ):  # as results of C kernels are
             launcher.check(tensor, tensor in written)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):

@@ -19,9 +19,9 @@ from sferic.executors.kernels.elements import (
     fresh_index,
     variables_of,
 )
-from sferic.executors.toolkit import prims_of
 from sferic.executors.kernels.form import Expr, reachable
 from sferic.executors.kernels.index import Affine, Split, Var, iterations
+from sferic.executors.toolkit import prims_of
 from sferic.ir import BoundSymbol, TensorProxy, prims
 from sferic.ir.sizes import Size, are_same, is_one, is_static, is_zero, simplified, surely
 

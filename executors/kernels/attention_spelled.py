@@ -17,9 +17,8 @@ import torch
 from sferic.executors.api import Region
 from sferic.executors.kernels.attention_problem import Problem
 from sferic.executors.kernels.attention_scores import Landmarks, read_attention
-from sferic.executors.toolkit import prims_of
 from sferic.executors.kernels.loops import EXPENSIVE
-from sferic.executors.toolkit import composite, leaves, map_leaves
+from sferic.executors.toolkit import composite, leaves, map_leaves, prims_of
 from sferic.ir import BoundSymbol, Effect, Level, Proxy, Symbol, TensorProxy, prims
 from sferic.ir.sizes import hint, is_zero, surely
 

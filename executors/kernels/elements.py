@@ -59,9 +59,9 @@ class Dataflow:
         """The tensors of the region that a tensor is directly made from."""
         return [base for base in map(self.base, self.producer[tensor].operands) if base in self.producer]
 
-    def distances(self, tensor: TensorProxy) -> dict[TensorProxy, int]:
-        """For each tensor that leads to this one, the number of prims on the longest way there."""
-        distances = {tensor: 0}
+    def distances(self, *tensors: TensorProxy) -> dict[TensorProxy, int]:
+        """For each tensor that leads to these, the number of prims on the longest way there."""
+        distances = dict.fromkeys(tensors, 0)
         for later in reversed(self.producer):
             if later in distances:
                 for source in self.sources(later):

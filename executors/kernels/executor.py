@@ -17,7 +17,6 @@ from sferic.executors.kernels.refusals import refusal
 from sferic.executors.kernels.scheduler import Limits, schedule
 from sferic.executors.toolkit import forwarded, open_dequantized_products, prims_of, version_steps
 from sferic.ir import prims
-from sferic.ir.decompositions import decompose
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import can_rely_on, is_static, is_zero
 from sferic.ir.symbols import BoundSymbol, Level, Symbol, composite
@@ -144,7 +143,9 @@ class KernelExecutor(FusionExecutor):
             self._plans[hash(key)] = plan
         return [self._bind(planned, tensors, spelled, len(plan.kernels) == 1) for planned in plan.kernels]
 
-    def _bind(self, planned: _PlannedKernel, tensors: list[Any], spelled: Spelled, is_only: bool) -> BoundSymbol:
+    def _bind(
+        self, planned: _PlannedKernel, tensors: list[Any], spelled: Spelled, is_only: bool
+    ) -> BoundSymbol:
         inputs, outputs, writes = (
             [tensors[i] for i in each] for each in (planned.inputs, planned.outputs, planned.writes)
         )
@@ -179,7 +180,9 @@ class KernelExecutor(FusionExecutor):
             return super().listing(bound)
         # The code may have been made for another region, whose prims correspond to these one by one.
         part_of = {prim: part for part, own in forwarded(bound.subsymbols).items() for prim in own}
-        own = behind(list(part_of), bound.operands, [*bound.results, *(p.output for p in part_of if p.writes)])
+        own = behind(
+            list(part_of), bound.operands, [*bound.results, *(p.output for p in part_of if p.writes)]
+        )
         parts: dict[Any, BoundSymbol] = {tensor: part_of[prim] for tensor, prim in zip(launcher.made, own)}
         subjects = getattr(launcher.source, "subjects", {})
         return [(line, parts.get(subjects.get(i))) for i, line in enumerate(launcher.source.splitlines())]

@@ -127,7 +127,9 @@ class Loop:
     @property
     def is_serial(self) -> bool:
         """Whether an iteration may need what the one before it has left."""
-        scatters = any(isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body)
+        scatters = any(
+            isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body
+        )
         return bool(self.reductions) or scatters
 
 

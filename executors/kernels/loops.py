@@ -129,7 +129,7 @@ class LoopBuilder:
             placer.add_loop(loop, loop_stores.get(loop, []))
         for store in outer_stores:
             placer.place(store.value, None)
-            nest.body.append(store)
+        nest.body += outer_stores
         return nest
 
 

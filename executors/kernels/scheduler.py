@@ -58,7 +58,9 @@ class Limits(NamedTuple):
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
     sums = column_sums(dataflow, limits.longest_summed_row, limits.sums_symbolic_rows)
     needed, kernels = {*outputs, *(t for t in sums if any(t in dataflow.ancestors[o] for o in outputs))}, []
-    needed |= {t for t in sums if any(t in dataflow.ancestors[w] for w in dataflow.writes)} | {*dataflow.writes}
+    needed |= {t for t in sums if any(t in dataflow.ancestors[w] for w in dataflow.writes)} | {
+        *dataflow.writes
+    }
     unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
@@ -68,7 +70,9 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
         if writes := [tensor for tensor in ordered if tensor in dataflow.writes]:
             ordered = [*(t for t in ordered if t not in writes), *writing.in_planning_order(dataflow, writes)]
         kernel = _KernelPlanner(dataflow, ordered, limits, sums).plan()
-        needed = (needed - {*kernel.outputs, *kernel.writes}) | {t for t in kernel.inputs if t in dataflow.producer}
+        needed = (needed - {*kernel.outputs, *kernel.writes}) | {
+            t for t in kernel.inputs if t in dataflow.producer
+        }
         unchecked -= kernel.gathered
         kernels.append(kernel)
     # Eager raises for a bad index even if nothing reads the elements that were looked up.
@@ -103,11 +107,13 @@ class _KernelPlanner:
         self._sums = dict(sums)
 
     def plan(self) -> Kernel:
-        anchors = [self._needed[-1]]
+        anchors = writing.together(self._dataflow, self._needed) or [self._needed[-1]]
         if is_zero(anchors[0].numel()):
             return Kernel([], anchors, [])
-        kernel = self._plan_with_cuts(anchors[0])
-        for tensor in self._needed[-2::-1][:_MOST_COMPANIONS]:
+        kernel = self._plan_with_cuts(anchors)
+        for tensor in [t for t in reversed(self._needed[:-1]) if t not in self._dataflow.writes][
+            :_MOST_COMPANIONS
+        ]:
             if tensor not in kernel.outputs and self._may_accompany(tensor, anchors[0]):
                 try:
                     kernel = self._attempt([*anchors, tensor])
@@ -135,7 +141,7 @@ class _KernelPlanner:
         return can_merge(self._dataflow, self._products[result], self._products[other])
 
     def _may_accompany(self, tensor: TensorProxy, anchor: TensorProxy) -> bool:
-        if self._domain(tensor) != self._domain(anchor) or self._scatters(tensor) or self._scatters(anchor):
+        if self._domain(tensor) != self._domain(anchor) or self._scatters(anchor):
             return False
         if anchor not in self._products:
             return tensor not in self._in_memory or tensor in self._sums
@@ -156,10 +162,12 @@ class _KernelPlanner:
         moving = (stride for size, stride in zip(summand.shape, summand.strides) if not is_one(size))
         return [*map(identity, summand.shape)], [*map(identity, moving)]
 
-    def _plan_with_cuts(self, anchor: TensorProxy) -> Kernel:
+    def _plan_with_cuts(self, anchors: list[TensorProxy]) -> Kernel:
+        """Only writes come several at once."""
+        anchor = anchors[0]
         while True:
             try:
-                return self._attempt([anchor])
+                return self._attempt(anchors)
             except CannotAccumulate:
                 del self._sums[anchor]
                 continue
@@ -167,10 +175,16 @@ class _KernelPlanner:
                 del self._products[anchor]
                 continue
             except Cut as cut:
-                cuts = set(self._dataflow.sources(anchor) if anchor in cut.tensors else cut.tensors)
+                own = [
+                    source
+                    for each in anchors
+                    if each in cut.tensors
+                    for source in self._dataflow.sources(each)
+                ]
+                cuts = set(own or cut.tensors)
                 cuts.update(*map(self._long_chains_into, cuts))
             except TooLarge:
-                distances = self._dataflow.distances(anchor)
+                distances = self._dataflow.distances(*anchors)
                 reach = max(far for tensor, far in distances.items() if tensor not in self._in_memory)
                 cuts = {tensor for tensor, far in distances.items() if far > reach // 2}
             assert not cuts <= self._in_memory, f"cannot schedule {self._dataflow.producer[anchor]}"
@@ -187,7 +201,8 @@ class _KernelPlanner:
             return self._attempt_product(anchors, anchors)
         elements = Elements(self._dataflow, self._in_memory)
         covered = elements.cover(
-            fresh_index(self._summand(anchors[0]).shape), lambda i: [self._store(elements, t, i) for t in anchors]
+            fresh_index(self._summand(anchors[0]).shape),
+            lambda i: [self._store(elements, t, i) for t in anchors],
         )
         if elements.nested:
             raise Cut(*elements.nested)

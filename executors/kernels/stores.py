@@ -10,7 +10,7 @@ from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.loops import EXPENSIVE, Piece
 from sferic.ir import prims
 from sferic.ir.proxies import Storage, TensorProxy
-from sferic.ir.sizes import hint, is_zero
+from sferic.ir.sizes import are_same, hint, is_zero
 
 _LONG_ROW = _MANY_ROWS = 16
 _FEW_ELEMENTS = 2**12
@@ -28,6 +28,13 @@ def in_planning_order(dataflow: Dataflow, writes: Collection[TensorProxy]) -> li
         return len(_storages_behind(dataflow, write) & {other.storage for other in writes})
 
     return sorted(writes, key=lambda w: (hint(stored_value(dataflow, w).numel()), reads_of(w)), reverse=True)
+
+
+def together(dataflow: Dataflow, needed: list[TensorProxy]) -> list[TensorProxy]:
+    """The writes for the next kernel. Those of one shape may each read what the others overwrite."""
+    writes = [tensor for tensor in reversed(needed) if tensor in dataflow.writes]
+    plain = [tensor for tensor in writes if dataflow.writes[tensor].sym.fn is prims.write]
+    return [t for t in plain if are_same(t.shape, plain[0].shape)] if plain[:1] == writes[:1] else writes[:1]
 
 
 def _storages_behind(dataflow: Dataflow, tensor: TensorProxy) -> set[Storage]:
@@ -68,7 +75,9 @@ def scatter_piece(write: TensorProxy, index: Index, store: Store, is_bound_by_ar
         return Piece(variables_of(index), None, [store])
     plain = sorted((var for var in variables_of(index) if var not in serial), key=stride, reverse=True)
     inner: list[Var] = []
-    while plain and plain[-1] not in store.value.args[1].free and stride(plain[-1]) == hint(iterations(inner)):
+    while (
+        plain and plain[-1] not in store.value.args[1].free and stride(plain[-1]) == hint(iterations(inner))
+    ):
         inner.insert(0, plain.pop())
     variables = (*plain, *serial, *inner)
     if hint(iterations(inner)) >= _LONG_ROW:
@@ -93,7 +102,9 @@ def check_loads(
     small = [
         tensor
         for tensor in dataflow.producer
-        if elements.visits[tensor] and hint(tensor.numel()) < size and stale & _storages_behind(dataflow, tensor)
+        if elements.visits[tensor]
+        and hint(tensor.numel()) < size
+        and stale & _storages_behind(dataflow, tensor)
     ]
     raise Cut(*(small[-1:] or own))
 
@@ -110,5 +121,9 @@ def _stale_loads(nest: Nest, written: set[Storage]) -> Iterator[Expr]:
             if isinstance(each, Store):
                 if each.index.is_plain and (is_loop or not is_tiled):
                     ahead.add((each.tensor, each.index))
-            elif each.op == "load" and each.detail.storage in written and (each.detail, each.index) not in ahead:
+            elif (
+                each.op == "load"
+                and each.detail.storage in written
+                and (each.detail, each.index) not in ahead
+            ):
                 yield each

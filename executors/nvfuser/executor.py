@@ -12,7 +12,6 @@ import torch
 
 from sferic.executors.api import ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.kernels.executor import may_reach_outside
-from sferic.executors.toolkit import prims_of
 from sferic.executors.nvfuser.launcher import FusionLauncher
 from sferic.executors.nvfuser.script import (
     DISABLED_OPTIONS,
@@ -23,7 +22,7 @@ from sferic.executors.nvfuser.script import (
     can_translate,
 )
 from sferic.executors.nvfuser.splitting import split
-from sferic.executors.toolkit import conform, define_function
+from sferic.executors.toolkit import conform, define_function, prims_of
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, current_value, is_zero
 from sferic.ir.symbols import BoundSymbol, Level, composite

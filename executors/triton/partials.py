@@ -35,9 +35,7 @@ class Partials:
     def __init__(self, plan: Plan, part: Var, variables: tuple[Var, ...], dtype: torch.dtype) -> None:
         self.part, self.variables, self._dtype = part, variables, compute_dtype(dtype)
         every = (part, *variables)
-        self._tensor = TensorProxy(
-            Layout.contiguous([iterations(every)], self._dtype, plan.kernel.device)
-        )
+        self._tensor = TensorProxy(Layout.contiguous([iterations(every)], self._dtype, plan.kernel.device))
         self._index = Affine(0, tuple((var, iterations(every[i + 1 :])) for i, var in enumerate(every)))
         plan.scratch[self._tensor] = f"partials{len(plan.scratch)}"
 

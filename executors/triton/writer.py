@@ -177,7 +177,9 @@ class Writer:
 
     def store(self, tensor: TensorProxy, index: Affine, value: str, combine: str | None = None) -> None:
         if self._has_unfinished_loads and tensor in self._kernel.inputs:
-            self.add("tl.debug_barrier()")  # an element may be loaded by other threads than the one that stores
+            self.add(
+                "tl.debug_barrier()"
+            )  # an element may be loaded by other threads than the one that stores
             self._has_unfinished_loads = False
         address = self._address(tensor, index)
         operands = f"{address}, {value}.to({TYPES[tensor.dtype][0]}), {self.mask(index.free)}"

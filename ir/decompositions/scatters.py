@@ -57,7 +57,9 @@ def _scatter(target: Value, dim: int, index: Value, values: Any, combine: str | 
     """`index` and `values` broadcast to the index's shape. Copies give the scheduler places to cut."""
     require(not is_zero(index.proxy.numel()) and not is_one(target.shape[dim]))
     # Eager rounds half types after each step, or only at the end, depending on the strides.
-    require(combine is None or (compute_dtype(target.dtype) is target.dtype and target.dtype is not torch.bool))
+    require(
+        combine is None or (compute_dtype(target.dtype) is target.dtype and target.dtype is not torch.bool)
+    )
     shape = index.shape
     for other, stride in enumerate(index.proxy.strides):
         if other != dim and is_zero(stride) and not is_zero(target.proxy.strides[other]):
@@ -107,7 +109,9 @@ def _start_of(combine: str, dtype: torch.dtype) -> Any:
     require(dtype is not torch.bool)
     if combine in ("add", "mul"):
         return int(combine == "mul")
-    limits = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    limits = (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
     return limits[combine == "minimum"]
 
 
@@ -181,8 +185,8 @@ def _put(target: Value, picks: dict[int, Value], values: Value, combine: str | N
     size, stride, index = target.shape[dims[0]], strides[dims[0]], picks[dims[0]]
     if len(dims) > 1:  # one index, which counts elements of memory
         size, stride = 1 + sum((target.shape[d] - 1) * strides[d] for d in dims), 1
-        steps = [_checked(picks[d], target.shape[d], IndexError) * strides[d] for d in dims]
-        index = functools.reduce(Value.__add__, steps)
+        terms = [_checked(picks[d], target.shape[d], IndexError) * strides[d] for d in dims]
+        index = functools.reduce(Value.__add__, terms)
     # The index's dimensions stand where the indexed ones did, or first if those are not neighbours.
     first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     others = [(n, step) for d, (n, step) in enumerate(zip(target.shape, strides)) if d not in picks]
@@ -190,14 +194,19 @@ def _put(target: Value, picks: dict[int, Value], values: Value, combine: str | N
     leading = [(n, 0) for n in index.shape[:-1]]
     shape = [*(n for n, _ in before), *index.shape, *(n for n, _ in after)]
     require(index.ndim and values.ndim <= len(shape))
-    spread = target.view(*zip(*before, *leading, (size, stride), *after))
+    sizes, steps = zip(*before, *leading, (size, stride), *after)
+    spread = target.view(sizes, steps)
     index = index.reshape((*index.shape, *(1,) * len(after))).expand(shape)
     _scatter(spread, first + len(leading), index, values, combine, IndexError)
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
 def index_put(
-    target: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False
+    target: Value,
+    indices: Sequence[Value | None],
+    values: Value,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> None:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     require(not accumulate or target.device.type == "cpu")  # a GPU's sorts, and so gives the same on each run

@@ -6,18 +6,14 @@ where a functional form would copy the whole.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from sferic.ir import prims
-from sferic.ir.aten import layouts, operators, probing
-from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.aten.twins import bind_functional, functional_twin
 from sferic.ir.passes.rewriting import moved_to, swap_proxies
-from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
 from sferic.ir.sizes import is_zero, surely

@@ -1,8 +1,8 @@
 """Tell from the executed traces which parts of Sferic a call really used."""
 
 import sferic
-from sferic.executors.toolkit import prims_of
 from sferic.executors.kernels.launcher import KernelLauncher
+from sferic.executors.toolkit import prims_of
 from sferic.ir import prims
 from sferic.ir.sizes import is_static
 from sferic.runtime.linking import linked
