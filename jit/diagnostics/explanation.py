@@ -124,18 +124,21 @@ def refusals(trace: Trace, executors: Sequence[Executor]) -> Iterator[tuple[Boun
     for bound in trace.bound_symbols:
         is_work = bound.writes or any(hasattr(proxy, "layout") for proxy in bound.results)
         if choosy and bound.sym.executor is last_resort and is_work and not bound.is_view:
-            yield bound, _why_refused(bound, choosy, read)
+            yield bound, _why_refused(bound, choosy, read, trace)
 
 
-def _why_refused(bound: BoundSymbol, executors: Sequence[Executor], read: set[Proxy]) -> str:
+def _why_refused(bound: BoundSymbol, executors: Sequence[Executor], read: set[Proxy], trace: Trace) -> str:
     if bound.differentiable:
         return "torch's autograd must see it run"
     if not bound.writes and read.isdisjoint(bound.results) and bound.effects == Effect.RAISES:
         return "its result is unused, and it runs only because it may raise"
     reasons = []
+    may_overlap = any(t.storage.is_input and t.storage not in trace.apart for t in bound.writes)
     for executor in executors:
-        if bound.writes and isinstance(executor, FusionExecutor):
-            reasons.append("it writes to a tensor in place, which no fused region does")
+        if bound.writes and isinstance(executor, FusionExecutor) and not executor.fuses_writes:
+            reasons.append(f"{executor.name}: it fuses nothing that writes to a tensor")
+        elif isinstance(executor, FusionExecutor) and may_overlap:
+            reasons.append("it writes to an input that may share memory with another")
         elif reason := executor.why_not(bound):
             reasons.append(f"{executor.name}: {reason}")
     return "; ".join(dict.fromkeys(reasons)) or "no other executor takes it"

@@ -25,7 +25,6 @@ from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import places
-from sferic.tracing.apart import with_apart_inputs
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
@@ -217,7 +216,6 @@ class _Session:
         recorded = self._recorded(results, output, names)
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
             tracer.provenance.poll(torch.cuda.current_device, (), {})
-            tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics
         sources = [
             tracer.variation.inputs.get(p) or tracer.source_of(tensors.inputs[p]) for p in recorded.loaded
         ]
@@ -245,7 +243,6 @@ class _Session:
             roles=tracer.roles,
             define=functools.partial(tracer.variation.definitions, {id(t): p for p, t in reals.items()}),
         )
-        computation = with_apart_inputs(tracer, computation)
         recorded = ending.recorded(inputs, computation, tracer.catches_operator_errors)
         return dataclasses.replace(recorded, frozen=frozen)
 
