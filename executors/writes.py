@@ -87,8 +87,9 @@ def _written_value(read: TensorProxy, write: BoundSymbol, made: list[BoundSymbol
     target, value = write.args
     if read.layout.is_same(target.layout):
         return value
-    made.append(prims.view.bind(value, read.shape, read.strides, read.layout.offset - target.layout.offset))
-    return made[-1].output
+    view = prims.view.bind(value, read.shape, read.strides, read.layout.offset - target.layout.offset)
+    made.append(view.replace(location=write.location))
+    return view.output
 
 
 def shares_version(chain: Sequence[BoundSymbol]) -> bool:

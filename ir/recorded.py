@@ -98,7 +98,10 @@ class Ending:
             solver.merges_variables = False
             on_data = (v for c in solver.conditions if c.depends_on_data for v in c.variables)
             body = with_checks([*define([*solver.needed_variables(), *on_data]), *body], solver.conditions)
-        return Trace("computation", args, close_calls(body, args, recorder.split), origin, mode, names, roles)
+        body = close_calls(body, args, recorder.split)
+        return Trace(
+            "computation", args, body, origin, mode, names, roles, apart=recorder.host.memory_apart(body)
+        )
 
     def recorded(
         self, inputs: Sequence[Proxy], computation: Trace, catches_operator_errors: bool

@@ -71,6 +71,10 @@ class Host:
     def keep_apart(self, first: torch.Tensor, second: torch.Tensor) -> None:
         """The trace holds only while these inputs are two objects."""
 
+    def memory_apart(self, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
+        """Of the inputs that the lines write, those that overlap no other while the trace holds."""
+        return frozenset()
+
     def is_fresh(self, wrapper: torch.Tensor) -> bool:
         """Whether a wrapper that the recorder has not been told of was made by the program."""
         return False

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
 from sferic.ir.private import torch_private
-from sferic.ir.proxies import TensorProxy
+from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.runtime.overlap import LieApart, overlapping
-from sferic.ir.trace import Trace
+from sferic.ir.symbols import BoundSymbol
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
 
-def with_apart_inputs(tracer: Tracer, computation: Trace) -> Trace:
+def guard_apart(tracer: Tracer, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
     """An input that overlaps another in this call gets no guard, and torch writes to it, in order."""
-    operators = (op for line in computation.bound_symbols for op in (line, *line.operators()))
+    operators = (op for line in lines for op in (line, *line.operators()))
     written = {tensor.storage for op in operators for tensor in op.writes if tensor.storage.is_input}
     if not written:
-        return computation
+        return frozenset()
     reals = {p: real for p, real in tracer.recorder.tensors.inputs.items() if isinstance(p, TensorProxy)}
     with tracer.recorder.paused(), torch_private.no_torch_function():
         shared = overlapping(list(reals.values()))
@@ -35,4 +35,4 @@ def with_apart_inputs(tracer: Tracer, computation: Trace) -> Trace:
             *map(tracer.source_of, tensors),
             label="the written inputs share no memory with other inputs",
         )
-    return dataclasses.replace(computation, apart=frozenset(proxy.storage for proxy in apart))
+    return frozenset(proxy.storage for proxy in apart)

@@ -29,9 +29,11 @@ from sferic.ir.recording.reshaping import take_layout
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.runtime import operator_log
 from sferic.ir.symbolic.traced import is_traced
+from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves
 from sferic.tracing import function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
+from sferic.tracing.apart import guard_apart
 from sferic.tracing.counts import Counts
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
@@ -129,6 +131,9 @@ class Tracer(GuardedMachine, Host):
         answer = getattr(tensor, attribute)
         template = f"{{}}.{attribute}{'()' * callable(answer)} == {{}}"
         self.provenance.check(template, self.source_of(tensor), answer() if callable(answer) else answer)
+
+    def memory_apart(self, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
+        return guard_apart(self, lines)
 
     def number_before_call(self, counter: TensorProxy, value: float, written: Collection[Storage]) -> Any:
         return self.ambient.tracker(Counts).read(counter, value, written) if self._reads_counters else None

@@ -109,14 +109,13 @@ def test_empty_results_of_an_operator_that_is_not_empty(c):
     c.check(fn, lambda: [torch.randn(4, 3), torch.randn(3), torch.rand(3)])
 
 
-def test_a_write_to_an_input_is_seen_by_later_kernels_only(target):
+def test_a_write_to_an_input_is_seen_by_later_operations_only(target):
     def fn(x, y):
         before = x * 2
         x.add_(y)
         return before + x
 
-    jitted = check(fn, lambda: (target.randn(9), target.randn(9)), [target.executor])
-    assert len(ran_by(jitted, target.executor)) == 2
+    assert len(target.check(fn, lambda: (torch.randn(9), torch.randn(9)))) == 1
 
 
 LOOKUPS = {

@@ -130,7 +130,7 @@ def test_explain_says_why_operations_are_left_to_torch():
     text = sferic.explain(jitted)
     assert "1 x matmul at {}:{}".format(*line_of(block, 3)) in text
     assert "picky: the checker of big_mm declined; c: `mm` has no form as loops" in text
-    assert "writes to a tensor in place" in text and "draws random numbers" in text
+    assert "draws random numbers" in text
     assert all(stage in text for stage in ("s tracing", "s claiming and fusing", "s building for c"))
 
 
