@@ -21,9 +21,9 @@ import torch
 from sferic.executors.c import sanitizer
 from sferic.executors.c.compiler import Compiler
 from sferic.executors.c.steps import words_to_bytes
-from sferic.executors.c.templates import Template
+from sferic.executors.c.templates import MOST_DOT_ROWS, Template
 from sferic.executors.kernels.cache import cache_folder, mark_as_used
-from sferic.ir.sizes import hint, surely
+from sferic.ir.sizes import hint, is_one, surely
 
 # The compiler must have one of these macros.
 _INSTRUCTIONS = {
@@ -36,9 +36,11 @@ _INSTRUCTIONS = {
 
 # In multiplications. Below the first, calling a library costs about as much as its work.
 _MOST_SMALL_WORK, _LEAST_LARGE_WORK = 2**19, 2**22
+_MOST_SCALAR_WORK = 2**15  # of a small product whose sums fill no vector
 LEAST_CONVOLUTION_WORK = 2**20  # of all those in a trace, and
 FEWEST_SMALL = 16  # small products in one, to be worth the time that their kernels take to build
 _FEWEST_COLUMNS, _ROWS_PER_WEIGHT = 16, 8  # reading a weight takes as long as multiplying it by so many rows
+_SHORTEST_SUM, _VECTOR_BYTES = 24, 64
 
 _TRIAL_SIZES, _TURNS = (192, 512, 512), 7
 _LEAST_LEAD = 1.5  # of a library, which fuses nothing, and whose time on a busy machine is as noisy as ours
@@ -50,7 +52,7 @@ def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -
     """Those of a trace's products and convolutions on which a template beats torch's library."""
     convolutions = [each for each in candidates if each.convolution]
     products = [each for each in candidates if not each.convolution]
-    large = [each for each in products if _is_wide(each) and hint(_work(each)) >= _LEAST_LARGE_WORK]
+    large = [each for each in products if _suits(each) and hint(_work(each)) >= _LEAST_LARGE_WORK]
     if sum(hint(_work(each)) for each in convolutions) >= LEAST_CONVOLUTION_WORK:
         large += convolutions
     if not large and len(products) < FEWEST_SMALL:
@@ -64,9 +66,11 @@ def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -
         return _is_able(compiler, each.dtype) and (is_streaming or is_depthwise or wins(each.dtype))
 
     def is_small(each: Any) -> bool:
-        return surely(each.batches * each.rows * each.columns * each.length, "<=", _MOST_SMALL_WORK)
+        is_scalar = _takes_dots(each) and hint(each.length) * each.dtype.itemsize < _VECTOR_BYTES
+        most = _MOST_SCALAR_WORK if is_scalar else _MOST_SMALL_WORK
+        return surely(each.batches * each.rows * each.columns * each.length, "<=", most)
 
-    many = [each for each in products if is_small(each) or (_is_wide(each) and is_faster(each))]
+    many = [each for each in products if is_small(each) or (_suits(each) and is_faster(each))]
     return [*filter(is_faster, large), *(many if len(many) >= FEWEST_SMALL else [])]
 
 
@@ -74,8 +78,20 @@ def _work(each: Any) -> Any:
     return each.batches * (each.rows + _ROWS_PER_WEIGHT) * each.columns * each.length
 
 
-def _is_wide(each: Any) -> bool:
-    return hint(each.columns) >= _FEWEST_COLUMNS
+def _suits(each: Any) -> bool:
+    """Whether the sums are long enough to pay for what the template spends on each of them."""
+    length, columns = hint(each.length), hint(each.columns)
+    if _takes_dots(each):  # each sum ends by adding up the lanes of a vector
+        rows = min(hint(each.rows), MOST_DOT_ROWS)
+        is_long = length * each.dtype.itemsize >= 1.5 * _VECTOR_BYTES * (1 + rows / MOST_DOT_ROWS)
+    else:
+        is_long = length >= _SHORTEST_SUM or (each.dtype is torch.float32 and columns >= 4 * _FEWEST_COLUMNS)
+    return is_long and columns >= _FEWEST_COLUMNS
+
+
+def _takes_dots(each: Any) -> bool:
+    x, weight = each.operator.args[-2:]
+    return is_one(x.strides[-1]) and is_one(weight.strides[-2]) and not surely(each.rows, ">", MOST_DOT_ROWS)
 
 
 def _is_able(compiler: Compiler, dtype: torch.dtype) -> bool:

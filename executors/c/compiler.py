@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,7 +40,9 @@ class CompilerError(Exception):
 
 @functools.cache
 def header(name: str) -> str:
-    return Path(__file__).with_name(name).read_text()
+    """With the headers that it includes written out, so that a source stands alone."""
+    text = Path(__file__).with_name(name).read_text()
+    return re.sub(r'#include "(.+)"\n', lambda included: header(included[1]), text)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,11 +25,11 @@ from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.toolkit import ClaimAgain, open_products
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import hint
+from sferic.ir.sizes import can_rely_on
 from sferic.ir.symbols import BoundSymbol
 
-# Above this many elements, torch's vectorized libraries beat one call to libm for each element.
-_MOST_LIBRARY_CALLS = 2**13
+# More calls to libm, one for each element, take longer than to leave the kernel for torch's vectorized ones.
+_MOST_LIBRARY_CALLS = 2**9
 
 # A broken compiler words each failure differently, and the user is warned once for each reason.
 _first_failures: dict[Compiler, str] = {}
@@ -57,9 +57,8 @@ class CExecutor(KernelExecutor):
         result = prim.output
         if prim.sym.fn is prims.product:
             return prim.args[0].dtype is torch.float32  # another back end may have spelled it in a half type
-        return hint(result.numel()) <= _MOST_LIBRARY_CALLS or not expressions.calls_library(
-            prim.sym.name, result.dtype
-        )
+        calls = result.numel() if expressions.calls_library(prim.sym.name, result.dtype) else 0
+        return can_rely_on(calls, "<=", _MOST_LIBRARY_CALLS)
 
     def prepare(self, trace: Trace) -> Trace:
         # An earlier back end has spelled these, in order to take them.

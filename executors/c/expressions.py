@@ -63,14 +63,19 @@ _INSTRUCTIONS = {
     "trunc": "trunc",
     "round": "rint",
 }
-_BINARY_LIBRARY_CALLS = ("pow", "atan2", "fmod")
+_BINARY = ("pow", "atan2", "fmod")
+_DOUBLE_LIBRARY_CALLS = ("log10", "sin", "cos", "erf", *_BINARY)
 
 _DOUBLE = _ANY_TYPE | {
-    "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+    "where": "choose64({0}, {1}, {2})",
+    "maximum": "choose64(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "choose64(({0} < {1}) | ({0} != {0}), {0}, {1})",
     **{op: f"__builtin_{name}({{0}})" for op, name in _INSTRUCTIONS.items()},
-    **{op: f"__builtin_{op}({{0}})" for op in TRANSCENDENTAL},
-    **{op: f"__builtin_{op}({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
+    **{
+        op: f"__builtin_{op}({{0}})" if op in _DOUBLE_LIBRARY_CALLS else f"{op}_f64({{0}})"
+        for op in TRANSCENDENTAL
+    },
+    **{op: f"__builtin_{op}({{0}}, {{1}})" for op in _BINARY},
 }
 _FLOAT = _ANY_TYPE | {
     "where": "choose({0}, {1}, {2})",
@@ -78,15 +83,13 @@ _FLOAT = _ANY_TYPE | {
     "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
     **{op: f"__builtin_{name}f({{0}})" for op, name in _INSTRUCTIONS.items()},
     **{op: f"{op}_f32({{0}})" for op in TRANSCENDENTAL},
-    **{op: f"__builtin_{op}f({{0}}, {{1}})" for op in _BINARY_LIBRARY_CALLS},
+    **{op: f"{op}_f32({{0}}, {{1}})" for op in _BINARY},
 }
 
 
 def calls_library(op: str, dtype: torch.dtype) -> bool:
     """Whether the operation takes a call to libm for each element."""
-    if dtype is torch.float64 and op in TRANSCENDENTAL:
-        return True
-    return dtype.is_floating_point and op in _BINARY_LIBRARY_CALLS
+    return dtype is torch.float64 and op in _DOUBLE_LIBRARY_CALLS
 
 
 def operation(op: str, dtype: torch.dtype, *operands: str) -> str:

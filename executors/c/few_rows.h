@@ -13,28 +13,42 @@ INLINE sum total_of(sums v) {
     return (parts.fours[0][0] + parts.fours[0][2]) + (parts.fours[0][1] + parts.fours[0][3]);
 }
 
+#define DOT_STEP (LANES * PACKED) /* elements */
+
+/* The products of one vector of each row and column, from the element `k` on, without the bits that are not `kept`. */
+INLINE void dot_step(sums totals[][DOT_COLUMNS], int rows, const element *a, i64 a_stride, const element **columns, i64 k, words kept) {
+    UNROLLED for (int phase = 0; phase < PHASES; phase++) {
+        words xs[DOT_ROWS];
+        UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(in_phase_of_a(load_words(a + m * a_stride + k) & kept, phase));
+        UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) {
+            words weight = held(in_phase(raised(load_words(columns[n] + k) & kept), phase));
+            UNROLLED for (int m = 0; m < rows; m++) totals[m][n] = multiply_add(xs[m], weight, totals[m][n]);
+        }
+    }
+}
+
+/* The bits of the last `count` elements of a vector. */
+INLINE words last_elements(i64 count) {
+    static const u32 edge[2 * LANES] = {[LANES ... 2 * LANES - 1] = ~0u};
+    return *(const words *)((const char *)edge + count * (sizeof(u32) / PACKED));
+}
+
+/* The last vector moves back to fit, and leaves out what has been counted. */
 INLINE void dot_tile(const Problem *job, int rows, const element *a, const element *b, i64 valid, sum *to) {
-    enum { STEP = LANES * PACKED };
     const element *columns[DOT_COLUMNS];
     UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) columns[n] = b + LESSER(n, valid - 1) * job->b_step.column;
     sums totals[DOT_ROWS][DOT_COLUMNS] = {0};
-    i64 length = job->length, whole = length - length % STEP, a_stride = job->a_step.row;
+    i64 length = job->length, rest = length % DOT_STEP, a_stride = job->a_step.row;
     const element *ahead = b + 2 * DOT_COLUMNS * job->b_step.column;
-    for (i64 k = 0; k < whole; k += STEP) {
-        UNROLLED for (int byte = 0; byte < DOT_COLUMNS * STEP * (int)sizeof(element); byte += 64)
+    for (i64 k = 0; k < length - rest; k += DOT_STEP) {
+        UNROLLED for (int byte = 0; byte < DOT_COLUMNS * DOT_STEP * (int)sizeof(element); byte += 64)
             FETCH((const char *)(ahead + DOT_COLUMNS * k) + byte);
-        UNROLLED for (int phase = 0; phase < PHASES; phase++) {
-            words xs[DOT_ROWS];
-            UNROLLED for (int m = 0; m < rows; m++) xs[m] = held(in_phase_of_a(load_words(a + m * a_stride + k), phase));
-            UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) {
-                words weight = held(in_phase(raised(load_words(columns[n] + k)), phase));
-                UNROLLED for (int m = 0; m < rows; m++) totals[m][n] = multiply_add(xs[m], weight, totals[m][n]);
-            }
-        }
+        dot_step(totals, rows, a, a_stride, columns, k, ~(words){0});
     }
+    if (rest && length > DOT_STEP) dot_step(totals, rows, a, a_stride, columns, length - DOT_STEP, last_elements(rest));
     UNROLLED for (int m = 0; m < rows; m++)
         UNROLLED for (int n = 0; n < DOT_COLUMNS; n++) to[m * DOT_BLOCK + n] = total_of(totals[m][n]);
-    for (i64 k = whole; k < length; k++)
+    for (i64 k = 0; length < DOT_STEP && k < length; k++)
         for (i64 m = 0; m < rows; m++)
             for (i64 n = 0; n < valid; n++)
                 to[m * DOT_BLOCK + n] += widened_from_a(a[m * a_stride + k]) * (widened(b[n * job->b_step.column + k]) + RAISED_BY);

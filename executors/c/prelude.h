@@ -1,7 +1,7 @@
 /* Included at the top of every kernel. It needs no system header, which keeps builds quick.
  *
  * Each function is free of branches and calls, so that the compiler can vectorize the loop around it.
- * The polynomials are minimax fits; tests/executors/test_c_math.py measures their error. */
+ * The polynomials are minimax fits; tests/executors/c/test_math.py measures their error. */
 
 typedef __INT8_TYPE__ i8;
 typedef __INT16_TYPE__ i16;
@@ -95,14 +95,48 @@ INLINE float from_f16(u16 x) {
     float value = choose(magnitude >= 0x7c00, from_bits(magnitude << 13 | 0x7f800000), widen(magnitude, 15, 10));
     return from_bits(bits(value) | (u32)(x & 0x8000) << 16);
 }
+/* Scaling makes 65536 and more overflow. */
 INLINE float round_f16(float x) {
-    float magnitude = round_magnitude(__builtin_fabsf(x), 15, 10);
-    return __builtin_copysignf(choose(magnitude > 65504.0f, INF, magnitude), x);
+    return __builtin_copysignf(round_magnitude(__builtin_fabsf(x), 15, 10) * 0x1p112f * 0x1p-112f, x);
 }
 INLINE u16 to_f16(float x) {
     float magnitude = __builtin_fabsf(x);
     u32 special = choose_bits(x != x, 0x7e00, 0x7c00);
     return choose_bits(magnitude < INF, narrow(magnitude, 15, 10), special) | (bits(x) >> 16 & 0x8000);
+}
+
+/* Whole runs, since compilers do not vectorize with the processor's own conversions. Narrowing rounds.
+ * No load, here or in the loop between the two, is wider than the store before it, or it would have to wait. */
+#if defined(__AVX512F__)
+#define WIDENED_LANES 16
+#else
+#define WIDENED_LANES 8
+#endif
+#define LANES_OF(type, lanes) type __attribute__((vector_size(lanes * sizeof(type)), aligned(1), may_alias))
+
+INLINE void widen_f16_run(float *to, const u16 *from, i64 count) {
+    i64 i = 0;
+#if defined(__F16C__)
+    typedef LANES_OF(float, WIDENED_LANES) floats;
+    typedef LANES_OF(u16, WIDENED_LANES) halves;
+    for (floats wide; i + WIDENED_LANES <= count; i += WIDENED_LANES) {
+        __asm__("vcvtph2ps %1, %0" : "=x"(wide) : "x"(*(const halves *)(from + i)));
+        *(floats *)(to + i) = wide;
+    }
+#endif
+    for (; i < count; i++) to[i] = from_f16(from[i]);
+}
+INLINE void narrow_f16_run(u16 *to, const float *from, i64 count) {
+    i64 i = 0;
+#if defined(__F16C__)
+    typedef LANES_OF(float, 8) floats;
+    typedef LANES_OF(u16, 8) halves;
+    for (halves narrow; i + 8 <= count; i += 8) {
+        __asm__("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(*(const floats *)(from + i)));
+        *(halves *)(to + i) = narrow;
+    }
+#endif
+    for (; i < count; i++) to[i] = to_f16(round_f16(from[i]));
 }
 
 INLINE float from_f8_e5m2(u8 x) { return from_f16((u16)x << 8); }
@@ -238,6 +272,8 @@ INLINE float shifted_sin(double x, double phase) {
 }
 INLINE float sin_f32(float x) { return choose(__builtin_fabsf(x) < 0x1p-12f, x, shifted_sin(x, 0.0)); }
 INLINE float cos_f32(float x) { return choose(__builtin_fabsf(x) < 0x1p-12f, 1.0f, shifted_sin(x, 0.5)); }
+
+#include "doubles.h"
 
 /* ----- Threads come from the OpenMP runtime that torch has loaded, so the two share one pool */
 

@@ -14,7 +14,7 @@ from sferic.executors.toolkit import dtype_name
 from sferic.ir import prims
 from sferic.ir.sizes import is_one, is_static, simplified
 
-_MOST_DOT_ROWS, _MOST_STREAMED_ROWS = 16, 4  # as in few_rows.h
+MOST_DOT_ROWS, _MOST_STREAMED_ROWS = 16, 4  # as in few_rows.h
 _NO_AXIS = (1, 0, 1, 1, 1, 0, 1)
 
 # Each feature is a macro, and brings these headers. A template has no more than it needs, to build quickly.
@@ -60,7 +60,7 @@ def template_for(product: Product) -> Template:
     x, weight, rows = product.x, product.weights[0], simplified(product.rows)
     is_dots = is_one(x.strides[2]) and is_one(weight.strides[1])
     is_streams = is_one(weight.strides[2]) and dtype.is_floating_point
-    most_few = _MOST_DOT_ROWS if is_dots else _MOST_STREAMED_ROWS if is_streams else 0
+    most_few = MOST_DOT_ROWS if is_dots else _MOST_STREAMED_ROWS if is_streams else 0
     wanted = {
         "TURNS": is_turned(product),
         "FEW_ROWS": most_few and (not is_static(rows) or rows <= most_few),

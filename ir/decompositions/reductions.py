@@ -13,7 +13,7 @@ from sferic.ir import prims
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, elementwise, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, exact_quotient, fixed, hint, is_one, is_static, is_zero
+from sferic.ir.sizes import Size, can_rely_on, exact_quotient, fixed, hint, is_one, is_static, is_zero
 
 Dims = Sequence[int] | int | None
 
@@ -44,16 +44,14 @@ def reduce(prim: prims.Reduction, x: Value, dims: Dims) -> Value:
     dims, length = normalized(x, dims), count(x, dims)
     if is_one(length):
         return x + 0 if prim is prims.sum else x  # a sum starts from 0, and so is never -0.0
-    if hint(length) < LONG_REDUCTION:
-        return apply(prim, x, dims)
-    rows = max(1, hint(x.proxy.numel()) // hint(length))
+    rows = max(1, hint(x.proxy.numel()) // max(1, hint(length)))
     wanted = _ENOUGH_ROWS.get(x.device.type, 1) // rows
-    if wanted <= 1:
+    if wanted <= 1 or can_rely_on(length, "<", LONG_REDUCTION) or hint(length) < LONG_REDUCTION:
         return apply(prim, x, dims)
-    limits = {dim: max(2 * wanted, _cheap_pieces(x, dim, rows)) for dim in dims}
+    limits = {dim: _piece_limit(x, dim, rows, wanted) for dim in dims}
     pieces, _, longest = max((_most_pieces(x.shape[d], limits[d]), hint(x.shape[d]), d) for d in dims)
     if x.device.type == "cpu" and pieces < wanted // 2 and is_static(length):  # as for a prime length
-        dim = max(dims, key=lambda dim: hint(x.shape[dim]))
+        dim = max(dims, key=lambda dim: min(limits[dim], hint(x.shape[dim])))
         size = fixed(x.shape[dim])
         piece = max(1, size // limits[dim])
         whole = size - size % piece
@@ -67,13 +65,13 @@ def reduce(prim: prims.Reduction, x: Value, dims: Dims) -> Value:
     return _in_pieces(prim, x, dims, longest, pieces)
 
 
-def _cheap_pieces(x: Value, dim: int, rows: int) -> int:
-    """Once a CPU's reduction is split at all, more pieces occupy more cores, and cost nothing while long."""
+def _piece_limit(x: Value, dim: int, rows: int, wanted: int) -> int:
+    """On a CPU, more pieces occupy more cores and cost nothing while long, but none may cut a run short."""
     if x.device.type != "cpu":
-        return 0
-    by_work = hint(x.proxy.numel()) // rows // _LEAST_WORK_IN_PIECE
-    by_memory = hint(x.shape[dim] * x.proxy.strides[dim]) // _SHORTEST_RUN
-    return min(by_work, by_memory, _MOST_TASKS // rows)
+        return 2 * wanted
+    by_work = min(hint(x.proxy.numel()) // rows // _LEAST_WORK_IN_PIECE, _MOST_TASKS // rows)
+    by_memory = hint(x.shape[dim]) * (hint(x.proxy.strides[dim]) or _SHORTEST_RUN) // _SHORTEST_RUN
+    return max(1, min(max(2 * wanted, by_work), by_memory))
 
 
 def _in_pieces(prim: prims.Reduction, x: Value, dims: tuple[int, ...], longest: int, pieces: int) -> Value:

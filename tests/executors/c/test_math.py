@@ -3,6 +3,7 @@
 import ctypes
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,8 @@ ULPS = {
     **{"exp": 1.5, "exp2": 1.5, "expm1": 2.5, "log": 1.5, "log2": 2, "log10": 2, "log1p": 2},
     **{"sin": 2.5, "cos": 2.5, "tanh": 3, "erf": 3},
 }
+DOUBLE_ULPS = {"exp": 1.5, "exp2": 1.5, "expm1": 2.5, "log": 2, "log2": 2.5, "log1p": 2.5, "tanh": 3.5}
+BINARY_ULPS = {"pow": 0.51, "atan2": 0.52, "fmod": 0}
 NARROW = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
@@ -32,6 +35,11 @@ def loop(name, source, target, expression):
 @pytest.fixture(scope="module")
 def apply(tmp_path_factory):
     loops = [loop(f"map_{name}", "float", "float", f"{name}_f32(x[i])") for name in ULPS]
+    loops += [loop(f"map_{name}64", "double", "double", f"{name}_f64(x[i])") for name in DOUBLE_ULPS]
+    loops += [loop(f"map_{name}", "float", "float", f"{name}_f32(x[i], x[i ^ 1])") for name in BINARY_ULPS]
+    for name, source, target in ("widen", "u16", "float"), ("narrow", "float", "u16"):
+        run = f"{name}_f16_run(y, x, n);"
+        loops.append(f"void map_{name}(const {source} *x, {target} *y, i64 n) {{ {run} }}")
     saturates = torch.tensor(math.inf).to(torch.float8_e4m3fn).item() == 448
     for name, dtype in NARROW.items():
         overflow = "" if name != "f8_e4m3fn" else ", 448.0f" if saturates else ", NAN"
@@ -54,20 +62,53 @@ def assert_identical(got, expected):
     assert torch.equal(got[~got.isnan()].view(torch.int32), expected[~got.isnan()].view(torch.int32))
 
 
+def worst_error(got, exact):
+    finite = exact.float().isfinite()
+    assert_identical(got[~finite], exact[~finite])
+    got, exact = got[finite], exact[finite]
+    ulp = (exact.abs().log2().floor().clamp(min=-126) - 23).exp2()
+    return ((got - exact).abs() / ulp).max().item()
+
+
 @pytest.mark.parametrize("name", ULPS)
 def test_error_against_float64(apply, name):
     every_magnitude = torch.arange(-(2**31), 2**31, 4099).to(torch.int32).view(torch.float32)
     near_zeros_of_sine = (torch.arange(1, 50_000, dtype=torch.float64) * (math.pi / 2)).float()
     ranges = [torch.linspace(*ends, 200_000) for ends in ((-110, 130), (-5, 5), (0.9, 1.1))]
     x = torch.cat([every_magnitude, near_zeros_of_sine, *ranges])
-    got, exact = apply(name, x), getattr(torch, name)(x.double())
-    finite = exact.float().isfinite()
-    assert_identical(got[~finite], exact[~finite])
-    got, exact = got[finite], exact[finite]
-    ulp = (exact.abs().log2().floor().clamp(min=-126) - 23).exp2()
-    worst = ((got - exact).abs() / ulp).max().item()
-    print(f"{name}: {worst:.2f} ulp")
-    assert worst <= ULPS[name]
+    assert worst_error(apply(name, x), getattr(torch, name)(x.double())) <= ULPS[name]
+
+
+@pytest.mark.parametrize("name", BINARY_ULPS)
+def test_functions_of_two_floats(apply, name):
+    torch.manual_seed(0)
+    every_magnitude = torch.randint(-(2**31), 2**31, (400_000,)).to(torch.int32).view(torch.float32)
+    special = torch.tensor([*SPECIAL, 0.5, -0.5, 2.0, -2.0, 3.0, -3.0, 2.0**24 - 1, 1 - 2.0**24])
+    pairs = torch.cartesian_prod(special, special).flatten()
+    x = torch.cat([pairs, every_magnitude, torch.randn(100_000) * 9, (torch.randn(9000) * 5).round()])
+    others = x.view(-1, 2).flip(1).flatten()
+    with np.errstate(all="ignore"):
+        reference = {"pow": np.power, "atan2": np.arctan2, "fmod": np.fmod}[name]
+        exact = torch.from_numpy(reference(x.double().numpy(), others.double().numpy()))
+    got = apply(name, x)
+    assert worst_error(got, exact) <= BINARY_ULPS[name]
+    assert_identical(got[exact == 0], exact[exact == 0])
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="needs a float wider than a double")
+@pytest.mark.parametrize("name", DOUBLE_ULPS)
+def test_functions_of_doubles(apply, name):
+    every_magnitude = (torch.arange(-(2**17), 2**17) * (2**46 - 12345)).view(torch.float64)
+    ranges = [np.linspace(*ends, 50_001) for ends in ((-1100, 1100), (-5, 5), (0.9, 1.1), (709, 710))]
+    x = np.concatenate([every_magnitude, SPECIAL, [5e-324, -5e-324], *ranges])
+    got = apply(f"{name}64", torch.from_numpy(x), torch.float64).numpy()
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.astype(np.longdouble))
+        rounded = exact.astype(np.float64)
+    is_measured = np.isfinite(rounded) & (exact != 0)
+    assert_identical(torch.from_numpy(got[~is_measured]), torch.from_numpy(rounded[~is_measured]))
+    errors = abs(got[is_measured] - exact[is_measured]) / np.spacing(abs(rounded[is_measured]))
+    assert errors.max() <= DOUBLE_ULPS[name]
 
 
 @pytest.mark.parametrize("name", ULPS)
@@ -89,6 +130,8 @@ def every_value(dtype):
 def test_every_narrow_float_widens(apply, name):
     values = every_value(NARROW[name])
     assert_identical(apply(f"from_{name}", values), values)
+    if name == "f16":
+        assert_identical(apply("widen", values), values)
 
 
 @pytest.mark.parametrize("name", NARROW)
@@ -97,6 +140,8 @@ def test_rounding_at_every_value_and_either_side_of_every_tie(apply, name):
     leading = torch.arange(-(2**31), 2**31, 2**11)
     x = torch.cat([leading + 1, leading, leading - 1]).to(torch.int32).view(torch.float32)
     assert_identical(apply(f"to_{name}", x, NARROW[name]), x.to(NARROW[name]))
+    if name == "f16":
+        assert_identical(apply("narrow", x, torch.float16), x.half())
 
 
 def test_every_nan_stays_one_when_it_is_rounded_to_bfloat16(c):

@@ -1,0 +1,1 @@
+"""The programs of the speed sweep, and how they are timed."""
