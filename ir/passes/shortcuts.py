@@ -44,8 +44,9 @@ def with_shortcuts(trace: Trace) -> Trace:
                 substitution.replace(bound.output, same)
                 continue
         lines.append(bound.replace(sym=_as_function(bound.sym)))
-    unread = set(lines).difference(live_bound_symbols(lines))
-    return trace.derive((bound for bound in lines if not (bound.is_view and bound in unread)), trace.origin)
+    read = (operand for bound in lines if not bound.is_view for operand in bound.operands)
+    live = set(live_bound_symbols(lines, read))
+    return trace.derive((bound for bound in lines if bound in live or not bound.is_view), trace.origin)
 
 
 @functools.lru_cache(maxsize=len(_FUNCTIONS))
