@@ -24,12 +24,13 @@ from sferic.executors.results import describe_work
 from sferic.executors.writes import can_follow, read_storages
 from sferic.ir.passes.views import Views
 from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
-from sferic.ir.sizes import hint
+from sferic.ir.sizes import hint, is_one
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect
 
 # Bounds the time that an executor takes to plan one region.
 _MOST_OPERATIONS = 64
 _LONGEST_VIEW_CHAIN = 32  # every reader walks the chain, so torch makes the view that would lengthen it
+_MOST_OWN_READERS = 2  # of a scalar that belongs to one update, as a count of steps does
 _SEVERAL_PASSES = "its region takes more than one pass over memory"
 
 
@@ -58,6 +59,7 @@ class _Planner:
     def __init__(self, assignments: Sequence[Assignment], fuse: Fuse) -> None:
         self._assignments, self._fuse = assignments, fuse
         self._position = {assignment.bound: i for i, assignment in enumerate(assignments)}
+        self._updates_inputs = any(t.storage.is_input for a in assignments if a.fuser for t in a.bound.writes)
         self._planned: list[BoundSymbol] = []
         self._group_of: dict[Proxy, _OpenRegion] = {}  # the results that wait
         self._waiting: dict[BoundSymbol, _OpenRegion] = {}
@@ -97,9 +99,10 @@ class _Planner:
         return self._planned
 
     def _run_all(self, members: Sequence[BoundSymbol], cause: str, but: _OpenRegion | None = None) -> None:
+        """`but` is still being formed, so none may take it along as a sibling."""
         for member in members:
             if (group := self._waiting.get(member, but)) is not but:
-                self._run(group, cause)  # type: ignore[arg-type]
+                self._run(group, cause, alone=but is not None)  # type: ignore[arg-type]
 
     def _add(self, bound: BoundSymbol) -> None:
         for operand in bound.operands:
@@ -169,7 +172,8 @@ class _Planner:
             other = self._maker_of(operand)
             if other is None or other is group:
                 continue
-            if (obstacle := self._join(group, other)) is not None:
+            obstacle = "many updates read its result" if self._is_common_factor(operand) else None
+            if (obstacle := obstacle or self._join(group, other)) is not None:
                 self._run(other, obstacle, alone=True)
         self._group_of.update(dict.fromkeys(bound.results, group))
         for storage in (target.storage for target in bound.writes):
@@ -184,6 +188,12 @@ class _Planner:
         self._raising += [bound] if bound.effects else []
         for storage in _storages(bound):
             self._touching[storage].append(bound)
+
+    def _is_common_factor(self, operand: Proxy) -> bool:
+        """Such as a rate. It would tie all updates into one region, to be cut wherever that gets full."""
+        base = self._views.base(operand)
+        is_made_scalar = base in self._group_of and isinstance(base, TensorProxy) and is_one(base.numel())
+        return self._updates_inputs and is_made_scalar and len(self._readers[base]) > _MOST_OWN_READERS
 
     def _can_follow(self, bound: BoundSymbol, write: BoundSymbol, fuser: FusionExecutor) -> bool:
         (target,), base = write.writes, self._views.base

@@ -213,3 +213,12 @@ def test_writes_fuse_in_a_training_call():
         ]
         assert_same(*results)
     assert ran_by(jitted, "torch") == []
+
+
+def test_a_write_is_made_once_beside_a_lookup_that_shares_its_input(target):
+    def fn(total, x, table, ids):
+        looked_up = table[ids] * x
+        total.add_(x * 2)
+        return looked_up
+
+    target.check(fn, lambda: (R(64), R(64), R(4), torch.randint(4, (64,), dtype=torch.int32)))
