@@ -44,7 +44,6 @@ class Counters:
         self._recorder = recorder
         self._counts: dict[Storage, _Count | None] = {}  # None after any other write
         self._comparisons: dict[Storage, tuple[Any, _Count, int]] = {}
-        self._written: set[Storage] = set()  # of inputs, since the host last answered
         self._has_written = self._has_run_unknown_code = False
 
     def note(self, bound: BoundSymbol) -> None:
@@ -57,9 +56,7 @@ class Counters:
         for tensor in bound.writes:
             self._counts[tensor.storage] = None
             self._comparisons.pop(tensor.storage, None)
-            if tensor.storage.is_input:
-                self._written.add(tensor.storage)
-                self._has_written = True
+            self._has_written |= tensor.storage.is_input
         if count is not None and count.dtype is bound.output.dtype:
             self._counts[bound.output.storage] = count
         if name in _RELATIONS and not bound.writes:
@@ -86,11 +83,9 @@ class Counters:
             return None
         start: Any = 0.0 if count.dtype.is_floating_point else 0
         if count.origin is not None:
-            start = self._recorder.host.number_before_call(count.origin, count.before, self._written)
-            if start is None:
-                return None
-            self._written = set()
-        return start + count.offset if _is_exact(start, count) else None  # which guards it
+            start = self._recorder.host.number_before_call(count.origin, count.before)
+        is_known = start is not None and _is_exact(start, count)  # which becomes a guard
+        return start + count.offset if is_known else None
 
     def _count_in(self, tensor: Any) -> _Count | None:
         if not _is_scalar(tensor):

@@ -49,11 +49,10 @@ class Host:
     def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
         """The trace holds only while an input's property or method gives the same answer."""
 
-    def number_before_call(self, counter: TensorProxy, value: float, written: Collection[Storage]) -> Any:
+    def number_before_call(self, counter: TensorProxy, value: float) -> Any:
         """What an input of one element holds when a call begins, or None if the trace has to read it.
 
-        In this call that is `value`. The trace holds only while the input shares no memory with another
-        that it has written so far. `written` has those since the last answer.
+        In this call that is `value`. The trace holds only while the input shares no memory with another.
         """
         return None
 

@@ -11,6 +11,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.runtime.overlap import LieApart, overlapping
 from sferic.ir.symbols import BoundSymbol
+from sferic.tracing.counts import Counts
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -20,11 +21,14 @@ def guard_apart(tracer: Tracer, lines: Sequence[BoundSymbol]) -> frozenset[Stora
     """An input that overlaps another in this call gets no guard, and torch writes to it, in order."""
     operators = (op for line in lines for op in (line, *line.operators()))
     written = {tensor.storage for op in operators for tensor in op.writes if tensor.storage.is_input}
+    counts = tracer.ambient.tracker(Counts)
+    written.update(counter.storage for counter in counts.numbers)  # which need the same guard
     if not written:
         return frozenset()
     reals = {p: real for p, real in tracer.recorder.tensors.inputs.items() if isinstance(p, TensorProxy)}
     with tracer.recorder.paused(), torch_private.no_torch_function():
         shared = overlapping(list(reals.values()))
+    counts.require_apart({proxy for i, proxy in enumerate(reals) if i in shared})
     apart = {p: real for i, (p, real) in enumerate(reals.items()) if p.storage in written and i not in shared}
     if apart and len(reals) > 1:
         guard = LieApart(len(apart), all(proxy.layout.is_static for proxy in reals))

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -135,8 +135,8 @@ class Tracer(GuardedMachine, Host):
     def memory_apart(self, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
         return guard_apart(self, lines)
 
-    def number_before_call(self, counter: TensorProxy, value: float, written: Collection[Storage]) -> Any:
-        return self.ambient.tracker(Counts).read(counter, value, written) if self._reads_counters else None
+    def number_before_call(self, counter: TensorProxy, value: float) -> Any:
+        return self.ambient.tracker(Counts).read(counter, value) if self._reads_counters else None
 
     def rely_on(self, query: Any, answer: Any) -> None:
         if query not in self._relied_on:
