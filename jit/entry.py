@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sferic.checking.native import native_prologue
+from sferic.checking.walking import Walk
+from sferic.diagnostics import internal_errors
+from sferic.ir.errors import InternalErrorWarning
 from sferic.ir.location import Location
 from sferic.ir.private import torch_private
 from sferic.ir.runtime.signals import pass_on_if_from_signal
@@ -11,7 +17,10 @@ from sferic.runtime.branches import Branches
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import Compiled, Unit, without_handlers
 from sferic.tracing.function_modes import without_callers_modes
-from sferic.tracing.session import Guards, Traced
+from sferic.tracing.prologue import Guards
+from sferic.tracing.session import Traced
+
+WALKS_BEFORE_COMPILING = 1
 
 
 class Miss(NamedTuple):
@@ -25,14 +34,32 @@ class Miss(NamedTuple):
 
 
 class Guarded:
+    """`prologue` takes a function and a call's arguments. It returns a tuple only if the guards hold."""
+
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
-        self._program = guards.prologue.compile()
-        self.prologue = self._program.function
-        if guards.reads_subclasses:
-            self.prologue = without_handlers(self.prologue)
-        if guards.has_callers_modes:
-            self.prologue = _unseen_by_modes(self.prologue)
+        self._walks = 0
+
+    def prologue(self, *call: Any) -> Any:
+        """Making the quick one costs as much as a few walks. It then hides this method."""
+        self._walks += 1
+        if self._walks <= WALKS_BEFORE_COMPILING:
+            return self.walk(*call)
+        vars(self)["prologue"] = self._unobserved(self._native() or self.guards.prologue.compile().function)
+        return self.prologue(*call)
+
+    def _native(self) -> Callable[..., Any] | None:
+        try:
+            return native_prologue(self.guards)
+        except Exception as error:  # which the caller would take for a guard that fails
+            pass_on_if_from_signal(error)
+            internal_errors.note([], description := internal_errors.describe("compiling guards", error))
+            warnings.warn(f"Sferic had {description}. {internal_errors.PLEA}", InternalErrorWarning, 2)
+            return None
+
+    def walk(self, *call: Any) -> Any:
+        """The prologue's answer, for a caller that asks once."""
+        return self._unobserved(Walk(self.guards).run)(*call)
 
     def load(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
         try:
@@ -42,19 +69,28 @@ class Guarded:
             return None  # something that it looks for is gone
         return loaded if type(loaded) is tuple else None
 
-    def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+    def examine(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | tuple[Any, ...]:
+        """What the prologue loads, or why it does not."""
+        walk = Walk(self.guards)
         try:
-            result = self.prologue(fn, args, kwargs)
+            result = self._unobserved(walk.run)(fn, args, kwargs)
         except Exception as error:
             pass_on_if_from_signal(error)
-            culprit = self._program.culprit(error.__traceback__)
-            source = self.guards.source_of[culprit] if culprit else None
-            location = source.location if source else None
-            return Miss(f"{source or 'a guard'} raised {type(error).__name__}", location)
+            location = walk.current.location if walk.current else None
+            return Miss(f"{walk.current or 'a guard'} raised {type(error).__name__}", location)
         if type(result) is not int:
-            return None
+            return result
         guard = self.guards.conditions[result]
         return Miss(f"it no longer holds that {guard}", guard.location)
+
+    def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+        result = self.examine(fn, args, kwargs)
+        return result if isinstance(result, Miss) else None
+
+    def _unobserved(self, prologue: Callable[..., Any]) -> Callable[..., Any]:
+        if self.guards.reads_subclasses:
+            prologue = without_handlers(prologue)
+        return _unseen_by_modes(prologue) if self.guards.has_callers_modes else prologue
 
 
 class Entry(Guarded):

@@ -36,7 +36,8 @@ from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
-from sferic.tracing.session import Guards, Raised, Traced, Untraceable, trace_call
+from sferic.tracing.prologue import Guards
+from sferic.tracing.session import Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
 from sferic.tracing.variation import FixedVariables, PastCalls
 
@@ -189,7 +190,7 @@ class JittedFunction(Transparent):
         eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
         if operator_log.is_in_eager_attempt():
             return None, eagerly
-        if any(entry.failed_guard(fn, args, kwargs) is None for entry in self._eager_entries):
+        if any(entry.load(fn, args, kwargs) is not None for entry in self._eager_entries):
             return None, eagerly
         with tracing_lock:
             entry, loaded = self._find(fn, args, kwargs, path)  # another thread may have got there first
@@ -213,16 +214,16 @@ class JittedFunction(Transparent):
                 return None, eagerly
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
-            if not is_shared and (failure := entry.failed_guard(fn, args, kwargs)) is not None:
-                self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, failure), None)
+            loaded = entry.examine(fn, args, kwargs)
+            if not is_shared and isinstance(loaded, Miss):
+                self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
             self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons)))
             observing.observer.compiled(self, entry)
             self.stats.compiles += 1
             self._entries = (entry, *self._entries)
-            loaded = entry.load(fn, args, kwargs)
-            return (None, eagerly) if loaded is None else (entry, loaded)  # another thread may change it
+            return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
 
     def _trace_and_compile(
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
@@ -273,7 +274,7 @@ class JittedFunction(Transparent):
 
         def guards_passed(version: Guarded) -> int:
             try:
-                result = version.prologue(fn, args, kwargs)
+                result = version.walk(fn, args, kwargs)
             except Exception as error:
                 pass_on_if_from_signal(error)
                 return 0

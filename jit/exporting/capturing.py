@@ -51,12 +51,8 @@ class Capture:
         self.trace = compile_traces(recorded, options).traces[-1]
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)
         self.inputs = self.load()
-        self._for_epilogue = self._guarded.prologue(*self._call)[len(recorded.loaded) :]
-        found_by = {bound.output: source for bound, source in traced.guards.source_of.items()}
-        self.sources: dict[Proxy, Source] = {
-            proxy: found_by[found]
-            for proxy, found in zip(self.trace.given_args, traced.guards.prologue.output)
-        }
+        self._for_epilogue = self._guarded.walk(*self._call)[len(recorded.loaded) :]
+        self.sources: dict[Proxy, Source] = dict(zip(self.trace.given_args, traced.guards.results))
         for proxy, source in self.sources.items():
             if not isinstance(proxy, TensorProxy | SubclassTensorProxy):
                 raise ExportError(f"{name} depends on {source}, which differs from call to call")
@@ -69,7 +65,7 @@ class Capture:
                 f"{failure}. Keep such state in a tensor of a fixed shape. If it changes only once, "
                 "call the model before you export it."
             )
-        return dict(zip(self.trace.given_args, self._guarded.prologue(*self._call)))
+        return dict(zip(self.trace.given_args, self._guarded.walk(*self._call)))
 
     def notices(self, replacements: dict[int, torch.Tensor]) -> bool:
         """Whether the trace would not hold with some tensors among the arguments replaced, by their ids."""

@@ -91,7 +91,5 @@ class GuardList:
 def lacks_all(mapping: Constant, guards: Sequence[Source]) -> Source:
     """One guard in place of these, each of which says that the mapping lacks a name."""
     names = tuple(guard.operands[0] for guard in guards)
-    lacks = Constant(mapping.value.keys().isdisjoint, f"{mapping.hint} lack")
-    merged = Source("{}({})", lacks, names, label="{0} {1}", location=guards[0].location)
-    merged.start = mapping
-    return merged
+    label = "{0} lack {1}"
+    return Source("{}.keys().isdisjoint({})", mapping, names, label=label, location=guards[0].location)

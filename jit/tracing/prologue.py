@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import re
 import textwrap
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sferic.ir.printer import Constant
@@ -23,6 +24,22 @@ _KINDS = {
     "the globals of modules": (types.ModuleType, dict),
     "the code, defaults and closures of functions": (types.FunctionType, types.CellType),
 }
+
+
+@dataclasses.dataclass
+class Guards:
+    """When a trace holds, and where its inputs are."""
+
+    parameters: list[Source]  # the function, and the call's positional and keyword arguments
+    conditions: list[Source]  # by the number that the prologue returns for one that fails
+    results: list[Source]  # the tensors in `Recorded.loaded`, then the outside objects for the epilogue
+    reads_subclasses: bool
+    has_callers_modes: bool
+    find_locks: Callable[..., Any] | None  # takes what the prologue does, and gives the locks to hold
+
+    @functools.cached_property
+    def prologue(self) -> Trace:
+        return PrologueBuilder(self.parameters, self.conditions, self.results).build()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -72,7 +89,6 @@ class PrologueBuilder:
         self._guards, self._results = guards, results
         self._uses: collections.Counter[Source] = collections.Counter()
         self._bound_symbols: list[BoundSymbol] = []
-        self.guard_of: dict[BoundSymbol, Source] = {}
         for source in (*guards, *results):
             self._count(source)
 
@@ -87,21 +103,18 @@ class PrologueBuilder:
         for number, guard in enumerate(self._guards):
             template, operands = self._flatten(guard, self._private_operand(guard))
             symbol = template_symbol("guard", f"if not ({template}): return {{}}")
-            self._add(symbol.bind(*operands, number), guard)
+            self._bound_symbols.append(symbol.bind(*operands, number))
         results = tuple(self._proxy(source) for source in self._results)
         origin = "Made by the interpreter: checks all that the computation assumed, and finds its inputs"
         lines = [*self._bound_symbols, RETURN.bind(results)]
         return Prologue("prologue", self._parameters, lines, origin, guards=self._guards)
 
-    def _add(self, bound: BoundSymbol, source: Source) -> None:
-        self._bound_symbols.append(bound)
-        self.guard_of[bound] = source
-
     def _proxy(self, source: Source) -> Proxy:
         if source not in self._proxies:
             template, operands = self._flatten(source)
             self._proxies[source] = Proxy("_".join(source.path[-2:]) or None)
-            self._add(template_symbol("load", template).bind(*operands, output=self._proxies[source]), source)
+            load = template_symbol("load", template)
+            self._bound_symbols.append(load.bind(*operands, output=self._proxies[source]))
         return self._proxies[source]
 
     def _private_operand(self, guard: Source) -> Source | None:

@@ -21,7 +21,6 @@ from sferic.ir.recorded import Ending, Recorded, solver_of
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.signals import pass_on_if_from_signal
-from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import places
@@ -32,22 +31,10 @@ from sferic.tracing.lookasides.pytorch.autograd import Backpropagation, Hooks
 from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
-from sferic.tracing.prologue import PrologueBuilder
+from sferic.tracing.prologue import Guards, PrologueBuilder
 from sferic.tracing.sources import Source
 from sferic.tracing.tracer import Tracer
 from sferic.tracing.variation import FixedVariables, PastCalls
-
-
-@dataclasses.dataclass
-class Guards:
-    """The prologue returns the tensors in `Recorded.loaded`, then the outside objects for the epilogue."""
-
-    prologue: Trace
-    conditions: list[Source]  # by the number that the prologue returns for one that fails
-    source_of: dict[BoundSymbol, Source]
-    reads_subclasses: bool
-    has_callers_modes: bool
-    find_locks: Callable[..., Any] | None  # takes what the prologue does, and gives the locks to hold
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -185,13 +172,12 @@ class _Session:
             solver.close()
             on_inputs = (condition for condition in solver.conditions if not condition.depends_on_data)
             conditions += map(self._tracer.variation.guard_for, on_inputs)
-        builder = PrologueBuilder(self._parameters, conditions, results)
         locks = [Source("{}", source) for source in self._tracer.ambient.tracker(Locks).sources.values()]
         finder = PrologueBuilder(self._parameters, [], locks).build().compile().function if locks else None
         return Guards(
-            prologue=builder.build(),
+            parameters=self._parameters,
             conditions=conditions,
-            source_of=builder.guard_of,
+            results=results,
             reads_subclasses=self._tracer.recorder.tensors.has_wrappers,
             has_callers_modes=bool(self._tracer.function_modes.of_caller),
             find_locks=finder,

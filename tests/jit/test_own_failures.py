@@ -121,7 +121,8 @@ def test_the_exception_of_a_signal_handler_gets_through_at_any_moment(handler, e
 
     make = functools.partial(sferic.jit, f, ["torch"], dynamic=False)
     make = functools.cache(make) if is_cached else make
-    make()(x := torch.ones(3))
+    for _ in range(3):  # by when the guards have been compiled
+        make()(x := torch.ones(3))
     on_signal(handler)
     lines = signalling(functools.partial(make(), x), lambda count: False)
     for moment in range(1, lines, 1 + lines // 60):
