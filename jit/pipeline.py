@@ -154,7 +154,9 @@ def _compile_for_training(
     replay = _replay_trace(traces[0], tracked, written) if recorded.keeps_autograd else None
     may_run_again = replay is not None and any(segment.error is None for segment in backward.segments)
     remembered = written_and_read(flat, split.backwards) if may_run_again else set()
-    forwards += _undoable(forwards[-1], recorded, options, remembered)
+    # A second run needs a whole copy. If one is certain, that is made at once, and later writes do no harm.
+    is_certain = any(segment.untraced for segment in backward.segments)
+    forwards += _undoable(forwards[-1], recorded, options, set() if is_certain else remembered)
     plan = TrainingPlan(
         number=number,
         segments=backward.segments,

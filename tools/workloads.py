@@ -231,6 +231,17 @@ def two_operations(device, dtype):
     return (lambda a, b: a * 2 + b), tuple(torch.randn(2, 8, 8, device=device, dtype=dtype))
 
 
+def small_norm(device, dtype):
+    x, residual = torch.randn(2, 8, 64, device=device, dtype=dtype)
+    weight = torch.randn(64, device=device, dtype=dtype)
+    return residual_rms_norm, (x.requires_grad_(), residual, weight.requires_grad_())
+
+
+def small_mlp(device, dtype):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
+    return model.to(device, dtype), (torch.randn(8, 64, device=device, dtype=dtype),)
+
+
 WORKLOADS = [
     *(Workload(fn.__name__, "fused kernels, forward", _kernel(fn), has_symbolic_twin=True) for fn in KERNELS),
     *(
@@ -261,6 +272,8 @@ WORKLOADS = [
     Workload("int8_llama_1_token", "int8 weights", int8_llama(1), tolerance=1e-3),
     Workload("int8_llama_8_tokens", "int8 weights", int8_llama(8), tolerance=1e-3),
     Workload("two_operations", "cost of a call", two_operations),
+    Workload("small_norm_backward", "cost of a call", small_norm, needs_grad=True),
+    Workload("small_mlp_backward", "cost of a call", small_mlp, needs_grad=True),
     Workload("narrow_llama", "cost of a call", narrow_llama),
     Workload("generate", "generation", chat, drive=generate, tokens=NEW_TOKENS, most_turns=7),
 ]

@@ -80,6 +80,24 @@ def test_a_write_before_a_branch_is_taken_back(name, copied):
     verify_traces(jitted)
 
 
+def test_a_kernels_write_is_taken_back(copied):
+    def fn(cache, x, i):
+        cache.index_add_(0, i, x.sin() * 2)
+        return x + 1 if x[0, 0] > 0 else x - 1
+
+    jitted = sferic.jit(fn, strict=True)
+    got, expected = arguments(0)[0], arguments(0)[0]
+    for call in range(4):
+        _, x, i, _ = arguments(call)
+        x[0, 0] = (-1) ** call
+        assert_same((jitted(got, x, i), got), (fn(expected, x, i), expected))
+    assert any(
+        bound.writes and bound.sym.executor.name == "c"
+        for bound in sferic.last_traces(jitted)[-1].bound_symbols
+    )
+    assert 0 < max(copied) <= 2 * WIDTH * 4
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bool, torch.complex64, torch.uint16])
 def test_any_dtype_is_put_back(dtype):
     target = torch.arange(64).to(dtype)
