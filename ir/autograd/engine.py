@@ -17,6 +17,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from sferic.ir.autograd.assignments import without_selections
+from sferic.ir.autograd.own_pass import in_own_pass
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
@@ -134,6 +135,10 @@ def propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], recorder: Recor
 
     Returns the edges along which a node gave none.
     """
+    return in_own_pass(lambda: _propagate(nodes, gradients, recorder))
+
+
+def _propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], recorder: Recorder) -> list[Edge]:
     empty = []
     for node in nodes:
         incoming = [gradients.pop(Edge(node, slot), None) for slot in range(torch_private.slot_count(node))]

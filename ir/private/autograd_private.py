@@ -24,3 +24,14 @@ def will_be_reached(node: Any) -> bool:
         return _C._will_engine_execute_node(node)
     except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` is to return
         return True
+
+
+def run_backward(root: torch.Tensor, seed: torch.Tensor) -> None:
+    """`root.backward(seed)`, without a call that a mode of torch's would see."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.run_backward((root,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def allowing_draws() -> Any:
+    """A backward pass for a batch of gradients forbids random operators, which a second run may need."""
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse("VmapMode")))

@@ -50,6 +50,7 @@ def _accounts(function: JittedFunction) -> list[str]:
             *_account_of(entry.unit.traces[-1:], executors, "ran", ""),
             *remarks(entry),
             *_account_of(final_backward_traces(entry), executors, "runs in backward", " in backward"),
+            *_derivatives_of(entry, executors),
             *(line for graphed in entry.unit.graphed for line in graphed.describe()),
         )
         if len(function.compilations) > 1:
@@ -58,6 +59,17 @@ def _accounts(function: JittedFunction) -> list[str]:
         first = first_with.setdefault(account, number)
         lines += account if first == number or entry.unit.graphed else [f"It runs the same as trace {first}."]
     return lines
+
+
+def _derivatives_of(entry: Entry, executors: Sequence[Executor]) -> Iterator[str]:
+    for order, derivative in entry.unit.training.derivatives() if entry.unit.training else ():
+        where = f" for a derivative of order {order}"
+        if derivative.refusal is not None:
+            yield f"Torch's autograd runs unfused{where}: {derivative.refusal}"
+        elif derivative.jitted is not None and (last := derivative.jitted.last) is not None:
+            yield from _account_of(last.unit.traces[-1:], executors, f"ran{where}", where)
+            where = f" for a derivative of order {order + 1}"
+            yield from _account_of(final_backward_traces(last), executors, f"runs{where}", where)
 
 
 def shortened(text: str) -> str:

@@ -50,7 +50,7 @@ class Program:
                 stack.enter_context(torch.autocast(device, dtype))
             # Views keep apart inputs that were computed from each other, and do not run their hooks.
             starts = [
-                a.view_as(a) if i not in self.subclasses and _is_tracked(a) else a
+                a.view(a.shape) if i not in self.subclasses and _is_tracked(a) else a
                 for i, a in enumerate(arguments)
             ]
             return [*starts, *self.fn(*[a.clone() if i in self.written else a for i, a in enumerate(starts)])]
@@ -102,7 +102,7 @@ class Derivative:
             return self._compute(*operands)
 
     def _fused(self, operands: Sequence[Any], draws: Snapshot | None) -> list[Any]:
-        leaves = [a.detach().requires_grad_() if _is_tracked(a) else a for a in operands]
+        leaves = [_leaf_like(a) if _is_tracked(a) else a for a in operands]
         found = self.jitted(*leaves)  # type: ignore[misc]
         if not (results := {len(operands) + i: t for i, t in enumerate(found) if _is_tracked(t)}):
             return found
@@ -196,9 +196,16 @@ def drawing_again(draws: Snapshot | None) -> Iterator[None]:
     if draws is not None:
         draws.restore_generators()
     try:
-        yield
+        with autograd_private.allowing_draws():
+            yield
     finally:
         present.restore()
+
+
+def _leaf_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter stays one, since its sizes are not made symbolic."""
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(tensor.detach()) if is_parameter else tensor.detach().requires_grad_()
 
 
 def _is_tracked(value: Any) -> bool:

@@ -140,9 +140,8 @@ class SecondRun:
     def _is_wanted(self, proxy: Proxy) -> bool:
         """A gradient penalty asks for the gradient of one input, and would pay for those of all weights."""
         number = self._training.plan.number[proxy]
-        return autograd_private.will_be_reached(
-            engine.edge_of(self.earlier.get(number, self.inputs[number])).node
-        )
+        tensor = self.earlier.get(number, self.inputs[number])
+        return tensor.requires_grad and autograd_private.will_be_reached(engine.edge_of(tensor).node)
 
     def _current_pass(self) -> _Pass:
         key = torch_private.backward_pass_id()

@@ -27,7 +27,7 @@ from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
-from sferic.runtime.derivatives import Jit, Program
+from sferic.runtime.derivatives import Derivative, Jit, Program
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.second_run import SecondRun, anchor
 from sferic.runtime.stages import Relay, Stage
@@ -97,6 +97,10 @@ class Training:
         written = {i for i, proxy in enumerate(trace.args) if self.plan.number[proxy] in self.plan.written}
         subclasses = {i for i, proxy in enumerate(trace.args) if isinstance(proxy, SubclassTensorProxy)}
         return Program(trace.compile().function, self._jit, written, subclasses)
+
+    def derivatives(self) -> list[tuple[int, Derivative]]:
+        """What `create_graph=True` has asked for so far, each with its order."""
+        return list(self.replay.all_derivatives()) if "replay" in vars(self) else []
 
     def layout(self, proxy: Any, numbers: list[Any]) -> Layout:
         """The layout that a tensor of the traces has in a call."""

@@ -140,6 +140,7 @@ LAYERS = [
     *rows(
         "resizing", "F.interpolate({a}.mT, scale_factor=2).mT", "F.interpolate({a}.mT, 5, mode='linear').mT"
     ),
+    *rows("LSTMs", "remembering({a}[:, :6], {square}, {bias})"),
     *rows("lookups", "{a} + F.embedding(ids, {table})", "{a}[:, ids[0] % {a}.shape[1]]"),
 ]
 # A trace gets the C templates for small products once it has sixteen. {few} reaches that in backward alone.
@@ -174,6 +175,17 @@ WRITES = rows(
     "cache.index_add_(1, ids[0, -2:] % 3, cache[:, :1] + ids[:, -2:, None])\n{v} = {a} + cache[:, 2:3]",
     "cache.scatter_add_(2, ids[:, -1:, None], {a}[:, :1].detach().to(cache.dtype))\n{v} = {a} - cache[:, :1]",
     "cache[:, torch.arange(cache.shape[1]) == ids[0, -1]] = 1\n{v} = {a} * cache[:, :9].mean(1, True)",
+)
+WRITES += rows(
+    "writes that give an input a history",
+    "cache[:, n : n + 1] = {a}[:, -1:]\n{v} = cache[:, : n + 1].sin()",
+    "cache[:, -{a}.shape[1] :] += {a}\n{v} = {a} + cache[:, -1:]",
+    "cache.mul_({bias})\n{v} = {a} * 2",
+) + rows(
+    "writes under a mask",
+    "{v} = {a} * 2\n{v}[ids % 2 == 0] = {bias}",
+    "{v} = {a} + 1\n{v}[ids > 7] = {b}[ids > 7].tanh()",
+    "{v} = {a}.masked_scatter((ids > 7)[..., None], {b}.masked_select((ids > 7)[..., None]).sin())",
 )
 BRANCHES = rows(
     "branches",
@@ -216,7 +228,7 @@ ON_WEIGHTS = rows(
     "({bias} * 2).expand_as({a})",
 )
 # An export covers one path, and one value of `n`.
-NOT_EXPORTED = {"branches", "try", "offsets", "integers past 64 bits", "writes"}
+NOT_EXPORTED = {"branches", "try", "offsets", "integers past 64 bits", *(row.feature for row in WRITES)}
 
 
 def draw_row(rng: random.Random, mode):
@@ -273,4 +285,7 @@ def draw_extras(rng: random.Random, settings):
         "frozen": settings.mode != "gradients" and rng.random() < 0.5,
         "templates": rng.choice(_TEMPLATES),
         "stages": settings.mode == "gradients" and rng.random() < 0.4,
+        "order": 2
+        if settings.mode == "gradients" and settings.saved == "as they are" and rng.random() < 0.25
+        else 1,
     }

@@ -34,6 +34,7 @@ class Settings:
     templates: str = "where they gain"  # or "everywhere", since most of these products are too small to gain
     frozen: bool = False  # then the weights are changed before the third call
     stages: bool = False  # a backward trace hands over each weight's gradient as soon as it can
+    order: int = 1  # with 2, the gradients are those of a penalty on the first ones
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]

@@ -65,6 +65,7 @@ class _Run:
     def backward(self):
         settings = self._settings
         results = [result for result in self._results if result.requires_grad]
+        results += [t for name, t in self.tensors.items() if name == "cache" and t.requires_grad]
         results = results[-1:] if settings.loss == "the last result" else results
         leaves = {name: t for name, t in self.tensors.items() if name in ("x", "y")} | self._weights
         for leaf in leaves.values():
@@ -76,6 +77,9 @@ class _Run:
         x, data = leaves["x"], leaves["x"].data
         try:
             x.data = data.new_empty(0) if settings.saved == "emptied" else data
+            if settings.order == 2:
+                with settings.scope():
+                    results, seeds = _penalty(results, seeds, leaves)
             with settings.scope(), self._noting_hooks():
                 torch.autograd.backward(results, seeds)
         finally:
@@ -92,6 +96,13 @@ class _Run:
                         weight.register_hook(lambda _, name=name: self.hooks_fired.append(name))
                     )
             yield
+
+
+def _penalty(results, seeds, leaves):
+    """The first gradients that have gradients of their own, and a seed for each."""
+    found = torch.autograd.grad(results, list(leaves.values()), seeds, create_graph=True, allow_unused=True)
+    tracked = [gradient for gradient in found if gradient is not None and gradient.requires_grad]
+    return tracked, [_seed_for(gradient) for gradient in tracked]
 
 
 def _seed_for(result):

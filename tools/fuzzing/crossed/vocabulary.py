@@ -22,6 +22,7 @@ __all__ = [
     "convolved",
     "decode",
     "normalized",
+    "remembering",
     "torch",
     "tower",
     "weight",
@@ -84,6 +85,14 @@ def decode(x, memory, weights):
     for layer in weights.unbind():
         x = attend(F.linear(x, layer), memory)
     return x
+
+
+def remembering(x, square, bias):
+    """One layer of an LSTM along the length, whose four gates share their weights."""
+    state, biases = x.new_zeros(1, len(x), len(bias)), bias.repeat(4)
+    weights = [square.repeat(4, 1), square.T.repeat(4, 1), biases, -biases / 2]
+    output, _, cell = torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, True)
+    return output + cell.transpose(0, 1)
 
 
 def convolved(between, x, filters):
