@@ -398,6 +398,10 @@ class Reason(enum.Enum):
     PYTHON_VERSION = _limit(
         "Sferic's interpreter knows CPython {}, and this is {}", "Use one of those, or a newer Sferic."
     )
+    COMPILING_STOPPED = _limit(
+        "no trace fits the call, and compiling is switched off",
+        "Make such a call before `sferic.set_compiling(False)`.",
+    )
     TOO_MANY_TRACES = _limit(
         "the function was traced {} times, which is the limit; the last time, {}",
         "`sferic.explain` says what changed each time.",

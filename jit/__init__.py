@@ -21,6 +21,7 @@ from sferic.ir.passes.memory import peak_memory
 from sferic.ir.recording.detached import detached_trace
 from sferic.tracing.lookasides.user import register_lookaside
 from sferic.tracing.variation import mark_dynamic
+from sferic.turns import set_compiling
 from sferic.unwrapping import unwrap_subclasses
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "peak_memory",
     "register_executor",
     "register_lookaside",
+    "set_compiling",
     "stats",
     "unwrap_subclasses",
 ]

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import gc
-import os
 import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,18 +37,9 @@ from sferic.tracing.prologue import Guards
 from sferic.tracing.session import Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
 from sferic.tracing.variation import FixedVariables, PastCalls
+from sferic.turns import is_compiling_allowed, tracing_lock, turn_to_compile
 
 MOST_VERSIONS = 64
-
-# Tracing changes outside objects for a moment, so only one thread traces at a time, and a fork waits for it.
-tracing_lock = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=tracing_lock.acquire,
-        after_in_parent=tracing_lock.release,
-        after_in_child=tracing_lock.release,
-    )
 
 
 @dataclasses.dataclass
@@ -192,15 +180,19 @@ class JittedFunction(Transparent):
             return None, eagerly
         if any(entry.load(fn, args, kwargs) is not None for entry in self._eager_entries):
             return None, eagerly
-        with tracing_lock:
-            entry, loaded = self._find(fn, args, kwargs, path)  # another thread may have got there first
+        if not is_compiling_allowed():
+            self._fall_back(Abort(Reason.COMPILING_STOPPED), None)
+            return None, eagerly
+        with turn_to_compile(self):
+            with tracing_lock:  # another thread may have got there first, or have been tracing
+                entry, loaded = self._find(fn, args, kwargs, path)
             if entry is not None:
                 return entry, loaded
             if (refusal := self._refusal(path)) is not None:
                 self._fall_back(refusal, None)
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
-            with progress.compiling(self.name) as stopwatch, _collecting_rarely():
+            with progress.compiling(self.name) as stopwatch:
                 result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
                 return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
@@ -214,7 +206,9 @@ class JittedFunction(Transparent):
                 return None, eagerly
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
-            loaded = entry.examine(fn, args, kwargs)
+            if isinstance(loaded := entry.examine(fn, args, kwargs), Miss):
+                with tracing_lock:  # it may have seen another trace's writes
+                    loaded = entry.examine(fn, args, kwargs)
             if not is_shared and isinstance(loaded, Miss):
                 self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
@@ -232,7 +226,10 @@ class JittedFunction(Transparent):
         trace = functools.partial(trace_call, frozen=self.options.frozen)
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
-            result = trace(fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers)
+            with tracing_lock:
+                result = trace(
+                    fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers
+                )
             if not isinstance(result, Traced):
                 return result, fixed
             if result.symbolic_failure is not None:
@@ -352,17 +349,6 @@ def loaded_options(saved: Options) -> Options:
 
 def _load_function(fn: Any, saved: Options) -> JittedFunction:
     return JittedFunction(fn, loaded_options(saved))
-
-
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes many objects that live on, and a full collection walks all of torch's too."""
-    before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 100_000), *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _callers_level() -> int:

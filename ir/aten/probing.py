@@ -8,6 +8,8 @@ Views, which have one implementation, and custom operators, which may have effec
 from __future__ import annotations
 
 import mmap
+import os
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,6 +66,11 @@ class Observation(NamedTuple):
 
 
 _memo: dict[Any, Observation] = {}
+# A run sets the process's warning filters and random state aside, so threads take turns.
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def tensor_operands(args: Any, kwargs: Any) -> list[TensorProxy]:
@@ -80,16 +87,16 @@ def key_of(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
     """Raises what the operator raises on made-up data, which the real data may not provoke."""
-    if (key := key_of(op, args, kwargs)) not in _memo:
-        if len(_memo) >= _MEMO_SIZE:
-            _memo.clear()
-        if (product := _plain_product(op, args, kwargs)) is not None:
-            return _memo.setdefault(key, product)
-        on_meta = Trait.VIEW in traits(op) or op.namespace != "aten"
-        devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
-        with preserved_random_state(op, args, kwargs, devices):
-            _memo[key] = _observe(op, args, kwargs, _meta_tensor if on_meta else _made_up(op))
-    return _memo[key]
+    if (known := _memo.get(key := key_of(op, args, kwargs))) is not None:
+        return known
+    if len(_memo) >= _MEMO_SIZE:
+        _memo.clear()
+    if (product := _plain_product(op, args, kwargs)) is not None:
+        return _memo.setdefault(key, product)
+    on_meta = Trait.VIEW in traits(op) or op.namespace != "aten"
+    devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
+    with _lock, preserved_random_state(op, args, kwargs, devices):
+        return _memo.setdefault(key, _observe(op, args, kwargs, _meta_tensor if on_meta else _made_up(op)))
 
 
 def _plain_product(op: OpOverload, args: Any, kwargs: Any) -> Observation | None:
