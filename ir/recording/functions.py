@@ -17,7 +17,7 @@ from sferic.ir.aten import operators
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import function_kinds, older_torch, skipped_checks, updates
+from sferic.ir.recording import function_kinds, older_torch, recurrent, skipped_checks, updates
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Effect, Symbol, numbers_in
 from sferic.ir.tree import leaves
@@ -119,6 +119,11 @@ def _update(recorder: Recorder, call: _TorchCall) -> Any:
     if not is_plain or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
         return _record(recorder, call)
     return _record(recorder, call, functools.partial(updates.run, recorder, call.name, call.fn))
+
+
+@_rule(["lstm"])
+def _lstm(recorder: Recorder, call: _TorchCall) -> Any:
+    return _record(recorder, call, recurrent.lstm if recurrent.can_spell(recorder, call.args) else None)
 
 
 # ----- Attributes

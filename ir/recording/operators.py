@@ -56,21 +56,13 @@ class OperatorRecorder:
             return self._read_value(op, args, kwargs, tensors)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs, tensors[0])
-        if op is recurrent.LAYER and _is_tracked(tensors):
-            return self._record_recurrent_layer(args)
+        if op is recurrent.LAYER_BACKWARD or (op is recurrent.LAYER and _is_tracked(tensors)):
+            record = recurrent.record_layer if op is recurrent.LAYER else recurrent.record_layer_backward
+            return tuple(self._hold(proxy, []) for proxy in record(self._recorder, args))
         learnt = self._learn_layouts(op, args, kwargs)
         if self._replace_empty_input(learnt.observation, tensors):
             return self.record(op, *given)
-        results = self._record_results(op, args, kwargs, tensors, learnt)
-        if op is recurrent.LAYER_BACKWARD:
-            return recurrent.with_own_memory(results, lambda t: self.record(aten.clone.default, (t,), {}))
-        return results
-
-    def _record_recurrent_layer(self, args: Any) -> Any:
-        bound = recurrent.bind_layer(self._recorder, args)
-        bound.differentiable = self._recorder.call_mode is None
-        self._recorder.emit(bound)
-        return map_leaves(lambda proxy: self._hold(proxy, []), bound.output, TensorProxy)
+        return self._record_results(op, args, kwargs, tensors, learnt)
 
     def _record_constant(self, filled: torch.Tensor) -> StandIn:
         """`torch.tensor` has filled a real tensor."""

@@ -61,3 +61,22 @@ def test_the_biases_of_an_lstm_get_gradients_of_their_own_in_a_whole_step():
         return step
 
     same_as_eager(scenario, compiles=2, executors=[])
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("name", [name for name in MODULES if "LSTM" in name and "Cell" not in name])
+def test_one_trace_of_an_lstm_serves_every_length_and_batch(name, is_training):
+    def scenario(wrap):
+        module, shapes = MODULES[name](), iter([(3, 2, 4), (7, 5, 4), (90, 33, 4)])
+        wrapped = wrap(module)
+
+        def step():
+            x = leaf(*next(shapes))
+            with torch.set_grad_enabled(is_training):
+                results = pytree.tree_leaves(wrapped(x))
+            seeds = [torch.randn_like(result) for result in results]
+            return results, is_training and torch.autograd.grad(results, [x, *module.parameters()], seeds)
+
+        return step
+
+    same_as_eager(scenario, executors=[], dynamic=True)
