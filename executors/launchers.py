@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from sferic.executors.api import Executor
-from sferic.executors.results import backed, restride
+from sferic.executors.results import AllBacked, backed, restride
 from sferic.executors.writes import note_writes
 from sferic.ir.generated import define_function
 from sferic.ir.printer import Printer
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, is_static, simplified
 from sferic.ir.symbols import BoundSymbol, Symbol
+
+_FEWEST_CHECKED_TOGETHER = 8
 
 
 class Launcher:
@@ -60,9 +62,8 @@ class Launcher:
     def check(self, tensor: TensorProxy, is_written: bool = False) -> None:
         """Hold an input to its layout. Native code must get the address of no tensor that may differ."""
         name = self.names[tensor]
-        if is_written:  # if the kernel gets a copy, that goes back
-            self.add(f"{name}_given = {name}")
-            self._closing.append(f"if {name} is not {name}_given: {name}_given.data.copy_({name})")
+        if is_written:
+            self._copy_back(tensor)
         if not tensor.storage.is_input:
             self.add(f"{name} = {self.restrided(name, tensor)}")
             return
@@ -70,6 +71,25 @@ class Launcher:
         arguments = f"{name}, {self.spell(extent)}" if is_static(extent) else name
         self.add(line := f"{name} = backed({arguments})")
         self._not_exported.add(line)
+
+    def check_all(self, tensors: Sequence[TensorProxy], written: Collection[TensorProxy]) -> None:
+        """Many of the caller's tensors, such as a model's weights, are quicker to check together."""
+        together = {t: t.layout.evaluated() for t in tensors if t.storage.is_input and t.layout.is_static}
+        together = together if len(together) >= _FEWEST_CHECKED_TOGETHER else {}
+        for tensor in tensors:
+            if tensor not in together:
+                self.check(tensor, tensor in written)
+            elif tensor in written:
+                self._copy_back(tensor)
+        if names := ", ".join(map(self.names.__getitem__, together)):
+            self.namespace["all_backed"] = AllBacked(together.values())
+            self.add(f"{names} = all_backed({names})")
+
+    def _copy_back(self, written: TensorProxy) -> None:
+        """If a check gives the kernel a copy, that goes back."""
+        name = self.names[written]
+        self.add(f"{name}_given = {name}")
+        self._closing.append(f"if {name} is not {name}_given: {name}_given.data.copy_({name})")
 
     def note_writes(self, tensors: Iterable[TensorProxy]) -> None:
         """Move each tensor's version counter, as often as it is given."""

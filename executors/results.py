@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import operator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -75,6 +78,25 @@ def restride(
 def backed(x: torch.Tensor, extent: int = 0) -> torch.Tensor:
     """An input, for whose layout the guards vouch. `extent` is its span in bytes, if that is known."""
     return x if _has_memory(x, extent or overlap.extent(x)) else conform(x, Layout.of(x), "the caller")
+
+
+class AllBacked:
+    """`backed` for several tensors with these layouts, without a line of Python for each."""
+
+    def __init__(self, layouts: Collection[Layout]) -> None:
+        self._itemsizes = [layout.dtype.itemsize for layout in layouts]
+        self._extents = [int(layout.span) * layout.dtype.itemsize for layout in layouts]
+
+    def __call__(self, *tensors: torch.Tensor) -> Iterable[torch.Tensor]:
+        with contextlib.suppress(RuntimeError):  # a storage without an address
+            storages = list(map(torch.Tensor.untyped_storage, tensors))
+            starts = map(operator.mul, map(torch.Tensor.storage_offset, tensors), self._itemsizes)
+            room = map(operator.sub, map(torch.UntypedStorage.nbytes, storages), starts)
+            if all(map(torch.UntypedStorage.data_ptr, storages)) and all(
+                map(operator.ge, room, self._extents)
+            ):
+                return tensors
+        return map(backed, tensors, self._extents)
 
 
 def _has_memory(x: torch.Tensor, extent: int) -> bool:

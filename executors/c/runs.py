@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import itertools
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,11 +19,13 @@ from sferic.executors.c import fences
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.footprints import Footprints
 from sferic.executors.c.launcher import CLauncher
+from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.steps import NativeStep, as_word, words_to_bytes
+from sferic.executors.kernels.batches import in_batches
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.toolkit import Launcher, Views, composite, shares_version, torch_executor
 from sferic.ir import BoundSymbol, Proxy, TensorProxy
-from sferic.ir.sizes import Symbolic, is_static, is_zero, simplified
+from sferic.ir.sizes import Symbolic, hint, is_static, is_zero, simplified
 
 _ALIGNMENT = 64
 
@@ -36,7 +39,11 @@ class Linker:
         step_of: Callable[[BoundSymbol], NativeStep | None],
         driver: Any,
     ) -> None:
+        batches = list(in_batches(bound_symbols))
+        bound_symbols = [bound for batch in batches for bound in batch]
         self._bound_symbols, self._driver = bound_symbols, driver
+        # Calls with results stay apart, since one may take over another's place in the buffer.
+        self._batch = {bound: bound if bound.results else batch[0] for batch in batches for bound in batch}
         self._steps = {bound: step for bound in bound_symbols if (step := step_of(bound)) is not None}
         self._trusted = {result for bound in self._steps for result in bound.results}
         self._views = Views(filter(_is_only_an_address, bound_symbols))
@@ -86,17 +93,16 @@ class Linker:
         stepped = [self._views.base(t) for t in stepping if shares_version(self._views.chain(t))]
         launcher = _RunLauncher(given, self._views.base)
         launcher.note_writes(tensor for tensor in stepped if tensor not in made)
-        for tensor in (
-            tensor for tensor in given if tensor not in self._trusted
-        ):  # as results of C kernels are
-            launcher.check(tensor, tensor in written)
+        launcher.check_all([tensor for tensor in given if tensor not in self._trusted], written)
         ends = collections.defaultdict(list)
         for result in (result for result in results if result not in outputs):
             ends[self._last_reader.get(result)].append(result)
-        for member in members:
-            launcher.launch(self._steps[member], member.results, outputs)
-            unread = [result for result in member.results if result in ends[None]]
-            launcher.free([*ends[self._position[member]], *unread])
+        for _, group in itertools.groupby(members, self._batch.__getitem__):
+            batch = list(group)
+            launcher.prepare(batch[0].results, outputs)
+            launcher.append([self._steps[member] for member in batch], *_threads_for(batch))
+            unread = [result for result in batch[0].results if result in ends[None]]
+            launcher.free([*(tensor for member in batch for tensor in ends[self._position[member]]), *unread])
         launcher.finish(outputs, self._driver)
         executor: Any = last.sym.executor
         symbol = launcher.symbol(last.sym.name if len(members) == 1 else f"{executor.name}_run", executor)
@@ -105,6 +111,14 @@ class Linker:
         self._linked.append(
             composite(symbol, arguments, {}, output, members, mode=last.mode, location=last.location)
         )
+
+
+def _threads_for(batch: list[BoundSymbol]) -> tuple[int, int]:
+    """How many threads one call can keep busy, and how many the calls can if each runs on one."""
+    kernel = batch[0].sym.fn.kernel if len(batch) > 1 else None
+    if kernel is None or kernel.product or not is_static(work := sum(map(work_of, kernel.nests))):
+        return 1, 1
+    return max(1, hint(work) // WORK_PER_THREAD), min(len(batch), len(batch) * hint(work) // WORK_PER_THREAD)
 
 
 def _is_only_an_address(bound: BoundSymbol) -> bool:
@@ -131,7 +145,7 @@ class _RunLauncher(Launcher):
         self._taken: dict[int, int] = {}  # from the starts of the places in use to their ends
         self._buffer_size = 0
 
-    def launch(self, step: NativeStep, results: list[Any], outputs: list[Proxy]) -> None:
+    def prepare(self, results: list[Any], outputs: list[Proxy]) -> None:
         for tensor in results:
             size = _size_in_buffer(tensor)
             if tensor in outputs or size is None:
@@ -139,7 +153,6 @@ class _RunLauncher(Launcher):
             else:
                 self._places[tensor] = self._take(size)
             self._fence(tensor, is_alive=True)
-        self._append(step)
 
     def _take(self, size: int) -> int:
         """The first gap that is large enough."""
@@ -155,12 +168,14 @@ class _RunLauncher(Launcher):
     def _fence(self, tensor: TensorProxy, is_alive: bool) -> None:
         if tensor in self._places:
             for step in fences.fence(tensor, _size_in_buffer(tensor), is_alive):  # type: ignore[arg-type]
-                self._append(step)
+                self.append([step])
 
-    def _append(self, step: NativeStep) -> None:
-        address = ctypes.cast(step.native, ctypes.c_void_p).value
-        self._table += [address, len(step.words)]  # type: ignore[list-item]
-        for expression, constant in map(self._word, step.words):
+    def append(self, calls: list[NativeStep], threads_of_one: int = 1, threads_of_all: int = 1) -> None:
+        """A `Batch` of driver.h."""
+        step = calls[0]
+        address: Any = ctypes.cast(step.native, ctypes.c_void_p).value
+        self._table += [address, len(calls), len(step.words), threads_of_one, threads_of_all]
+        for expression, constant in (self._word(word) for call in calls for word in call.words):
             self._table += [self._bases.setdefault(expression, len(self._bases)), constant]
         self._errors.append(step.errors)
 

@@ -10,6 +10,7 @@ a constant of the trace, and a factor in a tensor would be read back to the host
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -149,8 +150,12 @@ def _adam(
     _require_scalars(params[0].device, *counts)
     _require_numbers(beta1, beta2, weight_decay, eps)
     step = _Step(params[0].device, **shared)
+    in_doubles = params[0].is_cpu or params[0].dtype is torch.float64  # a GPU corrects the bias in floats
+    if not in_doubles:
+        beta1, beta2 = (beta if is_traced(beta) else ctypes.c_float(beta).value for beta in (beta1, beta2))
     for i, param in enumerate(params):
-        x, grad, count = _widened(param), step.gradient(grads[i]), counts[i].reshape(()).double()
+        x, grad = _widened(param), step.gradient(grads[i])
+        count = counts[i].reshape(()).to(torch.float64 if in_doubles else torch.float32)
         if weight_decay != 0 and is_decoupled:
             x = x * _like(x, 1 - step.lr * weight_decay)
         elif weight_decay != 0:

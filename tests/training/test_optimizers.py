@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 import sferic
 from sferic.ir.symbols import Effect
+from sferic.runtime.linking import linked
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 
@@ -83,13 +84,21 @@ def compare(make, shapes=SHAPES, dtype=torch.float32, steps=5, executors=None, *
     return jitted
 
 
+def passes(jitted):
+    """The lines that touch more than a scalar."""
+    lines = (bound for bound in sferic.last_traces(jitted)[-1].bound_symbols if bound.sym.executor)
+    return sum(any(tensor.numel() > 1 for tensor in bound.operands) for bound in lines)
+
+
 def has_exits(jitted):
     return any(Effect.EXITS in bound.effects for bound in sferic.last_traces(jitted)[-1].bound_symbols)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_an_elementwise_optimizer(name):
-    assert "item" not in ran_by(compare(OPTIMIZERS[name]), "torch")
+def test_an_elementwise_optimizer_is_one_pass_and_one_native_call(name):
+    jitted = compare(OPTIMIZERS[name])
+    assert passes(jitted) == len(SHAPES) and not ran_by(jitted, "torch")
+    assert ran_by(jitted, "c", linked(sferic.last_traces(jitted)[-1])) == ["c_run"]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -110,6 +119,22 @@ def test_adafactor(foreach):
 
 def test_muon():
     assert ran_by(compare(optim.Muon, shapes=[(8, 16)], rtol=0, atol=1e-4), "c")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchaos_states_in_four_bits():
+    """The step calls torch.compile, and writes to subclasses."""
+    low_bit = pytest.importorskip("torchao.optim")
+    ours, eager = (low_bit.AdamW4bit([nn.Parameter(torch.ones(32, 128))], lr=0.01) for _ in range(2))
+    (p,), (q,) = (optimizer.param_groups[0]["params"] for optimizer in (ours, eager))
+    eager_step = torch.compiler.set_stance("force_eager")(eager.step)
+    jitted = sferic.jit(ours.step, strict=True)
+    for step in [torch.compiler.set_stance("force_eager")(ours.step), jitted, jitted]:
+        p.grad = q.grad = torch.randn_like(p)
+        step(), eager_step()
+        assert_same(p, q)
+        assert_same(*(o.state[x]["exp_avg"].dequantize() for o, x in [(ours, p), (eager, q)]))
+    assert sferic.stats(jitted).compiles == 1 and not ran_by(jitted, "torch")
 
 
 def test_fused_kernels_go_by_memory_whatever_the_strides():
