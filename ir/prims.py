@@ -137,6 +137,7 @@ ceil = _elementwise("ceil", torch.ceil)
 trunc = _elementwise("trunc", torch.trunc)
 round = _elementwise("round", torch.round)  # halves go to the even neighbour
 bitwise_not = _elementwise("bitwise_not", torch.bitwise_not)
+bits = _elementwise("bits", lambda x: x.view(torch.int32).clone(), torch.int32)  # of a float32
 
 add = _elementwise("add", torch.add)
 sub = _elementwise("sub", torch.sub)
@@ -146,6 +147,7 @@ quotient = _elementwise("quotient", functools.partial(torch.div, rounding_mode="
 fmod = _elementwise("fmod", torch.fmod)  # has the sign of the dividend
 pow = _elementwise("pow", torch.pow)
 atan2 = _elementwise("atan2", torch.atan2)
+logaddexp = _elementwise("logaddexp", torch.logaddexp)
 maximum = _elementwise("maximum", torch.maximum)  # NaN wins
 minimum = _elementwise("minimum", torch.minimum)
 bitwise_and = _elementwise("bitwise_and", torch.bitwise_and)
@@ -340,3 +342,20 @@ sum = Reduction("sum", add, lambda x, dims: x.sum(dims, keepdim=True, dtype=x.dt
 prod = Reduction("prod", mul, _prod)
 amax = Reduction("amax", maximum, lambda x, dims: x.amax(dims, keepdim=True))
 amin = Reduction("amin", minimum, lambda x, dims: x.amin(dims, keepdim=True))
+
+
+class Scan(Prim):
+    """Each element is combined with those before it along `dim`. A CPU keeps a float32 total in a double."""
+
+    def __init__(self, name: str, combine: Elementwise, compute: Callable[..., torch.Tensor]) -> None:
+        super().__init__(
+            name,
+            lambda x, dim: _new(x.shape, x.dtype, x.device),
+            lambda x, dim: compute(x, dim).to(x.dtype).contiguous(),
+        )
+        self.combine = combine
+
+
+cumsum = Scan("cumsum", add, torch.cumsum)
+cumprod = Scan("cumprod", mul, torch.cumprod)
+logcumsumexp = Scan("logcumsumexp", logaddexp, torch.logcumsumexp)

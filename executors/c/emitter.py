@@ -12,12 +12,13 @@ from sferic.executors.c.epilogues import EpilogueEmitter
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import Body, ByBands, ByColumns, ByRows, summed
 from sferic.executors.c.owners import ByOwners, meeting_rows
+from sferic.executors.c.scans import ByScannedRows
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.templates import problem, template_for
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
-from sferic.executors.kernels.form import Kernel, Nest
+from sferic.executors.kernels.form import Kernel, Nest, Store
 from sferic.executors.kernels.text import KernelText, Lines
-from sferic.ir.sizes import is_one, is_static, is_zero
+from sferic.ir.sizes import is_one, is_static
 
 
 def emit(kernel: Kernel) -> str:
@@ -135,6 +136,8 @@ def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
         return ByBands
     if meeting_rows(nest):
         return ByOwners
+    if any(loop.scans for loop in nest.loops):
+        return ByColumns if _runs_by_columns(nest) else ByScannedRows
     if crossing_loads(nest):
         return ByTransposedRows
     return ByColumns if _runs_by_columns(nest) else ByRows
@@ -150,7 +153,7 @@ def _runs_by_columns(nest: Nest) -> bool:
         for index in (
             s.index
             for s in loop.body
-            if s.index is not None and not is_zero(s.index.stride(loop.variables[-1]))
+            if (isinstance(s, Store) or s.op == "load") and s.index and loop.variables[-1] in s.index.free
         ):
             along_rows += is_one(abs(index.stride(loop.variables[-1])))
             along_columns += is_one(abs(index.stride(nest.outer[-1])))

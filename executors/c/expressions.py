@@ -67,6 +67,8 @@ _BINARY = ("pow", "atan2", "fmod")
 _DOUBLE_LIBRARY_CALLS = ("log10", "sin", "cos", "erf", *_BINARY)
 
 _DOUBLE = _ANY_TYPE | {
+    "logaddexp": "choose64({0} > {1}, {0}, {1}) + "
+    "log1p_f64(exp_f64(choose64({0} == {1}, 0, -__builtin_fabs({0} - {1}))))",  # infinities may be equal
     "where": "choose64({0}, {1}, {2})",
     "maximum": "choose64(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "choose64(({0} < {1}) | ({0} != {0}), {0}, {1})",
@@ -78,6 +80,7 @@ _DOUBLE = _ANY_TYPE | {
     **{op: f"__builtin_{op}({{0}}, {{1}})" for op in _BINARY},
 }
 _FLOAT = _ANY_TYPE | {
+    "bits": "(i32)bits({0})",
     "where": "choose({0}, {1}, {2})",
     "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ class Body(Lines):
 
 
 class NestEmitter:
+    carry_lane = "lane"  # which of a scan's totals an iteration adds to
+
     def __init__(self, kernel: Kernel, nest: Nest, lines: Body, room: LocalArrays) -> None:
         self.nest, self.lines, self.room, self.spell = nest, lines, room, kernel.spell
         self._kernel, self._tensors, self._errors = kernel, kernel.names, kernel.errors
@@ -75,7 +77,7 @@ class NestEmitter:
         return f"({self.spell(size)} / {step} * {step})", f"({self.spell(size)} % {step})"
 
     def block(self, opening: str) -> AbstractContextManager[None]:
-        return self.lines.indented(f"{opening} {{", "}")
+        return self.lines.indented(f"{opening} {{".lstrip(), "}")
 
     @contextmanager
     def counting(self, variables: Sequence[Var]) -> Iterator[None]:
@@ -169,6 +171,9 @@ class NestEmitter:
 
     def _value(self, expr: Expr) -> str:
         operands = [self.name(arg) for arg in expr.args]
+        if expr.op == "scan":
+            total = f"{self.variable(expr, 'total')}[{self.carry_lane}]"
+            return f"{total} = {operation(expr.detail[0], _total_dtype(expr), total, *operands)}"
         if expr.index is not None:
             index = self.address(expr.index)
             if expr.op == "index":
@@ -196,6 +201,15 @@ class NestEmitter:
                 f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {start};",
             )
 
+    def start_scans(self, loop: Loop, lanes: int) -> None:
+        for scan in loop.scans:
+            total, dtype = self.variable(scan, "total"), _total_dtype(scan)
+            start = literal(identity(scan.detail[0], dtype), dtype)
+            self.lines.add(
+                f"{TYPES[dtype][0]} {total}[{lanes}];",
+                f"for (int lane = 0; lane < {lanes}; lane++) {total}[lane] = {start};",
+            )
+
     def accumulate(self, reduction: Expr, value: str) -> str:
         partial = f"{self.variable(reduction, 'partial')}[lane]"
         return f"{partial} = {operation(reduction.detail[0], reduction.dtype, partial, value)};"
@@ -203,8 +217,15 @@ class NestEmitter:
     def loop_body(self, loop: Loop) -> None:
         for statement in loop.body:
             self.statement(statement)
+        self.add_terms(loop)
+
+    def add_terms(self, loop: Loop) -> None:
         for reduction in loop.reductions:
             self.lines.add(self.accumulate(reduction, self.name(reduction.args[0])), about=reduction.origin)
+
+
+def _total_dtype(scan: Expr) -> torch.dtype:
+    return torch.float64 if scan.dtype.is_floating_point else scan.dtype
 
 
 def _has_long_chains(body: Sequence[Any]) -> bool:
@@ -235,9 +256,12 @@ class ByRows(NestEmitter):
             else:
                 self.statement(statement)
 
-    def _loop(self, loop: Loop) -> None:
+    def declare_kept_rows(self, loop: Loop) -> None:
         for kept in loop.keeps:
             self.lines.add(self.room.declare(TYPES[kept.dtype][0], self.variable(kept, "row"), loop.length))
+
+    def _loop(self, loop: Loop) -> None:
+        self.declare_kept_rows(loop)
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
         if _has_long_tail(loop) and not self._kernel.writes:  # whose elements must be stored only once
@@ -261,6 +285,9 @@ class ByRows(NestEmitter):
         with self.counting(slow):
             for _ in self.chunks(*self.divided(fast.extent, lanes), lanes, loop.body, fast, ahead):
                 self._iteration(loop)
+        self.finish_reductions(loop, lanes)
+
+    def finish_reductions(self, loop: Loop, lanes: int) -> None:
         for reduction in loop.reductions:
             partial, half = self.variable(reduction, "partial"), lanes // 2
             while half:
@@ -275,13 +302,17 @@ class ByRows(NestEmitter):
         return self.address(Affine(0, tuple(zip(loop.variables, steps))))
 
     def _iteration(self, loop: Loop) -> None:
-        position = self.position(loop)
-        for reused in loop.reuses:
-            self.define(reused, f"{self.variable(reused, 'row')}[{position}]")
+        self.take_reused(loop)
         self.loop_body(loop)
-        self.lines.add(
-            *(f"{self.variable(kept, 'row')}[{position}] = {self.name(kept)};" for kept in loop.keeps)
-        )
+        self.keep(loop)
+
+    def take_reused(self, loop: Loop) -> None:
+        for reused in loop.reuses:
+            self.define(reused, f"{self.variable(reused, 'row')}[{self.position(loop)}]")
+
+    def keep(self, loop: Loop) -> None:
+        for kept in loop.keeps:
+            self.lines.add(f"{self.variable(kept, 'row')}[{self.position(loop)}] = {self.name(kept)};")
 
 
 class ByBands(ByRows):
@@ -368,8 +399,11 @@ class ByColumns(NestEmitter):
 
     def _loop(self, loop: Loop) -> None:
         self.start_reductions(loop, self._width, _LONGEST_FLOAT_SUM)
-        with self.counting(loop.variables), self._lanes():
-            self.loop_body(without_reuse(loop))  # a tile of rows would not fit in a row buffer
+        whole = without_reuse(loop)  # a tile of rows would not fit in a row buffer
+        with self.block("") if whole.scans else nullcontext():  # another loop may make the same totals
+            self.start_scans(whole, self._width)
+            with self.counting(loop.variables), self._lanes():
+                self.loop_body(whole)
         self._hold_for_each_lane(loop.reductions)
         with self._lanes():
             for reduction in loop.reductions:

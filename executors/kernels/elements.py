@@ -94,6 +94,8 @@ def _restricted(index: Index, var: Var, piece: Affine) -> Index:
 class Elements:
     """Tensors in `in_memory`, and those from outside the region, are loaded. The rest are computed."""
 
+    can_scan = True
+
     def __init__(self, dataflow: Dataflow, in_memory: Collection[TensorProxy]) -> None:
         self.dataflow = dataflow
         self.exprs = Exprs()
@@ -104,6 +106,7 @@ class Elements:
         self._reduced_over: set[Var] = set()
         self._in_memory = in_memory
         self._visit_count = self._depth = 0
+        self._has_turned = False  # a loop around, for a scan
 
     def cover(self, index: Index, evaluate: Callable[[Index], T]) -> list[tuple[Index, T]]:
         """Evaluate over all values of the index's variables, splitting their loops as often as needed."""
@@ -158,6 +161,8 @@ class Elements:
             return self._elementwise(part, index)
         if isinstance(prim, prims.Reduction):
             return self._reduce(part, index)
+        if isinstance(prim, prims.Scan):
+            return self._scan(part, index)
         return getattr(self, f"_{part.sym.name}")(part.output, index, *part.args)
 
     def _broadcast(self, tensor: TensorProxy, index: Index) -> Expr:
@@ -194,6 +199,27 @@ class Elements:
                 value.origin = self.origin[value] = part.output
             results.append(value)
         return functools.reduce(lambda a, b: self.exprs.make(combine, x.dtype, a, b), results)
+
+    def _scan(self, part: BoundSymbol, index: Index) -> Expr:
+        """A loop of its own must run along the whole dimension, and forwards."""
+        x, dim = part.args
+        position, others = index[dim], (*index[:dim], *index[dim + 1 :])
+        is_shared = any(other.free & position.free for other in others)
+        if (
+            len(position.terms) != 1
+            or not position.enumerates(x.shape[dim])
+            or is_shared
+            or not self.can_scan
+        ):
+            raise Cut(part.output)
+        (var,) = position.free
+        if not is_one(position.stride(var)):
+            if self._has_turned:
+                raise Cut(part.output)
+            self._has_turned = True
+            raise Split(var, [Affine.combine([(Affine.of(Var(var.extent)), -1)], var.extent - 1)])
+        combine = part.sym.fn.combine.symbol.name
+        return self.exprs.make("scan", x.dtype, self.at(x, index), index=position, detail=(combine,))
 
     def _full(self, out: TensorProxy, index: Index, shape: Any, number: Any, *dtype_and_device: Any) -> Expr:
         return self.exprs.make("const", out.dtype, detail=simplified(number))

@@ -33,6 +33,7 @@ class Expr(IndexAtom):
     checked  `args[0]` if it is below `extent` and not negative; else 0, and the kernel raises `detail`
     after    `args[0]`, which keeps the check `args[1]` alive even if it does not depend on it
     reduce   `args[0]` over the variables `detail[1]`, combined by the elementwise prim `detail[0]`
+    scan     `args[0]`, combined by `detail[0]` with its earlier values in the loop over `index`'s variable
     """
 
     def __init__(
@@ -125,12 +126,18 @@ class Loop:
         return iterations(self.variables)
 
     @property
+    def scans(self) -> list[Expr]:
+        return [
+            statement for statement in self.body if isinstance(statement, Expr) and statement.op == "scan"
+        ]
+
+    @property
     def is_serial(self) -> bool:
         """Whether an iteration may need what the one before it has left."""
         scatters = any(
             isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body
         )
-        return bool(self.reductions) or scatters
+        return bool(self.reductions or self.scans) or scatters
 
 
 @dataclasses.dataclass(eq=False)

@@ -190,7 +190,7 @@ def _is_worth_keeping(expr: Expr, loop: Loop) -> bool:
     return is_strided or len(loads) > 1 or len(parts) > 3 or any(part.op in EXPENSIVE for part in parts)
 
 
-EXPENSIVE = frozenset({*TRANSCENDENTAL, "pow", "atan2", "sqrt", "fmod"})
+EXPENSIVE = frozenset({*TRANSCENDENTAL, "pow", "atan2", "sqrt", "fmod", "scan"})
 
 
 def _indices(stores: list[Store]) -> list[Affine]:

@@ -60,6 +60,8 @@ def can_merge(dataflow: Dataflow, part: BoundSymbol, other: BoundSymbol) -> bool
 
 
 class _FromSums(Elements):
+    can_scan = False
+
     def _compute(self, part: BoundSymbol, index: Index) -> Expr:
         if not is_contraction(part):
             return super()._compute(part, index)
@@ -69,6 +71,8 @@ class _FromSums(Elements):
 
 
 class _ByReductions(Elements):
+    can_scan = False
+
     def __init__(self, dataflow: Dataflow, in_memory: Collection[TensorProxy]) -> None:
         super().__init__(dataflow, in_memory)
         self.row_of = functools.cache(self._row_of)  # which the rows of `x` share

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sferic.executors.kernels import stores as writing
@@ -34,10 +34,10 @@ from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import LoopBuilder, Piece
 from sferic.executors.kernels.narrowing import without_trailing_casts
 from sferic.executors.kernels.products import MOST_WEIGHTS, NoEpilogue, ProductPlanner, can_merge
+from sferic.executors.kernels.rows import row_variables
 from sferic.ir import prims
-from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import hint, identity, is_one, is_zero, surely
+from sferic.ir.sizes import identity, is_one, is_zero, surely
 
 _MOST_COMPANIONS = 8
 _MOST_RECOMPUTED = 48  # prims
@@ -125,7 +125,7 @@ class _KernelPlanner:
     def _as_epilogue(self, kernel: Kernel, anchors: list[TensorProxy]) -> Kernel:
         """The latest product that the kernel loads is tried first, with those that share its input."""
         if (
-            any(loop.reductions for nest in kernel.nests for loop in nest.loops)
+            any(loop.is_serial for nest in kernel.nests for loop in nest.loops)
             or self._sums.keys() & anchors
             or kernel.writes
         ):
@@ -210,6 +210,10 @@ class _KernelPlanner:
             raise Cut(anchors[0])  # two loops could store to one element at once
         pieces = [self._piece(elements, anchors, index, stores) for index, stores in covered]
         if any(anchor in self._sums for anchor in anchors):
+            if any(
+                expr.op == "scan" for piece in pieces for expr in reachable(s.value for s in piece.stores)
+            ):
+                raise CannotAccumulate
             accumulate(pieces, {a: self._sums[a] for a in anchors if a in self._sums}, covered[0][0])
         outputs = list(anchors)
         for tensor in self._needed:
@@ -272,25 +276,11 @@ class _KernelPlanner:
                     raise Cut(gathered)  # eager checks every index, also those whose result is unused
         if self._scatters(anchors[0]):
             return writing.scatter_piece(anchors[0], index, stores[0], self._limits.is_bound_by_arithmetic)
-        reductions = [expr for expr in exprs if expr.op == "reduce"]
-        if not reductions:
-            return Piece(variables, None, stores)
-        # The anchor's own reduction cannot be cut, so it decides what a row is.
-        own = [r.free for r in reductions if elements.origin[r] is anchors[0]]
-        widest = max((r.free for r in reductions[::-1] if r.free <= set(variables)), key=_work)
-        outer = frozenset().union(*own) if own else widest
-        is_serial = not outer and _work(variables) >= LONG_REDUCTION
-        if misfits := {elements.origin[r] for r in reductions if r.free != outer or is_serial} - {anchors[0]}:
-            raise Cut(*misfits)
-        return Piece(variables, tuple(var for var in variables if var in outer), stores)
+        return Piece(variables, row_variables(variables, exprs, anchors[0]), stores)
 
     def _distinct_picks(self, gathered: TensorProxy) -> int:
         picks = self._dataflow.producer[gathered].args[2]
         return math.prod(size for size, stride in zip(picks.shape, picks.strides) if not is_zero(stride))
-
-
-def _work(variables: Iterable[Var]) -> int:
-    return hint(iterations(variables))
 
 
 def _store_on_the_way(tensor: TensorProxy, elements: Elements, pieces: list[Piece]) -> None:

@@ -80,6 +80,8 @@ def identity(combine: str, dtype: torch.dtype) -> Any:
     """The value that a reduction starts from."""
     if combine in ("add", "mul"):
         return int(combine == "mul")
+    if combine == "logaddexp":
+        return -math.inf
     if dtype is torch.bool:
         return combine == "minimum"
     limits = (

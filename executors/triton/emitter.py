@@ -14,7 +14,7 @@ def emit(kernel: Kernel) -> Plan:
     for nest in kernel.nests:
         if kernel.product is not None:
             plan_product(plan, nest, kernel.product)
-        elif any(loop.reductions for loop in nest.loops):
+        elif any(loop.reductions or loop.scans for loop in nest.loops):
             plan_rows(plan, nest)
         else:
             plan_tiles(plan, nest)

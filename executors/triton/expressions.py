@@ -67,6 +67,7 @@ _DOUBLE = _ANY_TYPE | {
     "div": "{0} / {1}",
     "sqrt": "libdevice.sqrt({0})",
     "round": "libdevice.rint({0})",
+    "logaddexp": "log_add_exp({0}, {1})",
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     **{op: f"tl.{op}({{0}})" for op in ("floor", "ceil")},
@@ -75,6 +76,9 @@ _DOUBLE = _ANY_TYPE | {
 }
 # The plain forms of these are approximate.
 _FLOAT = _DOUBLE | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_FLOAT["bits"] = "{0}.to(tl.int32, bitcast=True)"
+
+SCANS = {"add": "tl.cumsum({0}, 1)", "mul": "tl.cumprod({0}, 1)", "logaddexp": "log_cumsum_exp({0}, 1)"}
 
 
 def variable_type(dtype: torch.dtype) -> str:

@@ -77,8 +77,8 @@ def _dot_in_float32(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
     return _create_dot(builder, *(builder.cast_impl(factor, tl.float32) for factor in (a, b)), *rest)
 
 
-def _extreme(reduce: Callable[..., Any]) -> Callable[..., Any]:
-    """A reduction by a function of the library's would go element by element."""
+def _along_axis(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """A reduction or a scan by a function of the library's would go element by element."""
 
     def along(block: Any, axis: int) -> Any:
         result = reduce(block.handle.data, axis)
@@ -103,8 +103,9 @@ class InterpretedFunction:
         self._failures: list[int] = []
         stand_ins = {
             "libdevice": Libdevice(),
-            "largest": _extreme(np.max),
-            "smallest": _extreme(np.min),
+            "largest": _along_axis(np.max),
+            "smallest": _along_axis(np.min),
+            "log_cumsum_exp": _along_axis(np.logaddexp.accumulate),
             "check_index": self._check_index,
         }
         self._kernel = interpreter.InterpretedFunction(function.define(library.PORTABLE | stand_ins))

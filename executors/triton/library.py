@@ -34,6 +34,17 @@ def smallest(block, axis: tl.constexpr):
 
 
 @triton.jit
+def log_add_exp(a, b):
+    """Two equal infinities have no difference."""
+    return _larger(a, b) + tl.log(1 + tl.exp(-tl.abs(tl.where(a == b, 0, a - b))))
+
+
+@triton.jit
+def log_cumsum_exp(block, axis: tl.constexpr):
+    return tl.associative_scan(block, axis, log_add_exp)
+
+
+@triton.jit
 def check_index(is_fine, error: tl.constexpr):
     """As in eager, an assertion on the device, for which nobody has to wait."""
     tl.device_assert(is_fine, "index out of range")
@@ -74,6 +85,8 @@ PORTABLE = {
     "libdevice": libdevice,
     "largest": largest,
     "smallest": smallest,
+    "log_add_exp": log_add_exp,
+    "log_cumsum_exp": log_cumsum_exp,
     "check_index": check_index,
     "exp_for_sum": exp_for_sum,
     "from_e5m2": from_e5m2,

@@ -1,4 +1,4 @@
-"""The schedules of a nest that reduces its rows.
+"""The schedules of a nest that reduces or scans its rows.
 
 A program takes XBLOCK rows. A short row is held whole in registers, and read once. A long one is looped
 over, RBLOCK elements at a time. If the rows are too few to fill a GPU, programs also share out the loops.
@@ -26,7 +26,8 @@ def plan_rows(plan: Plan, nest: Nest) -> None:
     nest = Nest(across or nest.outer, nest.body)
     rows, longest = blocks.typical(nest.rows), max(blocks.typical(loop.length) for loop in nest.loops)
     passes = sum(bool(loop.reductions) for loop in nest.loops)
-    splits = 1 if sums_columns else blocks.splits_of_loops(rows, longest, passes, across is not None)
+    is_whole = sums_columns or any(loop.scans for loop in nest.loops)
+    splits = 1 if is_whole else blocks.splits_of_loops(rows, longest, passes, across is not None)
     if splits > 1:
         _plan_split_rows(plan, nest, Var(splits), across is not None)
         return
@@ -91,6 +92,7 @@ def _loop(writer: Writer, loop: Loop, online: dict[Expr, Expr], part: Var | None
     plain = [reduction for reduction in loop.reductions if reduction not in online]
     lanes = {r: writer.let("lanes", _start(r, "[XBLOCK, RBLOCK]")) for r in plain}
     lanes |= {r: writer.let("lanes", _start(r, f"[XBLOCK, {_GROUPS}]")) for p in online.items() for r in p}
+    writer.carries = {scan: writer.let("carry", _start(scan, "[XBLOCK, 1]")) for scan in loop.scans}
     with writer.loop(loop.length, "RBLOCK", part) as step:
         writer.count(loop.variables, 1, "RBLOCK", step)
         writer.statements(loop.body)

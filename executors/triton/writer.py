@@ -14,6 +14,7 @@ import torch
 from sferic.executors.kernels.form import Expr, Kernel, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.text import KernelText, Lines
+from sferic.executors.kernels.text import identity as starting_value
 from sferic.executors.triton import blocks, expressions
 from sferic.executors.triton.accesses import Access
 from sferic.executors.triton.expressions import ATOMICS, TYPES
@@ -29,6 +30,7 @@ class Writer:
 
     def __init__(self, kernel: Kernel, scratch: dict[TensorProxy, str]) -> None:
         self.names: dict[Any, str] = {}  # of the variables and expressions in scope
+        self.carries: dict[Expr, str] = {}  # the totals of the open loop's scans, over its earlier blocks
         self._kernel, self._scratch, self._lines = kernel, scratch, Lines()
         self._tensors: dict[TensorProxy, str] = {}
         self._sizes: dict[Any, tuple[str, Size]] = {}
@@ -206,6 +208,8 @@ class Writer:
                 identity(expr.detail), (f"value{len(self._values)}", expr.detail)
             )
             return f"tl.full([1, 1], {name}, {expressions.variable_type(expr.dtype)})"
+        if expr.op == "scan":
+            return self._scan(expr, *operands)
         if expr.index is not None:
             is_load = expr.op == "load"
             return (
@@ -225,6 +229,18 @@ class Writer:
         if self._is_coarse and (form := expressions.quick_form(expr)):
             return form.format(*operands)
         return expressions.operation(expr.op, expr.args[-1].dtype, *operands)
+
+    def _scan(self, scan: Expr, terms: str) -> str:
+        """In a loop over blocks, the last column is carried on to the next."""
+        (combine,), dtype = scan.detail, scan.dtype
+        start = expressions.constant(starting_value(combine, dtype), dtype)
+        terms = self.let("terms", f"tl.where({self.mask(scan.index.free)}, {terms}, {start})")  # type: ignore[union-attr]
+        totals = self.let("totals", expressions.SCANS[combine].format(terms) + f".to({TYPES[dtype][0]})")
+        if (carry := self.carries.get(scan)) is not None:
+            totals = self.let("totals", expressions.operation(combine, dtype, carry, totals))
+            last = self.let("last", f"tl.where(tl.arange(0, RBLOCK)[None, :] == RBLOCK - 1, {totals}, 0)")
+            self.add(f"{carry} = {expressions.reduction('add', dtype, last)}")
+        return totals
 
 
 def _makes_half_types(kernel: Kernel) -> bool:

@@ -77,7 +77,8 @@ def pointwise(*args: Any, **kwargs: Any) -> Shape:
     return broadcast(*(tensor.shape for tensor in tensors((args, kwargs))))
 
 
-@rule("_to_copy clone _softmax _log_softmax _safe_softmax cumsum cumprod tril triu flip roll fill zero")
+@rule("_to_copy clone _softmax _log_softmax _safe_softmax tril triu flip roll fill zero")
+@rule("cumsum cumprod logcumsumexp _logcumsumexp")
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like bernoulli normal.default uniform")
 @rule("index_put index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter")
 @rule("exponential slice_scatter select_scatter")

@@ -58,7 +58,7 @@ _ROWS: list[tuple[Trait, str]] = [
     (
         Trait.NEVER_RAISES,
         "aminmax argmax argmin prod cumprod mean var var_mean std std_mean logsumexp linalg_vector_norm topk "
-        "_softmax _safe_softmax _log_softmax mv addmv dot",
+        "logcumsumexp _logcumsumexp _softmax _safe_softmax _log_softmax mv addmv dot",
     ),
     # Layers
     (

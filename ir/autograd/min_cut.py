@@ -23,6 +23,8 @@ from sferic.ir.tree import leaves
 
 _FORBIDDEN = 2**62
 _CHEAP_SHARE = 32  # a cheap operation is run again if that saves this fraction of the bytes that it makes
+# A running total is slow to make again, and the place of an extreme might come out as another.
+_SERIAL = {"cumsum", "cumprod", "logcumsumexp", "_logcumsumexp", "argmax", "argmin", "max", "min"}
 _SEARCH_STEPS = 14
 
 
@@ -82,9 +84,9 @@ class ForwardGraph:
 
 def is_cheap(op: BoundSymbol) -> bool:
     """Whether it is a plain pass over memory. What a call saves must not grow when no executor fuses it."""
-    return not op.effects & ~Effect.RAISES and (
-        op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op))
-    )
+    if op.effects & ~Effect.RAISES or op.sym.name in _SERIAL:
+        return False
+    return op.sym.name == "copy" or bool(op.sym.level is Level.ATEN and decompose(op))
 
 
 def choose_saved(graph: ForwardGraph, needed: Iterable[Proxy], budget: float) -> set[Proxy]:

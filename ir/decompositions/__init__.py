@@ -8,6 +8,7 @@ from sferic.ir.decompositions import (
     pooling,
     reductions,
     resizing,
+    scans,
 )
 from sferic.ir.decompositions.registry import decompose
 
@@ -20,4 +21,5 @@ __all__ = [
     "pooling",
     "reductions",
     "resizing",
+    "scans",
 ]
