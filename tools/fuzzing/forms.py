@@ -78,6 +78,17 @@ REDUCTIONS = [
     *forms("F.layer_norm({a}, {a}.shape[-1:], eps=0.5); F.rms_norm({a}, {a}.shape[-2:], eps=0.5)", 8, False),
     *forms("F.group_norm({a}, 2, eps=0.5); {a}.std({dims}, keepdim={keep})", None, False),
 ]
+_PLACES = "{b}.nan_to_num().clamp(0, 99).long() % {a}.shape[{d}]"
+_FEW_PLACES = f"({_PLACES}).flatten()[: {{a}}.shape[{{d}}]]"
+REDUCTIONS += [
+    *forms("{a}.argmax({d}, {keep}); {a}.argmin(); {a}.max({d}, {keep}).indices; {a}.min({d}).values + 0"),
+    *forms("({a} > 0).cumsum({d}); ({a} > 0).flip({d}).cumsum({d}).flip({d}); {a}.sign().cumprod({d})"),
+]
+MOVES += forms(
+    f"{{a}}.scatter({{d}}, {_PLACES}, 2); {{a}}.index_copy({{d}}, {_FEW_PLACES}, -{{a}});"
+    f"{{a}}.sign().index_add({{d}}, {_FEW_PLACES}, {{a}}.sign(), alpha=2);"
+    f"{{a}}.scatter_reduce({{d}}, {_PLACES}, {{c}}.to({{a}}.dtype), 'amax', include_self=False) + 0"
+)
 WRITES = [
     *forms("{a}.add_({b}); {a}.sub_({n}); {a}.copy_({b}.to({a}.dtype) if {is_int} else {a} + {b})", 1),
     *forms(
@@ -89,13 +100,13 @@ WRITES = [
 ]
 # These reach torch's own kernels, or write through an index.
 LIBRARY = forms(
-    "{a}.sort(stable=True, dim={d}).values; {a}.argmax({d}, {keep}); ({a} > 0).cumsum({d});"
+    "{a}.sort(stable=True, dim={d}).values;"
     "{a}.index_fill({d}, torch.tensor([0], device={a}.device), 2);"
     "{a}.select_scatter({b}.flatten()[0].expand_as({a}[0]), 0, 0)"
 )
 WRITES += forms(
     "{a}.__setitem__({b} > 0, 2) or {a}; {a}.index_fill_({d}, torch.tensor([0], device={a}.device), 1);"
-    "{a}.relu_().add_(0)"
+    f"{{a}}.relu_().add_(0); {{a}}.scatter_({{d}}, {_PLACES}, 1); {{a}}.copy_({{a}}.flip({{d}}))"
 )
 # Each condition is about as likely to hold as not, so that calls take different paths.
 _CONDITIONS = ("({b} > 0).sum() % 2", "{b}.flatten()[0] > 0", "({b} > 0).sum().item() % 2 == 0")
