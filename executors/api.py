@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from sferic.executors import module_calls
 from sferic.executors.gradients import bind_gradient
 from sferic.executors.results import blame, describe_work, with_checked_results
 from sferic.ir.aten.operators import canonical_function, function_name
 from sferic.ir.errors import Abort, Refusal
+from sferic.ir.mode import under_autocast
 from sferic.ir.names import Names
+from sferic.ir.passes.rewriting import moved_to, swap_proxies
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule
 from sferic.ir.recording.stand_in import stand_in_for
-from sferic.ir.sizes import Symbolic
+from sferic.ir.sizes import Symbolic, fixed
 from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import RETURN, BoundSymbol, Symbol, composite, variables_of
 from sferic.ir.trace import Trace
@@ -38,7 +44,7 @@ class ClaimAgain(Exception):
 class Executor:
     """Runs some of the operations of a trace. Executors are asked in the order in which they are listed."""
 
-    # Without this, nothing in a function that lists the executor is symbolic: each shape is compiled.
+    # Without this, it gets plain ints: a size that it looks at is fixed, and each value is compiled.
     takes_symbolic_sizes = False
     # Whether its operations only queue work on the current stream, so that a CUDA graph may replace them.
     is_capturable = False
@@ -117,7 +123,8 @@ class OperatorExecutor(Executor):
     ) -> Symbol:
         """Call `fn` wherever the program calls `replaces` and `checker` accepts the arguments.
 
-        replaces: a torch function or method, an ATen operator or any other function. By default, `fn`.
+        replaces: a torch function or method, an ATen operator, a module's `forward` or any other function.
+            By default, `fn`.
         checker: gets the call's arguments, with tensors that have a layout and no data.
         meta: gets the same, and returns empty tensors like the results. Then `replaces` is not traced.
         grad: gets the gradient of the result and then the call's arguments, all real. It returns the
@@ -129,10 +136,29 @@ class OperatorExecutor(Executor):
         for role, value in {"fn": fn, **{k: v for k, v in optional.items() if v is not None}}.items():
             if not callable(value):
                 raise TypeError(f"{role} must be callable, got {value!r}")
+        if inspect.ismethod(replaces) and isinstance(replaces.__self__, torch.nn.Module):
+            return self._register_for_one_module(name, fn, **optional)
         symbol = Symbol(name, fn, executor=self)
         key = canonical_function(fn if replaces is None else replaces)
         self._operators.setdefault(key, []).append(_Operator(symbol, checker, meta, grad))
         return symbol
+
+    def _register_for_one_module(
+        self, name: str, fn: Any, replaces: Any, checker: Any, meta: Any, grad: Any
+    ) -> Symbol:
+        """Like the bound method that they replace, the functions do not take the module."""
+        if grad is not None:
+            raise TypeError("grad needs the module, so give the `forward` of its class as `replaces`")
+
+        def accepts(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return module is replaces.__self__ and (checker is None or checker(*args, **kwargs))
+
+        def unbound(function: Any) -> Any:
+            return function and (lambda module, /, *args, **kwargs: function(*args, **kwargs))
+
+        return self.register_operator(
+            name, fn=unbound(fn), replaces=replaces.__func__, checker=accepts, meta=unbound(meta)
+        )
 
     def replaced_functions(self) -> list[Any]:
         return list(self._operators)
@@ -143,7 +169,9 @@ class OperatorExecutor(Executor):
 
     def _accepting(self, fn: Any, args: Any, kwargs: Any) -> _Operator | None:
         for operator in self._candidates(fn):
-            dataless_args, dataless_kwargs = map_leaves(_dataless, (args, kwargs), (TensorProxy, Symbolic))
+            dataless_args, dataless_kwargs = map_leaves(
+                _dataless, (module_calls.with_modules(args), kwargs), (TensorProxy, Symbolic)
+            )
             try:
                 if operator.checker is None or operator.checker(*dataless_args, **dataless_kwargs):
                     return operator
@@ -158,7 +186,9 @@ class OperatorExecutor(Executor):
         if operator is None:
             return None
         source = f"{operator.symbol.name} of the {self.name} executor, for {describe_work(bound)},"
-        return with_checked_results(bound.replace(sym=operator.symbol), source)
+        fn = module_calls.like(bound.sym.fn, operator.symbol.fn)
+        fn = under_autocast(fn, bound.mode.autocast if bound.mode else ())
+        return with_checked_results(bound.replace(sym=dataclasses.replace(operator.symbol, fn=fn)), source)
 
     def why_not(self, bound: BoundSymbol) -> str | None:
         operators = (o for part in (bound, *bound.operators()) for o in self._candidates(part.sym.fn))
@@ -188,7 +218,9 @@ class OperatorExecutor(Executor):
         operator = self._while_tracing("grad", fn, args, kwargs)
         if operator is None or operator.grad is None:
             return None
-        symbol = Symbol(f"{operator.symbol.name}_backward", operator.grad, executor=self)
+        symbol = Symbol(
+            f"{operator.symbol.name}_backward", module_calls.like(fn, operator.grad), executor=self
+        )
         source = f"{symbol.name} of the {self.name} executor, for the gradient of `{function_name(fn)}`,"
         return functools.partial(bind_gradient, symbol, source, args, kwargs)
 
@@ -207,11 +239,26 @@ class Region:
     bound_symbols: tuple[BoundSymbol, ...]
     inputs: tuple[Proxy, ...]
     outputs: tuple[Proxy, ...]
+    takes_variables: bool = True
 
     @property
     def arguments(self) -> tuple[Proxy, ...]:
         """The inputs, and then the variables of any symbolic numbers that the operations are given."""
-        return tuple(dict.fromkeys((*self.inputs, *variables_of(self.bound_symbols))))
+        variables = variables_of(self.bound_symbols) if self.takes_variables else ()
+        return tuple(dict.fromkeys((*self.inputs, *variables)))
+
+    def with_plain_numbers(self) -> Region:
+        """The region for a kernel that takes its inputs alone. The numbers among its arguments are fixed."""
+
+        def plain(bound: BoundSymbol) -> BoundSymbol:
+            if not leaves((bound.args, bound.kwargs), Symbolic):
+                return bound
+            args, kwargs = map_leaves(fixed, (bound.args, bound.kwargs), Symbolic)
+            return bound.replace(args=args, kwargs=kwargs)
+
+        return dataclasses.replace(
+            self, bound_symbols=tuple(map(plain, self.bound_symbols)), takes_variables=False
+        )
 
     def bind(self, symbol: Symbol) -> BoundSymbol:
         """A call of `symbol`, whose `fn` takes the arguments and returns a tuple of the outputs."""
@@ -231,11 +278,19 @@ class Region:
 
     def as_trace(self) -> Trace:
         """The region as a function from its arguments to a tuple of its outputs."""
-        names = Names()
-        results = [result for bound in self.bound_symbols for result in bound.results]
-        names.taken.update(proxy.name for proxy in (*self.arguments, *results))
-        body = [*self.bound_symbols, RETURN.bind(self.outputs)]
-        return Trace("region", self.arguments, body, "A region of another trace", names=names)
+        proxies = [*self.arguments, *(result for bound in self.bound_symbols for result in bound.results)]
+        # A value from inside a call has no name yet. One that it got here might be taken in the other trace.
+        unnamed = (proxy for proxy in proxies if isinstance(proxy, TensorProxy) and not proxy.name)
+        copies: dict[Proxy, Proxy] = {proxy: moved_to(proxy, proxy.storage) for proxy in unnamed}
+
+        def renamed(bound: BoundSymbol) -> BoundSymbol:
+            is_named = copies.keys().isdisjoint((*bound.operands, *bound.results))
+            return bound if is_named else swap_proxies(bound, lambda proxy: copies.get(proxy, proxy))
+
+        body = [*map(renamed, (*self.bound_symbols, RETURN.bind(self.outputs)))]
+        names, args = Names(), tuple(copies.get(proxy, proxy) for proxy in self.arguments)
+        names.taken.update(proxy.name for proxy in proxies)
+        return Trace("region", args, body, "A region of another trace", self.bound_symbols[-1].mode, names)
 
 
 class FusionExecutor(Executor):

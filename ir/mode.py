@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +23,12 @@ class Mode(NamedTuple):
     def current(cls) -> Mode:
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), current_autocast())
 
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Its grad mode and its autocast."""
+        with torch.set_grad_enabled(self.grad), uncached_autocast(self.autocast):
+            yield
+
     def contexts_from(self, outer: Mode) -> list[str]:
         """The source of the context managers that lead from `outer` to this mode."""
         contexts, grad = [], outer.grad
@@ -35,6 +43,21 @@ class Mode(NamedTuple):
                 setting = f"dtype={after[device]}" if device in after else "enabled=False"
                 contexts.append(f'torch.autocast("{device}", {setting})')
         return contexts
+
+
+@contextmanager
+def uncached_autocast(autocast: tuple[tuple[str, torch.dtype], ...]) -> Iterator[None]:
+    """Exactly this autocast. Its casts stay out of the cache, where other code would find them."""
+    with torch_private.no_autocast(), ExitStack() as switches:
+        for device, dtype in autocast:
+            switches.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
+
+
+def under_autocast(
+    fn: Callable[..., Any], autocast: tuple[tuple[str, torch.dtype], ...]
+) -> Callable[..., Any]:
+    return uncached_autocast(autocast)(fn) if autocast else fn
 
 
 def current_autocast() -> tuple[tuple[str, torch.dtype], ...]:

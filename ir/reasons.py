@@ -238,6 +238,10 @@ class Reason(enum.Enum):
     SUBCLASS_IN_OPAQUE_BACKWARD = _autograd(
         "a backward that cannot be traced is given a tensor subclass", _PLAIN_TENSORS
     )
+    TRANSFORMED_GRADIENT = _autograd(
+        "the gradient cannot be traced after the transforms: {}",
+        "Make the new lines with sferic.ir.rewrite, so that they keep the results of the old ones.",
+    )
     BACKWARD_RAISED = _autograd(
         "tracing the backward pass raised {}: {}", "Check that the backward pass works in eager."
     )

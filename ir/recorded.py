@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Node
 from sferic.ir.autograd.histories import can_rewrite
 from sferic.ir.autograd.segments import Backward, trace_backward
-from sferic.ir.errors import Abort, Crash, Refusal, UntraceableBackward
+from sferic.ir.errors import Abort, Crash, Refusal, UnsupportedError, UntraceableBackward
 from sferic.ir.mode import Mode
 from sferic.ir.names import Names
 from sferic.ir.passes.conditions import with_checks
@@ -26,6 +27,8 @@ from sferic.ir.runtime.snapshots import may_restart_at
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol
 from sferic.ir.trace import Trace
+from sferic.ir.transforms.applying import Transformation
+from sferic.ir.transforms.recorder import GraphRecorder
 
 if TYPE_CHECKING:
     from sferic.ir.symbolic.solver import Solver
@@ -43,6 +46,7 @@ class FrozenState:
 @dataclasses.dataclass(kw_only=True)
 class Recorded:
     computation: Trace
+    transformed: list[Trace]  # what the transforms have made of it, stage by stage. The last is compiled.
     loaded: list[Proxy]  # the plain inputs and numbers, then the subclass inputs that some of them are inside
     durable: set[Proxy]  # parameters, and other leaves that need gradients
     has_subclasses: bool
@@ -59,54 +63,74 @@ class Recorded:
         return [] if self.solver is None else self.solver.conditions
 
 
+@dataclasses.dataclass(kw_only=True)
+class Signature:
+    """What the first trace takes and gives."""
+
+    inputs: Callable[[], Sequence[Proxy]]  # those so far, since a backward pass may come upon further ones
+    output: Any
+    origin: str
+    mode: Mode
+    names: Names
+    role: Callable[[Proxy], str | None]
+    # The lines that read variables from the sizes of the inputs.
+    define: Callable[[list[NumberProxy]], list[BoundSymbol]] = lambda variables: []
+
+
 class Ending:
     """Turns what a recorder has seen into a `Recorded`, while it is still recording.
 
-    The gradients of `results` are traced at once, since a backward pass may come upon further inputs.
+    It applies the transforms, and then traces the gradients of `results`.
     `spent` are nodes whose saved tensors the program has freed.
     """
 
-    def __init__(self, recorder: Recorder, results: list[torch.Tensor], spent: set[Node]) -> None:
-        self._recorder, self._results, self._spent = recorder, results, spent
+    def __init__(
+        self, recorder: Recorder, results: list[torch.Tensor], spent: set[Node], signature: Signature
+    ) -> None:
+        self._recorder, self._results, self._spent, self._signature = recorder, results, spent, signature
         for tensor in results:
             recorder.tensors.prepare_to_leave(tensor)
         self._can_rewrite_inputs = _can_rewrite_inputs(recorder)
+        self._transformation = self._transform(recorder) if isinstance(recorder, GraphRecorder) else None
         self._backward = self._trace_backward()
         self.needs_gradients = self._backward is not None
 
-    def computation(
-        self,
-        inputs: Sequence[Proxy],
-        output: Any,
-        *,
-        origin: str,
-        mode: Mode,
-        names: Names,
-        roles: dict[Proxy, str],
-        define: Callable[[list[NumberProxy]], list[BoundSymbol]] = lambda variables: [],
-    ) -> Trace:
-        """The first trace. `define` gives the lines that read variables from the sizes of `inputs`."""
-        recorder, roles, inner = self._recorder, dict(roles), set()
+    def _transform(self, recorder: GraphRecorder) -> Transformation:
+        lines = recorder.bound_symbols
+        for backward_pass in recorder.backward_passes:
+            lines = backward_pass.collapsed(lines, self._signature.output)
+        inputs = self._signature.inputs()
+        first = self._first_trace(inputs, lines)
+        transformation = Transformation(recorder, first, _loaded(inputs))
+        self._results = transformation.follow(self._results, self._spent)
+        if transformation.failure and not can_run_under_autograd(first, recorder.keeps_autograd):
+            abort = Abort(Reason.TRANSFORMED_GRADIENT, transformation.failure)
+            raise Refusal(UnsupportedError(abort.with_hint()))
+        return transformation
+
+    def _first_trace(self, inputs: Sequence[Proxy], lines: list[BoundSymbol]) -> Trace:
+        recorder, signature, inner = self._recorder, self._signature, set()
+        roles = {proxy: role for proxy in inputs if (role := signature.role(proxy))}
         for wrapper in (proxy for proxy in inputs if isinstance(proxy, SubclassTensorProxy)):
             for name, proxy in wrapper.inner.items():
                 inner.add(proxy)
                 proxy.hint = f"{wrapper.hint or 'inner'}_{name.strip('_')}"
                 roles[proxy] = f"inner tensor {name} of {wrapper.cls.__name__}, {roles[wrapper]}"
         args = tuple(proxy for proxy in inputs if proxy not in inner)
-        body = [*recorder.bound_symbols, RETURN.bind(output)]
+        body = [*lines, RETURN.bind(signature.output)]
         if (solver := solver_of(recorder)) is not None:
             solver.merges_variables = False
             on_data = (v for c in solver.conditions if c.depends_on_data for v in c.variables)
-            body = with_checks([*define([*solver.needed_variables(), *on_data]), *body], solver.conditions)
+            sizes = signature.define([*solver.needed_variables(), *on_data])
+            body = with_checks([*sizes, *body], solver.conditions)
         body = close_calls(body, args, recorder.split)
-        return Trace(
-            "computation", args, body, origin, mode, names, roles, apart=recorder.host.memory_apart(body)
-        )
+        origin, mode, apart = signature.origin, signature.mode, recorder.host.memory_apart(body)
+        return Trace("computation", args, body, origin, mode, signature.names, roles, apart=apart)
 
-    def recorded(
-        self, inputs: Sequence[Proxy], computation: Trace, catches_operator_errors: bool
-    ) -> Recorded:
-        recorder, backward = self._recorder, self._backward
+    def recorded(self, catches_operator_errors: bool) -> Recorded:
+        recorder, backward, inputs = self._recorder, self._backward, self._signature.inputs()
+        computation = self._first_trace(inputs, recorder.bound_symbols)
+        transformed = self._transformation.traces(computation) if self._transformation else []
         if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
             backward = self._backward_by_replay(backward)
         if isinstance(backward, Abort) and _may_restart_after_tracked_write(
@@ -117,7 +141,8 @@ class Ending:
             durable = [proxy for proxy, real in recorder.tensors.inputs.items() if _is_durable(real)]
         return Recorded(
             computation=computation,
-            loaded=sorted(inputs, key=lambda proxy: isinstance(proxy, SubclassTensorProxy)),
+            transformed=transformed,
+            loaded=_loaded(inputs),
             durable=set(with_inner(durable)),
             has_subclasses=recorder.tensors.has_wrappers,
             backward=None if isinstance(backward, Abort) else backward,
@@ -133,9 +158,11 @@ class Ending:
         recorder = self._recorder
         if not self._can_rewrite_inputs:
             return Abort(Reason.TRACKED_INPUT_CHANGED)
+        if self._transformation is not None and self._transformation.failure:
+            return Abort(Reason.TRANSFORMED_GRADIENT, self._transformation.failure)
         count = recorder.host.side_effect_count()
         try:
-            backward = trace_backward(recorder, self._results, self._spent)
+            backward = self._segments()
         except (UntraceableBackward, Refusal, NeedsConcrete):
             raise
         except Abort as abort:
@@ -146,15 +173,23 @@ class Ending:
             raise recorder.failure
         return recorder.failure or backward
 
+    def _segments(self, untraced: str | None = None) -> Backward | None:
+        with engine.redirecting(self._transformation.redirections if self._transformation else {}):
+            return trace_backward(self._recorder, self._results, self._spent, untraced)
+
     def _backward_by_replay(self, reason: Abort) -> Backward:
         """The forward pass may never be followed by a backward one, so it is worth compiling regardless."""
         recorder = self._recorder
         if not self._can_rewrite_inputs or not recorder.keeps_autograd:
             raise reason
-        backward = trace_backward(recorder, self._results, self._spent, str(reason))
+        backward = self._segments(str(reason))
         if backward is None or len(backward.segments) > 1:  # a replay would pass by hooks between segments
             raise reason
         return backward
+
+
+def _loaded(inputs: Sequence[Proxy]) -> list[Proxy]:
+    return sorted(inputs, key=lambda proxy: isinstance(proxy, SubclassTensorProxy))
 
 
 def solver_of(recorder: Recorder) -> Solver | None:

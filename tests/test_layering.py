@@ -20,6 +20,7 @@ LAYERS = [
     "ir.recording",
     "ir.patterns",
     "ir.autograd",
+    "ir.transforms",
     "ir.recorded ir.recording.native",
     "ir.__init__",
     "executors",

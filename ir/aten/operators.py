@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -89,6 +89,12 @@ def call_symbol(fn: Any) -> Symbol:
             name.strip("_") if name in special else name, fn, syntax=special.get(name, _method(name))
         )
     return Symbol(name, fn)
+
+
+def is_torch_function(fn: Any) -> bool:
+    """Whether it is an operator, or a public function or method of torch's."""
+    symbol = call_symbol(fn) if isinstance(fn, Hashable) else Symbol("")
+    return symbol.path is not None or symbol.syntax is not None
 
 
 def _operator_path(op: Any) -> str | None:

@@ -6,6 +6,7 @@ Torch's own engine could do so, but it cannot stop in the middle of a graph, and
 from __future__ import annotations
 
 import collections
+import contextvars
 import dataclasses
 import heapq
 import itertools
@@ -34,6 +35,26 @@ class Edge(NamedTuple):
     slot: int
 
 
+# A node's own edges cannot be changed, so this leads them to the nodes of what a transform has put there.
+_redirections: contextvars.ContextVar[dict[Edge, Edge] | None] = contextvars.ContextVar("edges", default=None)
+
+
+@contextmanager
+def redirecting(redirections: dict[Edge, Edge]) -> Iterator[None]:
+    token = _redirections.set(redirections)
+    try:
+        yield
+    finally:
+        _redirections.reset(token)
+
+
+def redirected(pair: tuple[Node, int]) -> Edge:
+    edge, redirections = Edge(*pair), _redirections.get()
+    while redirections and edge in redirections:
+        edge = redirections[edge]
+    return edge
+
+
 @dataclasses.dataclass
 class CustomBackward:
     """A backward that a user wrote. Its node keeps this as `sferic_backward`."""
@@ -52,7 +73,7 @@ def custom_backward(node: Node) -> CustomBackward | None:
 def edge_of(tensor: torch.Tensor) -> Edge:
     with torch_private.no_torch_function():
         if tensor.grad_fn is not None:
-            return Edge(tensor.grad_fn, tensor.output_nr)
+            return redirected((tensor.grad_fn, tensor.output_nr))
         with torch_private.no_torch_dispatch(), torch.enable_grad():
             probe = _Probe.apply(tensor)  # in some releases of torch, its node dies with it
             return Edge(probe.grad_fn.next_functions[0][0], 0)
@@ -67,7 +88,7 @@ class _Probe(torch.autograd.Function):
 
 
 def next_edges(node: Node) -> list[Edge]:
-    return [Edge(*edge) for edge in node.next_functions if edge[0] is not None]
+    return [redirected(edge) for edge in node.next_functions if edge[0] is not None]
 
 
 def is_accumulator(node: Node) -> bool:
@@ -192,7 +213,7 @@ def _call(node: Node, incoming: list[Any], recorder: Recorder) -> list[tuple[Edg
     outgoing = list(outgoing) if isinstance(outgoing, tuple) else [outgoing]
     if correct := _AS_IN_EAGER.get(type(node).__name__):
         outgoing = [correct(node, *outgoing)]
-    return list(zip(map(Edge._make, node.next_functions), outgoing))
+    return list(zip(map(redirected, node.next_functions), outgoing))
 
 
 def _call_python(node: Node, incoming: list[Any]) -> list[tuple[Edge, Any]]:

@@ -54,7 +54,8 @@ def apply_function(recorder: Recorder, cls: Any, args: tuple[Any, ...], kwargs: 
 
     def run() -> Any:
         before = host.side_effect_count()
-        result = traced.apply(*(_stand_in(recorder, arg) for arg in args))
+        stand_ins = [_stand_in(recorder, arg) for arg in args]
+        result = recorder.custom_function(functools.partial(traced.apply, *stand_ins))
         recorder.keeps_autograd &= host.side_effect_count() == before  # calling it again would repeat them
         return tensors.visible(result) if isinstance(result, (tuple, torch.Tensor)) else result
 

@@ -108,11 +108,21 @@ def _assemble(
     roles = (*["result"] * len(given.args), *["saved for backward"] * len(extra))
     origin = "Made by the minimum cut between forward and backward"
     mode = _MODE._replace(inference=bool(trace.mode and trace.mode.inference))
-    closed = close_calls(body, trace.args, lambda call: call.subsymbols)
+    needed = {*extra, *(p for bound in builder.packing for p in bound.operands)}
+    closed = close_calls(body, trace.args, lambda call: _opened(call, needed))
     closed = [bound if bound.mode else bound.replace(mode=mode) for bound in closed]
     compared = repetition.reaching(repetition.jumps, builder.repeated, backwards, builder.tangents)
     forward_trace = dataclasses.replace(trace, bound_symbols=closed, origin=origin, result_roles=roles)
     return Partition(forward_trace, backwards, saved, compared)
+
+
+def _opened(call: BoundSymbol, saved: set[Proxy]) -> Sequence[BoundSymbol]:
+    """A call that is still under autocast is an executor's. It stays whole, beside the saved casts."""
+    if not (call.mode and call.mode.autocast and call.is_pure):
+        return call.subsymbols
+    casts = live_bound_symbols(call.subsymbols, saved.difference(call.results))
+    is_apart = all(set(bound.results).isdisjoint(call.results) for bound in casts)
+    return [*casts, call.replace(subsymbols=())] if is_apart else call.subsymbols
 
 
 def _joint_parts(
@@ -127,7 +137,7 @@ def _joint_parts(
         wrappers = {p for p in segment.tangents if isinstance(p, SubclassTensorProxy)}
         gradients = [_copy(p, joint) if p in wrappers else p for p in segment.gradients]
         joint.append(_GIVE.bind(*gradients))
-    joint = untracked(joint, keep_autocast=False)
+    joint = untracked(joint, keeps_autocast=policy.is_replaced)
     if policy.functionalize:
         joint = functionalize(
             trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")

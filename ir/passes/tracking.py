@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from sferic.ir.symbols import BoundSymbol, Level
 
 
-def untracked(bound_symbols: Iterable[BoundSymbol], keep_autocast: bool = True) -> list[BoundSymbol]:
-    """Without `keep_autocast`, calls under autocast give way to their casts and operators.
+def untracked(
+    bound_symbols: Iterable[BoundSymbol], keeps_autocast: Callable[[BoundSymbol], bool] = lambda call: True
+) -> list[BoundSymbol]:
+    """Unless it `keeps_autocast`, a call under autocast gives way to its casts and operators.
 
     That keeps casts that know no gradient out of autocast's cache, where eager code would find them.
     """
@@ -18,8 +20,10 @@ def untracked(bound_symbols: Iterable[BoundSymbol], keep_autocast: bool = True) 
             result.append(bound.replace(differentiable=False) if bound.differentiable else bound)
             continue
         is_call = bound.sym.level is Level.CALL and bool(bound.subsymbols)
-        parts = untracked(bound.subsymbols, keep_autocast) if is_call else bound.subsymbols
-        if is_call and ((bound.mode.autocast and not keep_autocast) or bound.kwargs.get("requires_grad")):
+        parts = untracked(bound.subsymbols, keeps_autocast) if is_call else bound.subsymbols
+        if is_call and (
+            (bound.mode.autocast and not keeps_autocast(bound)) or bound.kwargs.get("requires_grad")
+        ):
             result += parts
         else:
             mode = bound.mode._replace(grad=False)

@@ -10,6 +10,7 @@ from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.nesting import map_nested
 from sferic.ir.patterns.driver import Rule, apply_rules
 from sferic.ir.patterns.matching import CodePattern
+from sferic.ir.plain_numbers import plain
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.rewrite import rewrite_in_its_mode
 from sferic.ir.symbolic.conditions import assuming_for
@@ -47,7 +48,7 @@ class PatternRewrite:
     def _replace(self, match: BoundSymbol) -> list[BoundSymbol] | None:
         try:
             with assuming_for(match):
-                if self._when is not None and not self._when(*match.args):
+                if self._when is not None and not self._when(*plain(match.args)):
                     return None
                 lines = rewrite_in_its_mode(match, self._replacement)
             captured = {tensor.storage for tensor in leaves(match.operands, TensorProxy)}

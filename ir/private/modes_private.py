@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +34,18 @@ no_dispatch_modes: Any = _disable_current_modes  # the handlers of subclasses st
 
 def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(position) for position in range(_C._len_torch_function_stack())]
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Take the modes off their stacks, so that the block can put others there."""
+    modes = [pop_function_mode() for _ in function_modes()]
+    try:
+        with no_dispatch_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)
 
 
 # This passes a module's inputs or outputs through `pass_through`, and hands the node to a callback.

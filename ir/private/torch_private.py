@@ -167,6 +167,10 @@ def versions(tensors: list[torch.Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+def set_versions(tensors: list[torch.Tensor], numbers: list[int]) -> None:
+    _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(numbers))
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

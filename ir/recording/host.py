@@ -28,6 +28,10 @@ class Host:
     reads_symbolically = False  # a number in a tensor becomes a variable, and not a guard on its value
     has_gradient_rules = False
 
+    def is_replaced(self, fn: Any) -> bool:
+        """Whether an executor may want calls of the function whole."""
+        return False
+
     def gradient_rule(self, fn: Any, args: Any, kwargs: Any) -> GradientRule | None:
         """An executor's gradient for a call on proxies."""
         return None

@@ -18,7 +18,7 @@ from sferic.ir.mode import Mode
 from sferic.ir.names import Names
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy
-from sferic.ir.recorded import Ending, Recorded
+from sferic.ir.recorded import Ending, Recorded, Signature
 from sferic.ir.recording import stand_in
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.recorder import Recorder
@@ -43,12 +43,14 @@ class NativeRecording:
     written_wrappers: list[Proxy]
 
 
-def record_natively(program: Callable[..., Any] | Trace, args: Sequence[Any]) -> NativeRecording:
+def record_natively(
+    program: Callable[..., Any] | Trace, args: Sequence[Any], new_recorder: Callable[..., Recorder] = Recorder
+) -> NativeRecording:
     """`args` are tensors and numbers, and stay unchanged. A trace must be a first one."""
     opaque_backwards: set[type] = set()
     while True:
         try:
-            return _NativeHost(opaque_backwards).record(program, args)
+            return _NativeHost(opaque_backwards, new_recorder).record(program, args)
         except UntraceableBackward as untraceable:
             opaque_backwards.add(untraceable.function)
         except (Refusal, Crash) as failure:
@@ -67,9 +69,9 @@ def property_of(tensor: torch.Tensor, attribute: str) -> Any:
 
 
 class _NativeHost(Host):
-    def __init__(self, opaque_backwards: set[type]) -> None:
+    def __init__(self, opaque_backwards: set[type], new_recorder: Callable[..., Recorder]) -> None:
         self.opaque_backwards = opaque_backwards
-        self._recorder = Recorder(self)
+        self._recorder = new_recorder(self)
         self._proxies: dict[int, Proxy] = {}  # by the id of a real input
         self._given: set[int] = set()  # the ids of the arguments, and of their inner tensors
         self._properties: dict[tuple[Proxy, str], Any] = {}
@@ -143,13 +145,15 @@ class _NativeHost(Host):
                 )
         results, output = leaves(result, torch.Tensor), tensors.proxies(result)
         self._refuse_custom_functions([*tensors.stand_ins(results), *tensors.tracked_inputs()])
-        ending = Ending(recorder, results, set())
-        inputs = list(tensors.inputs)
-        roles = dict.fromkeys(inputs, "input")
-        computation = ending.computation(
-            inputs, output, origin="Recorded natively", mode=mode, names=Names(), roles=roles
+        signature = Signature(
+            inputs=lambda: list(tensors.inputs),
+            output=output,
+            origin="Recorded natively",
+            mode=mode,
+            names=Names(),
+            role=lambda proxy: "input",
         )
-        return ending.recorded(inputs, computation, catches_operator_errors=False)
+        return Ending(recorder, results, set(), signature).recorded(catches_operator_errors=False)
 
     def _refuse_custom_functions(self, ends: list[torch.Tensor]) -> None:
         """Autograd has tied such a node to real inputs and not to stand-ins, so gradients would be lost."""

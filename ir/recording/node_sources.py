@@ -6,6 +6,7 @@ That is the user's line that made it, and the gradient that an executor gives in
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import torch
 
 from sferic.ir.errors import UntraceableBackward
 from sferic.ir.location import Location
+from sferic.ir.mode import current_autocast, under_autocast
 from sferic.ir.passes.scopes import made_inside
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import next_sequence_number
@@ -51,11 +53,17 @@ class NodeSources:
     @contextmanager
     def differentiating(self, node: Any) -> Iterator[Formula | None]:
         """Yields an executor's formula for the node, if there is one."""
-        number, outer = torch_private.sequence_number(node), self._differentiated
+        number = torch_private.sequence_number(node)
         position = bisect.bisect_right(self._ends, number)
-        self._differentiated = self._locations[min(position, len(self._ends) - 1)] or outer
-        try:
+        with self.at(self._locations[min(position, len(self._ends) - 1)]):
             yield self._formulas.get(number)
+
+    @contextmanager
+    def at(self, location: Location | None) -> Iterator[None]:
+        """What the block records after the call has returned belongs to this line."""
+        outer, self._differentiated = self._differentiated, location or self._differentiated
+        try:
+            yield
         finally:
             self._differentiated = outer
 
@@ -85,7 +93,10 @@ class NodeSources:
 
         Where that gradient turns out not to serve, tracing starts again and takes torch's.
         """
-        rule = self._rule(symbol.fn, args, kwargs, tensors)
+        rule, host = self._rule(symbol.fn, args, kwargs, tensors), self._recorder.host
+        if host.has_gradient_rules and host.is_replaced(symbol.fn) and (autocast := current_autocast()):
+            run = under_autocast(run, autocast)  # a call that shares a cast with another cannot stay whole
+            rule = rule and functools.partial(_with_autocast, rule, autocast)
         if rule is None:
             return run()
         recorder, versions, structure = self._recorder, _versions(tensors), []
@@ -123,6 +134,12 @@ class NodeSources:
         bound = rule(incoming[0] if len(incoming) == 1 else incoming, needed)
         self._recorder.emit(bound)
         return list(zip(tensors, map_leaves(stand_in_for, bound.output, TensorProxy), strict=True))
+
+
+def _with_autocast(rule: GradientRule, autocast: Any, incoming: Any, needed: Sequence[bool]) -> BoundSymbol:
+    """The gradient function gets the arguments as they were before the casts, so it needs autocast too."""
+    bound = rule(incoming, needed)
+    return bound.replace(sym=dataclasses.replace(bound.sym, fn=under_autocast(bound.sym.fn, autocast)))
 
 
 def _only_makes_new_tensors(call: BoundSymbol) -> bool:

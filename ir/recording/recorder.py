@@ -217,6 +217,14 @@ class Recorder:
         storages = {p.storage for p in call.operands if isinstance(p, TensorProxy)}
         return any(isinstance(p, TensorProxy) and p.storage not in storages for p in tracked)
 
+    # ----- Autograd's own calls, which the recorder of a transformed call follows
+
+    def custom_function(self, apply: Callable[[], Any]) -> Any:
+        return apply()
+
+    def backward_pass(self, walk: Callable[..., Any], outputs: Any, seeds: Any, wanted: Any) -> Any:
+        return walk(outputs, seeds, wanted)
+
     # ----- Operators
 
     def handle_operator(self, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.rewriting import Substitution
-from sferic.ir.private import torch_private
+from sferic.ir.plain_numbers import plain
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.detached import call_on_proxies, detached_trace
 from sferic.ir.recording.stand_in import StandIn
@@ -27,11 +27,15 @@ def rewrite(bound: BoundSymbol, fn: Callable[..., Any]) -> list[BoundSymbol]:
 
     They can be claimed and fused like any others. The results keep their shapes, dtypes and strides.
     """
-    return rewrite_in_its_mode(bound.replace(mode=bound.mode and bound.mode._replace(autocast=())), fn)
+    if bound.mode is not None and bound.mode.autocast:
+        # A function that makes its own casts gives the right dtypes only without autocast's.
+        with contextlib.suppress(RuntimeError):
+            return rewrite_in_its_mode(bound.replace(mode=bound.mode._replace(autocast=())), fn)
+    return rewrite_in_its_mode(bound, fn)
 
 
 def rewrite_in_its_mode(bound: BoundSymbol, fn: Callable[..., Any]) -> list[BoundSymbol]:
-    """Unlike in `rewrite`, the autocast that `bound` runs under applies to `fn` as well."""
+    """The autocast that `bound` runs under applies to `fn` as well."""
     outputs, operands = leaves(bound.output, TensorProxy), leaves(bound.operands, TensorProxy)
     if bound.writes or not outputs or any(o.storage is p.storage for o in outputs for p in operands):
         raise InvalidTraceError(f"`{bound}` cannot be rewritten, since it does not only make new tensors")
@@ -42,9 +46,9 @@ def rewrite_in_its_mode(bound: BoundSymbol, fn: Callable[..., Any]) -> list[Boun
         if [(p.shape, p.dtype) for p in found] != [(p.shape, p.dtype) for p in outputs]:
             raise InvalidTraceError(f"`{bound}` cannot be rewritten by a function that gives {found}")
         taken = {operand.storage for operand in operands}
-        return [_as_fresh(result, output, taken) for result, output in zip(results, outputs)]
+        return [as_fresh(result, output, taken) for result, output in zip(results, outputs)]
 
-    recorded = record_under(bound.mode, run, (bound.args, bound.kwargs))
+    recorded = record_under(bound.mode, run, plain((bound.args, bound.kwargs)))
     if not set(recorded.args) <= set(bound.operands):
         raise InvalidTraceError(f"`{bound}` cannot be rewritten by a function that reads other tensors")
     substitution = Substitution()
@@ -55,17 +59,12 @@ def rewrite_in_its_mode(bound: BoundSymbol, fn: Callable[..., Any]) -> list[Boun
 
 def record_under(mode: Mode | None, fn: Callable[..., Any], args: Any) -> Trace:
     """What `fn(*args)` does on proxies, with the grad mode and the autocast of `mode`."""
-    with torch_private.no_autocast(), ExitStack() as switches:
-        if mode is not None:
-            switches.enter_context(torch.set_grad_enabled(mode.grad))
-            for device, dtype in mode.autocast:
-                switches.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        with detached_trace() as recorded:
-            call_on_proxies(fn, map_leaves(to_torch, args, Symbolic))
+    with (mode or Mode.current()._replace(autocast=())).entered(), detached_trace() as recorded:
+        call_on_proxies(fn, map_leaves(to_torch, args, Symbolic))
     return recorded
 
 
-def _as_fresh(result: Any, output: TensorProxy, taken: set[Any]) -> Any:
+def as_fresh(result: Any, output: TensorProxy, taken: set[Any]) -> Any:
     """The result, or a copy if it does not have the output's layout in memory of its own."""
     proxy = result.sferic_proxy
     if proxy.storage in taken or (proxy.layout, proxy.storage.nbytes) != (

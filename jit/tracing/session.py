@@ -16,9 +16,11 @@ from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
 from sferic.ir.location import Location
 from sferic.ir.names import Names
 from sferic.ir.private import torch_private
+from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recorded import Ending, Recorded, solver_of
+from sferic.ir.recorded import Ending, Recorded, Signature, solver_of
 from sferic.ir.recording.numbers import NeedsConcrete
+from sferic.ir.recording.recorder import Recorder
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.trace import Trace
@@ -81,6 +83,7 @@ def trace_call(
     known_numbers: dict[str, Any] | None = None,
     *,
     frozen: bool = False,
+    new_recorder: Callable[..., Recorder] = Recorder,
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`."""
     opaque_backwards: set[type] = set()
@@ -89,7 +92,7 @@ def trace_call(
     past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
     with room_to_recurse() as depth_limit:
         while True:
-            tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed)
+            tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed, new_recorder)
             tracer.recorder.numbers.known_values = known_numbers or {}
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
@@ -214,23 +217,29 @@ class _Session:
 
     def _recorded(self, results: list[torch.Tensor], output: Any, names: Names) -> Recorded:
         tracer, reals = self._tracer, self._tracer.recorder.tensors.inputs
-        ending = Ending(tracer.recorder, results, tracer.ambient.tracker(Backpropagation).spent_nodes)
-        if ending.needs_gradients and tracer.reshapes_an_input:
-            raise Abort(Reason.TRACKED_INPUT_RESHAPED)
         frozen = frozen_state(tracer) if self._is_frozen else None  # which may add inputs
-        order = tracer.provenance.position()
-        inputs = [*sorted(reals, key=lambda proxy: order[id(reals[proxy])]), *tracer.variation.inputs]
-        computation = ending.computation(
-            inputs,
-            output,
+
+        def inputs() -> list[Proxy]:
+            order = tracer.provenance.position()
+            return [*sorted(reals, key=lambda proxy: order[id(reals[proxy])]), *tracer.variation.inputs]
+
+        def define(variables: list[NumberProxy]) -> list[Any]:
+            return tracer.variation.definitions({id(t): p for p, t in reals.items()}, variables)
+
+        signature = Signature(
+            inputs=inputs,
+            output=output,
             origin="Made by the interpreter",
             mode=tracer.ambient.mode,
             names=names,
-            roles=tracer.roles,
-            define=functools.partial(tracer.variation.definitions, {id(t): p for p, t in reals.items()}),
+            role=tracer.roles.get,
+            define=define,
         )
-        recorded = ending.recorded(inputs, computation, tracer.catches_operator_errors)
-        return dataclasses.replace(recorded, frozen=frozen)
+        spent = tracer.ambient.tracker(Backpropagation).spent_nodes
+        ending = Ending(tracer.recorder, results, spent, signature)
+        if ending.needs_gradients and tracer.reshapes_an_input:
+            raise Abort(Reason.TRACKED_INPUT_RESHAPED)
+        return dataclasses.replace(ending.recorded(tracer.catches_operator_errors), frozen=frozen)
 
     def _check_may_leave(self, result: Any, tensors: list[torch.Tensor]) -> None:
         tracer = self._tracer

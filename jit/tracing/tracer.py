@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,12 +71,13 @@ class Tracer(GuardedMachine, Host):
         log: operator_log.Log | None,
         past: PastCalls,
         fixed: FixedVariables,
+        new_recorder: Callable[..., Recorder],
     ) -> None:
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
         self.variation = Variation(self, past, fixed)
         super().__init__(depth_limit, Provenance(self.variation.number, self.location))
         self.reads_symbolically, self._fixed = past.is_enabled, fixed
-        self.recorder = Recorder(self, outcomes, log=log)
+        self.recorder = new_recorder(self, outcomes, log=log)
         self._reads_counters = past.reads_counters
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
@@ -191,6 +192,9 @@ class Tracer(GuardedMachine, Host):
     def trusted(self, fn: Any) -> Any:
         self.lookasides(fn)(lambda m, /, *args, **kwargs: fn(*args, **kwargs))
         return fn
+
+    def is_replaced(self, fn: Any) -> bool:
+        return fn in self._replaced
 
     def gradient_rule(self, fn: Any, args: Any, kwargs: Any) -> GradientRule | None:
         return replaced_functions.gradient_rule(self._replaced, fn, args, kwargs)

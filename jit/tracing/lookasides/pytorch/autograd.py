@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -112,11 +113,17 @@ def _backpropagate(
     """
     if m.ambient.tracker(Hooks).tensors:
         raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
+    outputs = m.recorder.tensors.stand_ins(_as_list(m, outputs))
+    seeds = [None] * len(outputs) if seeds is None else m.recorder.tensors.stand_ins(_as_list(m, seeds))
+    walk = functools.partial(_walk, m, retain_graph, create_graph, stops)
+    return m.recorder.backward_pass(walk, outputs, seeds, wanted)
+
+
+def _walk(
+    m: Tracer, retain_graph: Any, create_graph: bool, stops: bool, outputs: Any, seeds: Any, wanted: Any
+) -> Any:
     tensors, gradients = m.recorder.tensors, {}  # type: ignore[var-annotated]
-    outputs = tensors.stand_ins(_as_list(m, outputs))
-    for output, seed in zip(
-        outputs, _as_list(m, seeds) if seeds is not None else [None] * len(outputs), strict=True
-    ):
+    for output, seed in zip(outputs, seeds, strict=True):
         if (
             not output.requires_grad
             or (seed is None and output.numel() != 1)

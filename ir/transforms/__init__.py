@@ -1,0 +1,1 @@
+"""Apply a user's transforms to a recording, before its gradients are taken."""
