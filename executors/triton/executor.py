@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import importlib.util
 import sys
@@ -17,7 +18,7 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.toolkit import open_dequantized_products, prims_of
-from sferic.executors.triton import attention
+from sferic.executors.triton import attention, batches
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
@@ -42,6 +43,12 @@ def _has_atomic_form(combine: str | None, dtype: torch.dtype) -> bool:
     if combine is None:
         return dtype not in FROM_BYTES
     return combine in ATOMICS and dtype.itemsize >= 4 and (combine == "add" or not dtype.is_floating_point)
+
+
+def _interpreted(launcher: TritonLauncher, function: Function) -> Callable[..., None]:
+    from sferic.executors.triton.interpreting import InterpretedFunction  # which needs NumPy
+
+    return InterpretedFunction(function, launcher.errors, raise_for_index)
 
 
 class TritonExecutor(KernelExecutor):
@@ -105,13 +112,20 @@ class TritonExecutor(KernelExecutor):
             for function in launcher.unloaded():
                 for_gpu[self.gpu_of(launcher.kernel)].append((launcher, function))
         for launcher, function in for_gpu.pop(None, ()):
-            from sferic.executors.triton.interpreting import InterpretedFunction  # which needs NumPy
-
-            launcher.load(function, InterpretedFunction(function, launcher.errors, raise_for_index))
+            launcher.load(function, _interpreted(launcher, function))
         for gpu, waiting in for_gpu.items():
             runs = self.load([function for _, function in waiting], gpu)
             for (launcher, function), run in zip(waiting, runs):
                 launcher.load(function, run)
+
+    def link(self, bound_symbols: list[BoundSymbol]) -> list[BoundSymbol]:
+        def load(launcher: TritonLauncher, function: Function) -> Any:
+            if (gpu := self.gpu_of(launcher.kernel)) is None:
+                return _interpreted(launcher, function)
+            with contextlib.suppress(ExecutorUnavailableError):  # each kernel still has its own launch
+                return self.load([function], gpu)[0]
+
+        return batches.batched(bound_symbols, self, load)
 
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
         from sferic.executors.triton import exporting

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
@@ -22,7 +22,8 @@ class TritonLauncher(KernelLauncher):
             f"{name} = empty({kernel.spell_tuple(tensor.shape)}, (1,), dtype={tensor.dtype}, device=device)"
             for tensor, name in plan.scratch.items()
         ]
-        launch += [f"{name}({_arguments(kernel, function)})" for function, name in self.variables.items()]
+        for function, name in self.variables.items():
+            launch.append(f"{name}({arguments(kernel, function, function.tensors.values())})")
         super().__init__(kernel, KernelText.joined(function.source for function in plan.functions), launch)
 
     def unloaded(self) -> list[Function]:
@@ -32,13 +33,13 @@ class TritonLauncher(KernelLauncher):
         self.namespace[self.variables[function]] = run
 
 
-def _arguments(kernel: Kernel, function: Function) -> str:
+def arguments(kernel: Kernel, function: Function, tensors: Iterable[str]) -> str:
     """Whether offsets need 64 bits, the tensors' addresses, and the numbers."""
     if any(is_static(extent) and hint(extent) > MOST_NARROW_EXTENT for extent in function.extents):
         is_wide = "True"
     else:
         varying = dict.fromkeys(kernel.spell(extent) for extent in function.extents if not is_static(extent))
         is_wide = " or ".join(f"{extent} > {MOST_NARROW_EXTENT}" for extent in varying) or "False"
-    addresses = (f"{name}.data_ptr()" for name in function.tensors.values())
+    addresses = (f"{name}.data_ptr()" for name in tensors)
     numbers = map(kernel.spell, (*function.sizes.values(), *function.values.values()))
     return ", ".join([is_wide, *addresses, *numbers])
