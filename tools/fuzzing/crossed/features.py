@@ -187,6 +187,18 @@ WRITES += rows(
     "{v} = {a} + 1\n{v}[ids > 7] = {b}[ids > 7].tanh()",
     "{v} = {a}.masked_scatter((ids > 7)[..., None], {b}.masked_select((ids > 7)[..., None]).sin())",
 )
+WRITES += rows(
+    "counters",
+    "count.add_(1)\n{v} = {a} / (1 - 0.5 ** count.item())",
+    "cache.mul_(0.5)\n{v} = {a} * 2 if count.add_(2) > 2 else {a} * max(0.5, 1 / count.item())",
+) + rows(
+    "updates",
+    "torch._foreach_lerp_([state, cache], [{a}.detach()[:, :1], {b}.detach()[:, :1]], 1 / (n + 2))\n"
+    "{v} = {a} + state[:, :1]",
+    "torch._foreach_mul_(list(cache[:, :4].unbind(1)), [0.5, 2, n / 512, 0.5])\n{v} = {a} * cache[:, 2:3]",
+    "{v} = torch._foreach_maximum(torch._foreach_addcmul([{a}, {b}], [{a}, {b}], [{b}, {a}], 0.5), 0.1)[1]",
+    "descend(state, {a}.detach()[:, :1], count, 1 / (n + 2))\n{v} = {a} - state[:, -1:]",
+)
 BRANCHES = rows(
     "branches",
     "{of_a} if {b}[0, -1, 0] > 0 else {a} * 0.5",

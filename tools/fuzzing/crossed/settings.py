@@ -13,7 +13,7 @@ from sferic.executors.c import choosing
 from sferic.ir.autograd import stages
 from sferic.runtime import unit
 
-ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache")
+ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache", "count", "state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,12 +89,14 @@ class Settings:
             "ids": lambda: labels(seed + 2),
             "labels": lambda: labels(20 if is_spoiled else 3),
             "cache": lambda: floats(2 * length + 3),
+            "count": lambda: torch.tensor(float(seed)),
+            "state": floats,
         }
         torch.manual_seed(seed)
         made = {name: makers[name]() for name in names}
         for name, value in made.items():
             if name in ("x", "y") and self.mode == "gradients":
                 value.requires_grad_()
-            if name != "n" and self.sizes == "marked" and length > 1:
+            if name not in ("n", "count") and self.sizes == "marked" and length > 1:
                 sferic.mark_dynamic(value, 1)
         return made

@@ -21,6 +21,7 @@ __all__ = [
     "checkpoint",
     "convolved",
     "decode",
+    "descend",
     "normalized",
     "remembering",
     "torch",
@@ -112,3 +113,18 @@ def normalized(image):
     """As in training. The result also depends on the updated statistics."""
     mean, variance = image.new_zeros(image.shape[1]), image.new_ones(image.shape[1])
     return F.batch_norm(image, mean, variance, training=True) + (mean + variance)[:, None, None]
+
+
+def descend(param, grad, count, rate):
+    """A step of torch's fused Adam, from a fresh state."""
+    grad = torch.empty_like(param).copy_(grad)  # it trusts that the layouts match
+    lists = [[x] for x in (param, grad, grad * 0.5, grad * grad + 1)]
+    options = {
+        "beta1": 0.5,
+        "beta2": 0.75,
+        "weight_decay": 0.1,
+        "eps": 0.1,
+        "amsgrad": False,
+        "maximize": False,
+    }
+    torch._fused_adamw_(*lists, [], [count.add_(1)], lr=rate, **options)
