@@ -146,3 +146,12 @@ def test_asking_for_triton_where_it_is_missing_says_how_to_install_it(monkeypatc
     monkeypatch.setattr("sferic.executors.triton.executor._is_installed", lambda: False)
     with pytest.raises(RuntimeError, match="pip install triton"):
         sferic.jit(swiglu, executors=["triton"])
+
+
+def test_updates_of_one_shape_are_one_launch_with_wide_accesses(driver):
+    def halve(xs, ys):
+        torch._foreach_lerp_(xs, ys, 0.5)
+
+    check(halve, lambda: tuple([torch.randn(4096) for _ in range(5)] for _ in range(2)), [OnFakeGpu()])
+    assert len(driver.launches) == 3  # one for each call
+    assert driver.compiled[-1][1].asm["ptx"].count(".global.v4") == 3
