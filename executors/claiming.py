@@ -20,13 +20,13 @@ from sferic.ir.symbolic.conditions import assuming_for
 from sferic.ir.symbols import RETURN, BoundSymbol, Level
 from sferic.ir.trace import Trace
 
-# From a region, and what an executor has made of it, to further operations that are to run after those.
+# From a region, and what an executor has made of it, to those lines with any that are to run around them.
 Audit = Callable[[Region, Sequence[BoundSymbol]], Sequence[BoundSymbol]]
 Refused = set[tuple[Executor, Proxy | BoundSymbol]]  # by their results, or themselves if they have none
 
 
 @stage("claiming and fusing")
-def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda region, made: ()) -> Trace:
+def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda region, made: made) -> Trace:
     """`executors` ends with one that takes anything."""
     *choosy, last_resort = executors
     for executor in choosy:
@@ -37,8 +37,9 @@ def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda reg
     claimed = []
     for bound in planned:
         is_done = bound.sym is RETURN or bound.sym.executor is not None
-        claimed.append(bound if is_done else last_resort.claim(bound) or bound)
-        if original := replaced.get(bound):
+        if not (original := replaced.get(bound)):
+            claimed.append(bound if is_done else last_resort.claim(bound) or bound)
+        else:
             inputs = tuple(dict.fromkeys(original.operands))
             claimed += audit(Region((original,), inputs, tuple(original.results)), [bound])
     for executor in executors:
@@ -95,7 +96,7 @@ def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Regi
             f"the {executor.name} executor must fuse {describe_work(*region.bound_symbols)} into a list "
             f"of bound symbols that make {list(region.outputs)}, and gave {made!r}"
         )
-    return [*made, *audit(region, made)]
+    return list(audit(region, made))
 
 
 def _keys(bound: BoundSymbol) -> Sequence[Proxy | BoundSymbol]:

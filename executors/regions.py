@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from sferic.executors.api import FusionExecutor, Region
 from sferic.executors.results import describe_work
-from sferic.executors.writes import can_follow, read_storages
+from sferic.executors.writes import can_follow, prims_of, read_storages
 from sferic.ir.passes.views import Views
 from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.sizes import hint, is_one
@@ -219,9 +219,15 @@ class _Planner:
                 needed |= read_storages(member)
                 group.members.remove(member)
                 part.members.append(member)
-        for operand in (operand for member in part.members for operand in member.operands):
-            if self._maker_of(operand) is group and operand.storage not in needed:  # type: ignore[attr-defined]
-                self._readers[self._views.base(operand)].difference_update(part.members)
+        for member in list(part.members):
+            unread = [p for p in member.operands if self._maker_of(p) is group and p.storage not in needed]  # type: ignore[attr-defined]
+            for operand in unread:
+                self._readers[self._views.base(operand)].discard(member)
+            if unread:  # its prims do without them
+                lines = [prim.replace(mode=member.mode) for prim in prims_of(member)]
+                self._position |= dict.fromkeys(lines, self._position[member])
+                part.members = [*(other for other in part.members if other is not member), *lines]
+                del self._waiting[member]
         return part
 
     def _make_way(self, group: _OpenRegion, leader: BoundSymbol) -> None:
@@ -270,7 +276,7 @@ class _Planner:
         members = set(group.members)
         chains = [self._views.chain(operand) for member in members for operand in member.operands]
         views = {view for chain in chains if all(map(group.fuser.can_fuse, chain)) for view in chain}
-        ordered = sorted(members | views, key=self._position.__getitem__)
+        ordered = sorted([*views, *group.members], key=self._position.__getitem__)
         defined = {result for bound in ordered for result in bound.results}
         inputs = dict.fromkeys(p for bound in ordered for p in bound.operands if p not in defined)
         results = [result for bound in ordered if bound in members for result in bound.results]

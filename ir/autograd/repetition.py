@@ -31,7 +31,7 @@ _STEPS = {
     prims.round,
     prims.fmod,
 }
-_ACCUMULATING = {prims.sum, prims.prod, prims.product}
+_ACCUMULATING = {prims.sum, prims.prod, prims.product, prims.cumsum, prims.cumprod, prims.logcumsumexp}
 # Among the operators that have no prims. Any other may compare.
 _SMOOTH = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"}
 # Torch's threads may add up their terms in any order.

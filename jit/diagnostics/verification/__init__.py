@@ -6,10 +6,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from sferic.diagnostics.verification.comparison import first_difference
 from sferic.diagnostics.verification.scripts import write_script
 from sferic.executors.api import Executor, Region
 from sferic.executors.results import describe_work
+from sferic.ir.passes.rewriting import Substitution
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
 
 _VERIFIER = Executor("verify")
@@ -22,15 +26,38 @@ class VerificationError(RuntimeError):
 
 
 def compare_with_torch(region: Region, made: Sequence[BoundSymbol]) -> list[BoundSymbol]:
-    """An operation to run after `made`. Regions whose effects must not happen twice get none."""
+    """`made`, and then the comparison. Regions whose effects must not happen twice get none."""
     claimed = [bound for bound in made if bound.sym.executor is not None]
-    can_repeat = all(not b.writes and not b.effects & ~Effect.RAISES for b in region.bound_symbols)
-    if not claimed or not can_repeat or not region.outputs:
-        return []
-    symbol = Symbol("verify", _Comparison(region, claimed), executor=_VERIFIER)
+    storages = {tensor.storage for bound in region.bound_symbols for tensor in bound.writes}
+    written = [p for p in region.inputs if isinstance(p, TensorProxy) and p.storage in storages]
+    can_repeat = all(not bound.effects & ~Effect.RAISES for bound in region.bound_symbols)
+    if not claimed or not can_repeat or len(written) != len(storages) or not (region.outputs or written):
+        return list(made)
     last = region.bound_symbols[-1]
-    bound = symbol.bind(region.arguments, region.outputs)
-    return [bound.replace(effects=Effect.RAISES, mode=last.mode, location=last.location)]
+    place = {"mode": last.mode, "location": last.location}
+    saving = {t: _copying(t, _VERIFIER).replace(**place) for t in written}
+    symbol = Symbol("verify", _Comparison(_on_copies(region, written), claimed), executor=_VERIFIER)
+    arguments = tuple(saving[p].output if p in saving else p for p in region.arguments)
+    comparing = symbol.bind(arguments, (*region.outputs, *written)).replace(effects=Effect.RAISES, **place)
+    return [*saving.values(), *made, comparing]
+
+
+def copy_of(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
+def _copying(tensor: TensorProxy, executor: Executor | None = None) -> BoundSymbol:
+    copy = TensorProxy(tensor.layout._replace(offset=0), hint=tensor.hint)
+    return Symbol("copy_of", copy_of, executor=executor).bind(tensor, output=copy)
+
+
+def _on_copies(region: Region, written: list[TensorProxy]) -> Region:
+    """The region, writing to copies of its inputs, which are further outputs."""
+    substitution, copying = Substitution(), list(map(_copying, written))
+    for tensor, line in zip(written, copying):
+        substitution.replace(tensor, line.output)
+    lines = (*copying, *map(substitution.apply, region.bound_symbols))
+    return Region(lines, region.inputs, tuple(map(substitution, (*region.outputs, *written))))
 
 
 class _Comparison:
@@ -47,11 +74,12 @@ class _Comparison:
             return
         region, output = self._region, self._region.outputs[difference.position]
         kernel = next((bound for bound in self._claimed if output in bound.results), self._claimed[-1])
-        maker = next(bound for bound in region.bound_symbols if output in bound.results)
+        writers = (b for b in region.bound_symbols if any(t.storage is output.storage for t in b.writes))  # type: ignore[attr-defined]
+        maker = [*(bound for bound in region.bound_symbols if output in bound.results), *writers][-1]
+        work = describe_work(*(bound for bound in region.bound_symbols if bound.sym.fn is not copy_of))
         executor: Any = kernel.sym.executor
         message = (
-            f"{kernel.sym.name} of the {executor.name} executor disagrees with torch on "
-            f"{describe_work(*region.bound_symbols)}.\n"
+            f"{kernel.sym.name} of the {executor.name} executor disagrees with torch on {work}.\n"
             f"In {output!r}, the result of {describe_work(maker)}, {difference.description}."
         )
         try:

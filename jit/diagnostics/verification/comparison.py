@@ -106,8 +106,9 @@ class _Disturbance(torch_private.DispatchMode):
         self._generator, self._direction = torch.Generator().manual_seed(seed // 2), (-1) ** seed
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func.is_view and not torch_private.schema(func).is_mutable:
-            args = map_leaves(self._disturb, args, torch.Tensor)
+        if not func.is_view:
+            kept = int(torch_private.schema(func).is_mutable)  # the tensor that it writes
+            args = (*args[:kept], *map_leaves(self._disturb, args[kept:], torch.Tensor))
         return func(*args, **(kwargs or {}))
 
     def _disturb(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -204,3 +204,21 @@ def test_checking_nothing_is_an_error():
         check_executor(replacing(torch.sin, torch.sin), (torch.cos, torch.randn(3)))
     with pytest.raises(TypeError, match="tuple of a function"):
         check_executor("c", torch.sin)
+
+
+def test_a_kernel_that_writes_is_verified_on_copies(monkeypatch):
+    def update(average, x, index):
+        average[1:].lerp_(x, 0.25)
+        return x.index_add(0, index, average[1:])
+
+    ours, eagers = (
+        [torch.ones(4, 8), torch.arange(24.0).view(3, 8), torch.tensor([2, 0, 2])] for _ in range(2)
+    )
+    jitted = sferic.jit(update, executors=["c"], strict=True, verify=True)
+    for _ in range(2):
+        assert_same([jitted(*ours), ours], [update(*eagers), eagers])
+    assert ran_by(jitted, "torch") == []
+
+    monkeypatch.setattr(c_executor, "emit", lambda kernel: emit(kernel).replace("0.25f", "0.26f"))
+    with pytest.raises(sferic.VerificationError, match=r"disagrees with torch on `getitem`, `lerp_`"):
+        sferic.jit(update, executors=[c_executor.CExecutor()], strict=True, verify=True)(*ours)
