@@ -12,7 +12,7 @@ def _kernels(trace):
     return [bound for bound in trace.bound_symbols if isinstance(bound.sym.fn, KernelLauncher)]
 
 
-def _multiplies_by(*wanted):
+def _has_prim(*wanted):
     def holds(trace):
         parts = (part for kernel in _kernels(trace) for part in kernel.subsymbols if part.operators())
         return any(prim.sym.fn in wanted for part in parts for prim in prims_of(part))
@@ -25,9 +25,14 @@ SIGNS = {
     "C kernels with symbolic sizes": lambda trace: any(
         not is_static(t.numel()) for kernel in _kernels(trace) for t in (*kernel.operands, *kernel.results)
     ),
-    "fused dequantizing products": _multiplies_by(prims.product),
-    "product templates": _multiplies_by(prims.matmul),
-    "convolution templates": _multiplies_by(prims.convolution, prims.stencil, prims.correlation),
+    "kernels that write to an input": lambda trace: any(
+        tensor.storage.is_input for kernel in _kernels(trace) for tensor in kernel.writes
+    ),
+    "fused scatters": _has_prim(prims.scatter),
+    "fused scans": _has_prim(prims.cumsum, prims.cumprod, prims.logcumsumexp),
+    "fused dequantizing products": _has_prim(prims.product),
+    "product templates": _has_prim(prims.matmul),
+    "convolution templates": _has_prim(prims.convolution, prims.stencil, prims.correlation),
     "prepared copies": lambda trace: trace.preparation is not None,
     "attention templates": lambda trace: any(
         "c_attention" in bound.sym.name for bound in trace.bound_symbols

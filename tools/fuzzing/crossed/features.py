@@ -66,6 +66,20 @@ REDUCTIONS = rows(
     "{a} - {a}.amax(-1, True)",
     "{a} * (({a}.detach() * 1e-24).std(-1, keepdim=True) * 1e24)",  # whose squares underflow
 )
+REDUCTIONS += rows(
+    "scans and extremes",
+    "{a}.cumsum(1) / {a}.shape[1]",
+    "({a} * {b}.sigmoid()).flip(-1).cumsum(-1).flip(-1) / 8",
+    "{a}.logcumsumexp(1)",
+    "{a} - {a}.max(-1, True).values",
+    "{a}.gather(1, ids[..., None].argmin(1, True).expand(-1, 1, {a}.shape[-1]) % {a}.shape[1])",
+) + rows(
+    "scatters",
+    "{a}.index_add(1, rows_of({a}, ids), {a}.tanh() / {a}.shape[1])",
+    "{a}.new_zeros({a}.shape).index_reduce_(1, rows_of({a}, ids), {a} * 2, 'mean')",
+    "{a}.scatter_add(2, ids[:, :1, None].expand(-1, {a}.shape[1], 3), {a}.sin())",
+    "{a}.index_put((torch.arange(len({a}))[:, None], ids[:, :2] % 1), {a}[:, :1] / 2, accumulate=True)",
+)
 SLICES = rows(
     "slices",
     "{a}[:, -1:]",
@@ -167,6 +181,10 @@ WRITES = rows(
     "writes",
     "{a}.mul_(0.5)",
     "{a}.relu_()",
+    "{v} = {a} * 2\n{a}.sub_({a}.mean(-1, True)).lerp_({v}, 0.25)",
+    "{v} = {a}.flip(1)\n{a}.add_({v})\n{v} = {v} * {a}",
+    "cache.mul_(0.5).add_({a}.detach().mean((1, 2), True))\n{v} = {a} + cache[:, 1:2]",
+    "cache[torch.arange(len(cache)), ids[:, 0] % 2] = {a}[:, 0].detach()\n{v} = {a} + cache[:, :1]",
     "{v} = {a}.clone()\n{v}[:, -1:] += {b}[:, :1]",
     "{v} = {a} + 1\n{v}[:, n:] = 0",
     "cache[:, n : n + 1] = {a}[:, -1:].detach()\n{v} = cache[:, : n + 1]",

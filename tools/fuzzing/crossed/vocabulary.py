@@ -24,6 +24,7 @@ __all__ = [
     "descend",
     "normalized",
     "remembering",
+    "rows_of",
     "torch",
     "tower",
     "weight",
@@ -74,6 +75,11 @@ def band(queries, keys, reach):
     """Which keys each query sees: the first, and those within reach."""
     row, column = torch.arange(queries)[:, None], torch.arange(keys)
     return ((row - column).abs() < reach) | (column == 0)
+
+
+def rows_of(x, ids):
+    """A position along the length for each one there, of which some may be equal."""
+    return torch.arange(x.shape[1]) * ids[0, 0] % x.shape[1]
 
 
 def tower(x, weights):
