@@ -131,7 +131,8 @@ class Ending:
         recorder, backward, inputs = self._recorder, self._backward, self._signature.inputs()
         computation = self._first_trace(inputs, recorder.bound_symbols)
         transformed = self._transformation.traces(computation) if self._transformation else []
-        if isinstance(backward, Abort) and not can_run_under_autograd(computation, recorder.keeps_autograd):
+        final = transformed[-1] if self._transformation and not self._transformation.failure else computation
+        if isinstance(backward, Abort) and not can_run_under_autograd(final, recorder.keeps_autograd):
             backward = self._backward_by_replay(backward)
         if isinstance(backward, Abort) and _may_restart_after_tracked_write(
             computation, catches_operator_errors

@@ -92,6 +92,10 @@ class Host:
         """Call a function of the user's."""
         return fn(*args, **kwargs)
 
+    def outside(self, fn: Any) -> Any:
+        """A function that the program did not reach by itself, made fit for `invoke`."""
+        return fn
+
     def attribute(self, value: Any, name: str) -> Any:
         return getattr(value, name)
 

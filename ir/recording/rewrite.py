@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sferic.ir.aten.operators import function_name
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.mode import Mode
 from sferic.ir.passes.rewriting import Substitution
@@ -17,7 +18,7 @@ from sferic.ir.recording.detached import call_on_proxies, detached_trace
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import Symbolic
 from sferic.ir.symbolic.nodes import to_torch
-from sferic.ir.symbols import BoundSymbol
+from sferic.ir.symbols import BoundSymbol, Symbol, composite
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
@@ -54,7 +55,13 @@ def rewrite_in_its_mode(bound: BoundSymbol, fn: Callable[..., Any]) -> list[Boun
     substitution = Substitution()
     for result, output in zip(recorded.output, outputs):
         substitution.replace(result, output)
-    return [_in_place_of(bound, substitution.apply(part)) for part in recorded.bound_symbols[:-1]]
+    lines = [_in_place_of(bound, substitution.apply(part)) for part in recorded.bound_symbols[:-1]]
+    if not (bound.mode and bound.mode.grad) or all(line.mode is None or line.mode.grad for line in lines):
+        return lines
+    # Those may be the forward of a custom function, whose backward only `fn` itself leads to.
+    symbol = Symbol(function_name(fn), fn, runs_users_code=True)
+    place = {"mode": bound.mode, "location": bound.location, "differentiable": bound.differentiable}
+    return [composite(symbol, bound.args, bound.kwargs, bound.output, lines, **place)]
 
 
 def record_under(mode: Mode | None, fn: Callable[..., Any], args: Any) -> Trace:

@@ -16,7 +16,7 @@ from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.verifier import verify
 from sferic.ir.plain_numbers import fix_sizes_held_by, plain_numbers
 from sferic.ir.private import modes_private, torch_private
-from sferic.ir.proxies import Proxy
+from sferic.ir.proxies import Proxy, with_inner
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.symbols import BoundSymbol
@@ -95,7 +95,7 @@ class Transformation:
         last = self.stages[-1]
         if self.failure is not None:
             *body, final = last.bound_symbols
-            tracked = [*(line.replace(differentiable=True) for line in body), final]
+            tracked = [*map(_for_autograd, body), final]
             return [*self.stages, last.derive(tracked, "Made by leaving the gradients to autograd")]
         if self._lines is None:
             return self.stages
@@ -111,13 +111,27 @@ class Transformation:
 
     def _nested_again(self, lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
         """A second run needs the calls of custom functions and of subclasses whole."""
-        present = set(lines)
+        positions = {line: position for position, line in enumerate(lines)}
         replacements: dict[BoundSymbol, list[BoundSymbol]] = {}
         for call, parts in self._flattened.items():
             if parts in ([], [call]):
                 continue
-            if present.issuperset(parts):
-                replacements |= {part: [] for part in parts} | {parts[-1]: [call]}
+            places = sorted(positions.get(part, -1) for part in parts)
+            if places[0] >= 0 and _can_pass(call, set(lines[places[0] : places[-1]]).difference(parts)):
+                replacements |= {part: [] for part in parts} | {lines[places[0]]: [call]}
             elif call.differentiable:
                 self._recorder.keeps_autograd = False
         return [made for line in lines for made in replacements.get(line, [line])]
+
+
+def _can_pass(call: BoundSymbol, others: set[BoundSymbol]) -> bool:
+    """Whether the call may run before the lines that a transform has put among its parts."""
+    operands = set(with_inner(call.operands))
+    return all(call.is_pure and not line.writes and operands.isdisjoint(line.results) for line in others)
+
+
+def _for_autograd(line: BoundSymbol) -> BoundSymbol:
+    """Nothing says which lines need gradients. A function of the user's must run as it is to give its own."""
+    if line.sym.runs_users_code:
+        line = line.replace(sym=dataclasses.replace(line.sym, runs_users_code=False), subsymbols=())
+    return line.replace(differentiable=True)

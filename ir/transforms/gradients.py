@@ -15,6 +15,7 @@ import torch
 
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge, Node
+from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.recording.stand_in import stand_in_for
@@ -201,7 +202,7 @@ class Rederivation:
         self._pass_by(old.line)
         for proxy, tensor in results.items():
             self._define(proxy, tensor, line, old.line if proxy in old.line.results else None)
-        return repetition.lines
+        return list(flattened(repetition.lines))
 
     def _has_changed(self, backward_pass: BackwardPass) -> bool:
         return any(edge.node in backward_pass.nodes for edge in self.redirections)

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from sferic.ir.aten.operators import is_torch_function
+from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort, Refusal, UntraceableBackward
 from sferic.ir.mode import Mode
-from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.reasons import Reason
@@ -77,7 +79,7 @@ class Repetition:
             raise error
         if any(line.effects & (Effect.EXITS | Effect.NUMBERS) for line in self._recorded):
             raise NoGradient(f"`{self._line}` reads the values of a tensor")
-        self.lines = [self._substitution.apply(line) for line in flattened(self._recorded)]
+        self.lines = [self._substitution.apply(line) for line in self._recorded]
         for tensor in recorder.made[self._first :]:  # the nodes have saved some of these
             tensor.sferic_proxy = self._substitution(tensor.sferic_proxy)
 
@@ -90,12 +92,11 @@ def record_line(
     if not any(p.dtype.is_floating_point or p.dtype.is_complex for p in changed):
         return [line.replace(mode=mode)], {}
     args, kwargs = map_leaves(functools.partial(_argument, stand_in), (line.args, line.kwargs))
-    if is_torch_function(line.sym.fn):
+    if (call := _traceable(recorder, line)) is not None:
         with Repetition(recorder, line, mode, has_values=False) as repetition:
-            found = zip(leaves(line.output), leaves(line.sym.fn(*args, **kwargs)))
-            results = {
-                p: repetition.deliver(t, p) for p, t in found if type(p) is TensorProxy and p in line.results
-            }
+            with recorder.host.without_side_effects():
+                found = dict(zip(leaves(line.output), leaves(call(*args, **kwargs))))
+            results = {p: repetition.deliver(found[p], p) for p in leaves(line.results, TensorProxy)}
         return repetition.lines, results
     try:
         return _with_shadow(recorder, line.replace(mode=mode), args, kwargs)
@@ -104,6 +105,17 @@ def record_line(
         if may_hold_weights or any(tensor.requires_grad for tensor in leaves((args, kwargs), StandIn)):
             raise
         return [line.replace(mode=mode)], {}
+
+
+def _traceable(recorder: GraphRecorder, line: BoundSymbol) -> Callable[..., Any] | None:
+    """What to call so that the recorder can take the line's place, if its function need not run itself."""
+    fn, host = line.sym.fn, recorder.host
+    if line.sym.runs_users_code:
+        return functools.partial(host.invoke, host.outside(fn))
+    owner = getattr(fn, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return lambda *args, **kwargs: apply_function(recorder, host.outside(owner), args, kwargs)
+    return fn if is_torch_function(fn) else None
 
 
 def _with_shadow(
@@ -126,7 +138,8 @@ def _with_shadow(
         if not tensor.sferic_proxy.layout.is_same(proxy.layout):
             raise NoGradient(f"`{line}` gives {tensor!r}")
         tensor.sferic_proxy = proxy
-    return [*repetition.lines, line], results
+    is_tracked = any(tensor.requires_grad for tensor in results.values())
+    return [*repetition.lines, line.replace(differentiable=is_tracked)], results
 
 
 def _argument(stand_in: Callable[[TensorProxy], Any], value: Any) -> Any:

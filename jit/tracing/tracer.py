@@ -168,6 +168,9 @@ class Tracer(GuardedMachine, Host):
     def operator_returned(self, op: Any, result: Any, caller: types.FrameType) -> None:
         registered_gradients.follow(self, op, result, caller)
 
+    def outside(self, fn: Any) -> Any:
+        return self.provenance.pin(fn).value
+
     def attribute(self, value: Any, name: str) -> Any:
         return attributes.get(self, value, name)
 
