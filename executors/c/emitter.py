@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from sferic.executors.c.arrays import LocalArrays
+from sferic.executors.c.columns import ByColumns, ByFoldedColumns, can_fold
 from sferic.executors.c.compiler import header
 from sferic.executors.c.computed_weights import ByTiles, InRegisters, fits_registers, library
 from sferic.executors.c.epilogues import EpilogueEmitter
 from sferic.executors.c.expressions import TYPES
-from sferic.executors.c.nests import Body, ByBands, ByColumns, ByRows, summed
+from sferic.executors.c.lanes import runs_by_columns
+from sferic.executors.c.nests import Body, ByBands, ByRows, summed
 from sferic.executors.c.owners import ByOwners, meeting_rows
 from sferic.executors.c.scans import ByScannedRows
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.templates import problem, template_for
 from sferic.executors.c.transposing import ByTransposedRows, crossing_loads
-from sferic.executors.kernels.form import Kernel, Nest, Store
+from sferic.executors.kernels.form import Kernel, Nest
 from sferic.executors.kernels.text import KernelText, Lines
-from sferic.ir.sizes import is_one, is_static
+from sferic.ir.sizes import is_static
 
 
 def emit(kernel: Kernel) -> str:
@@ -137,24 +139,9 @@ def _emitter_for(kernel: Kernel, nest: Nest) -> Any:
     if meeting_rows(nest):
         return ByOwners
     if any(loop.scans for loop in nest.loops):
-        return ByColumns if _runs_by_columns(nest) else ByScannedRows
+        return ByColumns if runs_by_columns(nest) else ByScannedRows
     if crossing_loads(nest):
         return ByTransposedRows
-    return ByColumns if _runs_by_columns(nest) else ByRows
-
-
-def _runs_by_columns(nest: Nest) -> bool:
-    if not nest.outer or not nest.loops:
-        return bool(nest.outer)
-    if not any(loop.is_serial for loop in nest.loops):
-        return False
-    along_rows = along_columns = 0
-    for loop in nest.loops:
-        for index in (
-            s.index
-            for s in loop.body
-            if (isinstance(s, Store) or s.op == "load") and s.index and loop.variables[-1] in s.index.free
-        ):
-            along_rows += is_one(abs(index.stride(loop.variables[-1])))
-            along_columns += is_one(abs(index.stride(nest.outer[-1])))
-    return along_columns > along_rows
+    if can_fold(nest):
+        return ByFoldedColumns
+    return ByColumns if runs_by_columns(nest) else ByRows

@@ -14,10 +14,12 @@ from sferic.executors.c import attention, choosing, expressions
 from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
+from sferic.executors.c.lanes import SCALAR
 from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.runs import Linker
 from sferic.executors.c.steps import NativeStep
 from sferic.executors.kernels.cache import cache_folder
+from sferic.executors.kernels.costs import Prices
 from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.parallel import in_parallel
@@ -41,7 +43,7 @@ class CExecutor(KernelExecutor):
         longest_tiled_row=2**15,
         longest_summed_row=2**14,
         sums_symbolic_rows=True,
-        is_bound_by_arithmetic=True,
+        prices=Prices(launch=2**18, byte=4, scalar=SCALAR),
     )
     most_product_rows = 48
     joins_siblings = True

@@ -37,10 +37,10 @@ _ANY_TYPE = {
     "ne": "{0} != {1}",
     "lt": "{0} < {1}",
     "le": "{0} <= {1}",
-    "where": "{0} ? {1} : {2}",
     "after": "{0}",
 }
 _INTEGER = _ANY_TYPE | {
+    "where": "{2} ^ (({1} ^ {2}) & -({0}))",  # a compiler would move loads into the branches of ?:
     "abs": "{0} < 0 ? -{0} : {0}",
     "quotient": "{0} / {1}",
     "fmod": "{0} % {1}",
@@ -70,8 +70,8 @@ _DOUBLE = _ANY_TYPE | {
     "logaddexp": "choose64({0} > {1}, {0}, {1}) + "
     "log1p_f64(exp_f64(choose64({0} == {1}, 0, -__builtin_fabs({0} - {1}))))",  # infinities may be equal
     "where": "choose64({0}, {1}, {2})",
-    "maximum": "choose64(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "choose64(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "maximum": "choose64({0} != {0}, {0}, {0} > {1} ? {0} : {1})",
+    "minimum": "choose64({0} != {0}, {0}, {0} < {1} ? {0} : {1})",
     **{op: f"__builtin_{name}({{0}})" for op, name in _INSTRUCTIONS.items()},
     **{
         op: f"__builtin_{op}({{0}})" if op in _DOUBLE_LIBRARY_CALLS else f"{op}_f64({{0}})"
@@ -82,8 +82,8 @@ _DOUBLE = _ANY_TYPE | {
 _FLOAT = _ANY_TYPE | {
     "bits": "(i32)bits({0})",
     "where": "choose({0}, {1}, {2})",
-    "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "maximum": "choose({0} != {0}, {0}, {0} > {1} ? {0} : {1})",
+    "minimum": "choose({0} != {0}, {0}, {0} < {1} ? {0} : {1})",
     **{op: f"__builtin_{name}f({{0}})" for op, name in _INSTRUCTIONS.items()},
     **{op: f"{op}_f32({{0}})" for op in TRANSCENDENTAL},
     **{op: f"{op}_f32({{0}}, {{1}})" for op in _BINARY},

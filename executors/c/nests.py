@@ -1,20 +1,18 @@
 """Print a nest as C whose innermost loops any compiler can vectorize, for any processor.
 
-By rows, each thread takes whole rows and the lanes run along the inner loops. By columns, each thread
-takes tiles of the last outer variable and the lanes run along that: for elementwise nests without
-inner loops, and for reductions across the rows of memory.
+Here each thread takes whole rows, and the lanes run along the inner loops. columns.py has the other way.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.c import expressions
+from sferic.executors.c import expressions, staging
 from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
@@ -22,15 +20,12 @@ from sferic.executors.c.sharing import band_count
 from sferic.executors.c.streaming import CACHE_LINE, is_streamed
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
-from sferic.executors.kernels.loops import without_reuse
 from sferic.executors.kernels.text import Lines, format_index, identity, unflatten
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, fixed, hint, is_static
 
-_LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
+LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
 _SHORT_CHUNK = 8
-_ELEMENTWISE_TILE = 2048
-_COLUMN_TILE = 512
-_LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
+LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 
 
 class Body(Lines):
@@ -40,6 +35,14 @@ class Body(Lines):
     is_streaming = False
 
 
+class _Lanes(NamedTuple):
+    """`var` counts from `start` over so many lanes."""
+
+    var: Var
+    start: str
+    length: Any
+
+
 class NestEmitter:
     carry_lane = "lane"  # which of a scan's totals an iteration adds to
 
@@ -47,6 +50,8 @@ class NestEmitter:
         self.nest, self.lines, self.room, self.spell = nest, lines, room, kernel.spell
         self._kernel, self._tensors, self._errors = kernel, kernel.names, kernel.errors
         self._chunk_of: dict[Store, str] = {}  # the buffers of the open chunk's streamed stores
+        self._staged: dict[Expr | Store, staging.Buffer] = {}  # in the open loop over lanes
+        self._codes: set[Expr] = set()  # the innermost block's float16 loads that are stored as they are
         self._numbers: dict[Expr, int] = {}
         self.arrays: set[Expr] = set()  # values that are held for each lane
 
@@ -76,8 +81,11 @@ class NestEmitter:
             return self.spell(size - size % step), self.spell(size % step)
         return f"({self.spell(size)} / {step} * {step})", f"({self.spell(size)} % {step})"
 
-    def block(self, opening: str) -> AbstractContextManager[None]:
-        return self.lines.indented(f"{opening} {{".lstrip(), "}")
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        with self.lines.indented(f"{opening} {{".lstrip(), "}"):
+            yield
+        self._codes.clear()
 
     @contextmanager
     def counting(self, variables: Sequence[Var]) -> Iterator[None]:
@@ -106,9 +114,59 @@ class NestEmitter:
     def streamed(self, body: Sequence[Any], var: Var) -> list[Store]:
         return [statement for statement in body if is_streamed(statement, var, self._kernel)]
 
+    def _to_stage(self, body: Sequence[Any], var: Var) -> list[Any]:
+        return [] if self._kernel.product else staging.staged(body, var)  # a weight is stored to no memory
+
     def is_worth_chunking(self, body: Sequence[Any], var: Var, ahead: Sequence[Fetch] = ()) -> bool:
         gains = bool(ahead) or _has_long_chains(body) or bool(self.streamed(body, var))
-        return gains and hint(var.extent) >= 2 * _LANES
+        return (gains or bool(self._to_stage(body, var))) and hint(var.extent) >= 2 * LANES
+
+    @contextmanager
+    def over_lanes(self, body: Sequence[Any], var: Var, start: str, count: Any, most: int) -> Iterator[None]:
+        """A loop over `count` lanes, of `most` at most, in which `var` counts from `start`."""
+        buffers = {
+            access: staging.Buffer.of(access, f"run{i}", body, var)
+            for i, access in enumerate(self._to_stage(body, var) if most >= LANES else [])
+        }
+        for access, buffer in buffers.items():
+            self.lines.add(self._small_array(buffer.kind, buffer.name, most))
+            if isinstance(access, Expr):
+                self._transfer(access, buffer, body, _Lanes(var, start, count))
+        self._staged = buffers
+        with self._lane_loop(_Lanes(var, start, count)):
+            yield
+        self._staged = {}
+        for access, buffer in buffers.items():
+            if isinstance(access, Store):
+                self._transfer(access, buffer, body, _Lanes(var, start, count))
+
+    @contextmanager
+    def _lane_loop(self, lanes: _Lanes) -> Iterator[None]:
+        with self.block(f"for (i64 lane = 0; lane < {lanes.length}; lane++)"):
+            self.lines.add(f"i64 {lanes.var.name} = {lanes.start} + lane;")
+            yield
+
+    def _transfer(self, access: Any, buffer: staging.Buffer, body: Sequence[Any], lanes: _Lanes) -> None:
+        """Between a staged access's memory and its buffer."""
+        tensor, is_store = self._tensors[staging.tensor_of(access)], isinstance(access, Store)
+        if buffer.floats is None:
+            with self._lane_loop(lanes):
+                for step in staging.locating(access, body):
+                    self.statement(step)
+                sides = [f"{buffer.name}[lane]", f"{tensor}[{self.address(access.index)}]"]
+                self.lines.add(f"{sides[is_store]} = {sides[not is_store]};")
+            return
+        first = f"{tensor} + {self.address(access.index.substitute({lanes.var: Affine()}))} + {lanes.start}"
+        if is_store:
+            self.lines.add(
+                f"narrow_f16_run({self._chunk_of.get(access, first)}, {buffer.name}, {lanes.length});"
+            )
+        else:
+            self.lines.add(f"widen_f16_run({buffer.name}, {first}, {lanes.length});")
+
+    def _small_array(self, kind: str, name: str, length: int) -> str:
+        """A few vectors are meant for registers."""
+        return f"{kind} {name}[{length}];" if length <= LANES else self.room.declare(kind, name, length)
 
     def chunks(
         self,
@@ -127,17 +185,16 @@ class NestEmitter:
                 f"{self._tensors[tensor]} + {self.address(index.substitute({var: Affine()}))} + {start}first"
             )
 
-        streamed = self.streamed(body, var) if lanes == _LANES else []
+        streamed = self.streamed(body, var) if lanes == LANES else []
         with self.block(f"for (i64 first = 0; first < {whole}; first += {lanes})"):
             for tensor, index in ahead:
                 steps = range(0, lanes, CACHE_LINE // tensor.dtype.itemsize)
                 self.lines.add(*(f"FETCH({chunk_in(tensor, index)} + {step});" for step in steps))
             self._chunk_of = {store: f"chunk{i}" for i, store in enumerate(streamed)}
             self.lines.add(*(f"{TYPES[s.tensor.dtype][1]} {c}[{lanes}];" for s, c in self._chunk_of.items()))
-            with self.block(f"for (i64 lane = 0; lane < {lanes}; lane++)"):
-                self.lines.add(f"i64 {var.name} = {start}first + lane;")
+            with self.over_lanes(body, var, f"{start}first", lanes, lanes):
                 yield
-                if lanes == _LANES and _has_long_chains(body):
+                if lanes == LANES and _has_long_chains(body):
                     self.lines.add("INTERLEAVE(lane);")
                     self.lines.is_interleaved = True
             for store, chunk in self._chunk_of.items():
@@ -153,7 +210,12 @@ class NestEmitter:
         if isinstance(statement, Store):
             tensor, address = self._tensors[statement.tensor], self.address(statement.index)
             value = expressions.to_memory(self.name(statement.value), statement.tensor.dtype)
-            if statement in self._chunk_of:
+            if statement.value in self._codes and statement.tensor.dtype is torch.float16:
+                value = self.variable(statement.value, "code")
+            if buffer := self._staged.get(statement):
+                value = value if buffer.floats is None else self.name(buffer.floats)
+                self.lines.add(f"{buffer.name}[lane] = {value};", about=statement.tensor)
+            elif statement in self._chunk_of:
                 self.lines.add(f"{self._chunk_of[statement]}[lane] = {value};", about=statement.tensor)
             elif statement.combine:
                 value = operation(statement.combine, statement.tensor.dtype, f"{tensor}[{address}]", value)
@@ -178,7 +240,7 @@ class NestEmitter:
             index = self.address(expr.index)
             if expr.op == "index":
                 return index
-            return expressions.from_memory(f"{self._tensors[expr.detail]}[{index}]", expr.dtype)
+            return self._loaded(expr, f"{self._tensors[expr.detail]}[{index}]")
         if expr.op == "checked":
             is_valid = f"(u64){operands[0]} < {self.spell(expr.extent)}"
             self.lines.add(f"error |= {is_valid} ? 0 : {self._errors.index(expr.detail) + 1};")
@@ -186,6 +248,15 @@ class NestEmitter:
         if expr.op == "cast":
             return expressions.cast(expr, operands[0])
         return operation(expr.op, expr.args[-1].dtype, *operands)
+
+    def _loaded(self, load: Expr, element: str) -> str:
+        if load.dtype is torch.float16 and any(s.value is load for s in self._kernel.stores):
+            self._codes.add(load)
+            self.lines.add(f"u16 {self.variable(load, 'code')} = {element};", about=load.origin)
+        if (buffer := self._staged.get(load)) is None:
+            return expressions.from_memory(element, load.dtype)
+        held = f"{buffer.name}[lane]"
+        return expressions.from_memory(held, load.dtype) if buffer.floats is None else held
 
     def start_reductions(self, loop: Loop, lanes: int, longest_float_sum: int) -> None:
         for reduction in loop.reductions:
@@ -196,8 +267,7 @@ class NestEmitter:
             start = literal(identity(combine, dtype), dtype)
             kind = "double" if is_long_sum else TYPES[dtype][0]
             self.lines.add(
-                # A few vectors are meant for registers.
-                f"{kind} {partial}[{lanes}];" if lanes <= _LANES else self.room.declare(kind, partial, lanes),
+                self._small_array(kind, partial, lanes),
                 f"for (int lane = 0; lane < {lanes}; lane++) {partial}[lane] = {start};",
             )
 
@@ -211,17 +281,23 @@ class NestEmitter:
             )
 
     def accumulate(self, reduction: Expr, value: str) -> str:
+        """The value comes first, so that a maximum's test for NaN does not wait for the partial result."""
         partial = f"{self.variable(reduction, 'partial')}[lane]"
-        return f"{partial} = {operation(reduction.detail[0], reduction.dtype, partial, value)};"
+        return f"{partial} = {operation(reduction.detail[0], reduction.dtype, value, partial)};"
 
-    def loop_body(self, loop: Loop) -> None:
+    def loop_body(self, loop: Loop, counts: str | None = None) -> None:
         for statement in loop.body:
             self.statement(statement)
-        self.add_terms(loop)
+        self.add_terms(loop, counts)
 
-    def add_terms(self, loop: Loop) -> None:
+    def add_terms(self, loop: Loop, counts: str | None = None) -> None:
+        """Lanes in which the condition `counts` fails are left out."""
         for reduction in loop.reductions:
-            self.lines.add(self.accumulate(reduction, self.name(reduction.args[0])), about=reduction.origin)
+            value, dtype = self.name(reduction.args[0]), reduction.dtype
+            if counts is not None:
+                nothing = literal(identity(reduction.detail[0], dtype), dtype)
+                value = f"({operation('where', dtype, counts, value, nothing)})"
+            self.lines.add(self.accumulate(reduction, value), about=reduction.origin)
 
 
 def _total_dtype(scan: Expr) -> torch.dtype:
@@ -230,14 +306,14 @@ def _total_dtype(scan: Expr) -> torch.dtype:
 
 def _has_long_chains(body: Sequence[Any]) -> bool:
     """A processor looks too short a way ahead to overlap one vector's polynomial with the next one's."""
-    return any(getattr(s, "op", None) in TRANSCENDENTAL and s.dtype is torch.float32 for s in body)
+    return any(getattr(s, "op", None) in TRANSCENDENTAL for s in body)
 
 
 def _has_long_tail(loop: Loop) -> bool:
     """Whether much of a short loop would be scalar. Its last vector then moves back, to overlap."""
     length = loop.variables[-1].extent
     adds_up = loop.reductions or any(isinstance(s, Store) and s.accumulates for s in loop.body)
-    return not adds_up and is_static(length) and _SHORT_CHUNK < length < _LANES and length % _SHORT_CHUNK > 2
+    return not adds_up and is_static(length) and _SHORT_CHUNK < length < LANES and length % _SHORT_CHUNK > 2
 
 
 class ByRows(NestEmitter):
@@ -280,11 +356,20 @@ class ByRows(NestEmitter):
             with self.counting(loop.variables):
                 self._iteration(loop)
             return
-        lanes = min(_LANES, 1 << (fixed(fast.extent).bit_length() - 1)) if is_static(fast.extent) else _LANES
-        self.start_reductions(loop, lanes, lanes * _LONGEST_FLOAT_SUM)
+        lanes = min(LANES, 1 << (fixed(fast.extent).bit_length() - 1)) if is_static(fast.extent) else LANES
+        self.start_reductions(loop, lanes, lanes * LONGEST_FLOAT_SUM)
+        whole, rest = self.divided(fast.extent, lanes)
+        # Where nothing is stored, a last chunk can move back to fit, and partial results stay in registers.
+        overlaps = is_static(fast.extent) and not any(isinstance(s, Store) for s in loop.body)
         with self.counting(slow):
-            for _ in self.chunks(*self.divided(fast.extent, lanes), lanes, loop.body, fast, ahead):
+            for _ in self.chunks(whole, "0" if overlaps else rest, lanes, loop.body, fast, ahead):
                 self._iteration(loop)
+            if overlaps and rest != "0":
+                with (
+                    self.block(""),
+                    self.over_lanes(loop.body, fast, self.spell(fast.extent - lanes), lanes, lanes),
+                ):
+                    self._iteration(loop, f"(i32)lane >= {lanes - int(rest)}")
         self.finish_reductions(loop, lanes)
 
     def finish_reductions(self, loop: Loop, lanes: int) -> None:
@@ -301,9 +386,9 @@ class ByRows(NestEmitter):
         steps = [iterations(loop.variables[i + 1 :]) for i in range(len(loop.variables))]
         return self.address(Affine(0, tuple(zip(loop.variables, steps))))
 
-    def _iteration(self, loop: Loop) -> None:
+    def _iteration(self, loop: Loop, counts: str | None = None) -> None:
         self.take_reused(loop)
-        self.loop_body(loop)
+        self.loop_body(loop, counts)
         self.keep(loop)
 
     def take_reused(self, loop: Loop) -> None:
@@ -344,67 +429,3 @@ class ByBands(ByRows):
 
 def summed(nest: Nest) -> list[Any]:
     return [s.tensor for s in nest.statements() if isinstance(s, Store) and s.accumulates]
-
-
-class ByColumns(NestEmitter):
-    def emit(self) -> None:
-        *slow, fast = self.nest.outer
-        width = _COLUMN_TILE if self.nest.loops else _ELEMENTWISE_TILE
-        self._width = width = min(fixed(fast.extent), width) if is_static(fast.extent) else width
-        last = fast.extent + width - 1
-        with self.tasks(slow, str(last // width) if is_static(last) else f"({self.spell(last)} / {width})"):
-            left = f"{self.spell(fast.extent)} - {width} * tile"
-            ragged = f"{left} < {width} ? {left} : {width}"
-            self.lines.add(f"i64 width = {ragged if exact_quotient(fast.extent, width) is None else width};")
-            straight: list[Expr | Store] = []
-            for statement in self.nest.body:
-                if isinstance(statement, Loop):
-                    self._straight(straight)
-                    self._loop(statement)
-                    straight = []
-                else:
-                    straight.append(statement)
-            self._straight(straight)
-
-    @contextmanager
-    def _lanes(self) -> Iterator[None]:
-        with self.block("for (i64 lane = 0; lane < width; lane++)"):
-            self.lines.add(f"i64 {self.nest.outer[-1].name} = {self._width} * tile + lane;")
-            yield
-
-    def _hold_for_each_lane(self, exprs: Sequence[Any]) -> None:
-        for expr in exprs:
-            if isinstance(expr, Expr) and expr.op != "const":
-                self.lines.add(self.room.declare(TYPES[expr.dtype][0], self.variable(expr), self._width))
-                self.arrays.add(expr)
-
-    def _straight(self, statements: list[Expr | Store]) -> None:
-        if statements:
-            if self.nest.loops:
-                self._hold_for_each_lane(statements)
-            for _ in self._each_lane(statements):
-                for statement in statements:
-                    self.statement(statement)
-
-    def _each_lane(self, statements: list[Expr | Store]) -> Iterator[None]:
-        fast = self.nest.outer[-1]
-        if self.nest.loops or not self.is_worth_chunking(statements, fast):
-            with self._lanes():
-                yield
-            return
-        rest = f"width % {_LANES}" if exact_quotient(fast.extent, _LANES) is None else "0"
-        yield from self.chunks(
-            f"(width - {rest})", rest, _LANES, statements, fast, start=f"{self._width} * tile + "
-        )
-
-    def _loop(self, loop: Loop) -> None:
-        self.start_reductions(loop, self._width, _LONGEST_FLOAT_SUM)
-        whole = without_reuse(loop)  # a tile of rows would not fit in a row buffer
-        with self.block("") if whole.scans else nullcontext():  # another loop may make the same totals
-            self.start_scans(whole, self._width)
-            with self.counting(loop.variables), self._lanes():
-                self.loop_body(whole)
-        self._hold_for_each_lane(loop.reductions)
-        with self._lanes():
-            for reduction in loop.reductions:
-                self.define(reduction, f"{self.variable(reduction, 'partial')}[lane]")

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sferic.executors.c.streaming import is_streamed
+from sferic.executors.kernels.costs import total_price
 from sferic.executors.kernels.form import Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine
-from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.ir import TensorProxy
 from sferic.ir.sizes import hint, is_one, is_zero
 
@@ -58,4 +58,4 @@ def fetches(nest: Nest, kernel: Kernel) -> dict[Loop, list[Fetch]]:
 
 
 def _spare_time(loop: Loop, chosen: dict[Loop, list[Fetch]]) -> int:
-    return sum(12 if getattr(s, "op", None) in EXPENSIVE else 1 for s in loop.body) - 4 * len(chosen[loop])
+    return total_price(loop.body) - 4 * len(chosen[loop])

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
+from sferic.executors.kernels.costs import total_price
 from sferic.executors.kernels.form import Nest
-from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.ir.sizes import Size, hint, is_static
 
-WORK_PER_THREAD = 3 * 2**15  # cheap statements; fewer are not worth waking a thread for
+WORK_PER_THREAD = 3 * 2**15  # in the unit of prices; less is not worth waking a thread for
 _FEWEST_BANDS, _FEWEST_SYMBOLIC_BANDS, _MOST_BANDS = 8, 16, 128
 _LEAST_ROWS_IN_BAND, _MOST_ROWS_IN_BAND = 32, 256
 _LEAST_WORK_IN_BAND = 4 * WORK_PER_THREAD  # handing the sums on to the next band takes half a microsecond
 
 
 def work_of(nest: Nest) -> Size:
-    def cost(body: Sequence[Any]) -> int:
-        return sum(12 if getattr(statement, "op", None) in EXPENSIVE else 1 for statement in body)
-
-    return nest.rows * (cost(nest.body) + sum(loop.length * cost(loop.body) for loop in nest.loops))
+    loops = sum(loop.length * total_price(loop.body) for loop in nest.loops)
+    return nest.rows * (total_price(nest.body) + loops)
 
 
 def band_count(nest: Nest) -> int:

@@ -132,12 +132,14 @@ class Loop:
         ]
 
     @property
+    def scatters(self) -> bool:
+        """Whether its iterations may store to one element."""
+        return any(isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body)
+
+    @property
     def is_serial(self) -> bool:
         """Whether an iteration may need what the one before it has left."""
-        scatters = any(
-            isinstance(s, Store) and is_zero(s.index.stride(self.variables[-1])) for s in self.body
-        )
-        return bool(self.reductions or self.scans) or scatters
+        return bool(self.reductions or self.scans) or self.scatters
 
 
 @dataclasses.dataclass(eq=False)

@@ -28,7 +28,6 @@ class LoopBuilder:
     """`longest_kept_row` is the most iterations for which a loop may keep its values for a later one."""
 
     def __init__(self, longest_kept_row: int) -> None:
-        self.source: dict[Expr, Expr] = {}  # what each new expression was made from
         self._longest_kept_row = longest_kept_row
         self._exprs = Exprs()
         self._variables: dict[tuple[str, Shape], tuple[Var, ...]] = {}
@@ -84,7 +83,7 @@ class LoopBuilder:
             new[expr] = self._exprs.make(
                 expr.op, expr.dtype, *args, index=index, detail=detail, extent=expr.extent
             )
-            self.source[new[expr]], new[expr].origin = expr, expr.origin
+            new[expr].origin = expr.origin
             if expr.op == "checked":
                 renaming[expr] = Affine.of(new[expr])
         return [

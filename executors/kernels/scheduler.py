@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from sferic.executors.kernels import stores as writing
 from sferic.executors.kernels import wastes
 from sferic.executors.kernels.column_sums import CannotAccumulate, ColumnSum, accumulate, column_sums
+from sferic.executors.kernels.costs import Prices
 from sferic.executors.kernels.elements import (
     Cut,
     Dataflow,
@@ -52,7 +53,7 @@ class Limits(NamedTuple):
     sums_symbolic_rows: bool = False  # also where the length of a row is symbolic
     most_summed_product_rows: int = 0  # up to here, a product is made of reductions
     casts_on_store: bool = False
-    is_bound_by_arithmetic: bool = False  # a pass over memory then costs less than a badly vectorized `exp`
+    prices: Prices = Prices()
 
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
@@ -222,13 +223,12 @@ class _KernelPlanner:
                 outputs.append(tensor)
 
         for piece in pieces:
-            tapped = wastes.under_taps(piece, elements) if self._limits.is_bound_by_arithmetic else []
-            if cuts := wastes.statistics_across_memory(piece) or tapped:
+            if cuts := wastes.statistics_across_memory(piece):
                 raise Cut(*cuts)
         builder = LoopBuilder(self._limits.longest_kept_row)
         nests = builder.nests(pieces)
-        for expr in (expr for nest in nests for expr in wastes.repeated(nest)):
-            raise Cut(elements.origin[builder.source[expr]])
+        if cuts := wastes.recomputed(nests, anchors[0], self._limits.prices):
+            raise Cut(*cuts)
         statements = (statement for nest in nests for statement in nest.statements())
         inputs = list(dict.fromkeys(s.detail for s in statements if isinstance(s, Expr) and s.op == "load"))
         self._check_order(inputs, outputs)
@@ -275,7 +275,7 @@ class _KernelPlanner:
                 if gathered not in anchors and not checks_all:
                     raise Cut(gathered)  # eager checks every index, also those whose result is unused
         if self._scatters(anchors[0]):
-            return writing.scatter_piece(anchors[0], index, stores[0], self._limits.is_bound_by_arithmetic)
+            return writing.scatter_piece(anchors[0], index, stores[0])
         return Piece(variables, row_variables(variables, exprs, anchors[0]), stores)
 
     def _distinct_picks(self, gathered: TensorProxy) -> int:

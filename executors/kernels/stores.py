@@ -7,13 +7,12 @@ from collections.abc import Collection, Iterator
 from sferic.executors.kernels.elements import Cut, Dataflow, Elements, Index, address, variables_of
 from sferic.executors.kernels.form import Expr, Loop, Nest, Store, reachable
 from sferic.executors.kernels.index import Affine, Var, iterations
-from sferic.executors.kernels.loops import EXPENSIVE, Piece
+from sferic.executors.kernels.loops import Piece
 from sferic.ir import prims
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.sizes import are_same, hint, is_zero
 
 _LONG_ROW = _MANY_ROWS = 16
-_FEW_ELEMENTS = 2**12
 
 
 def stored_value(dataflow: Dataflow, write: TensorProxy) -> TensorProxy:
@@ -58,7 +57,7 @@ def store_for(elements: Elements, write: TensorProxy, index: Index) -> Store:
     return Store(base, position, value, combine=combine)
 
 
-def scatter_piece(write: TensorProxy, index: Index, store: Store, is_bound_by_arithmetic: bool) -> Piece:
+def scatter_piece(write: TensorProxy, index: Index, store: Store) -> Piece:
     """Variables that only the looked-up position depends on may meet in one element, so they keep order."""
     exprs = reachable([store.value])
     if carried := [expr.origin for expr in exprs if expr.op in ("reduce", "scan") and expr.origin]:
@@ -83,9 +82,6 @@ def scatter_piece(write: TensorProxy, index: Index, store: Store, is_bound_by_ar
     if hint(iterations(inner)) >= _LONG_ROW:
         outer = plain if hint(iterations(plain)) >= _MANY_ROWS else [*plain, *serial]
         return Piece(variables, tuple(outer), [store], keeps_order=True)
-    is_large = hint(iterations(variables)) > _FEW_ELEMENTS
-    if is_bound_by_arithmetic and is_large and any(expr.op in EXPENSIVE for expr in exprs):
-        raise Cut(write)  # a loop that stores element by element is not vectorized
     return Piece(variables, (*plain, *inner), [store], keeps_order=True)
 
 

@@ -22,9 +22,10 @@ from sferic.ir.decompositions.reductions import largest, mean, total, variance_a
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, full, require, where
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import is_zero
+from sferic.ir.sizes import can_rely_on, is_zero
 
 NO_REDUCTION, MEAN, SUM = range(3)
+_MOST_SCATTERED = 2**16  # elements of groups that are no stretch of memory; torch is faster on more
 
 
 @rule("_softmax.default")
@@ -92,6 +93,7 @@ def group_norm(out: Layout, x: Value, weight: Any, bias: Any, *sizes_and_eps: An
     batch, channels, area, groups, eps = sizes_and_eps
     if has_moments_in_one_pass(x.proxy.layout):
         return _group_norm_by_channels(x.widened(), weight, bias, groups, eps)
+    require(not is_summed_in_bands(x.proxy.layout) or can_rely_on(out.numel, "<=", _MOST_SCATTERED))
     grouped = x.widened().reshape((batch, groups, channels // groups, area))
     standard, center, scale = _standardize(grouped, (2, 3), eps)
     standard = standard.reshape(x.shape)
@@ -125,9 +127,6 @@ def batch_norm(out: Layout, x: Value, *arguments: Any) -> Any:
     if training:  # with running statistics to update, the operator writes and has no decomposition
         variance, center = channel_moments(x, layout)
     scale = inverse_deviation(variance, eps)
-    if eps and is_summed_in_bands(layout):
-        # A kernel reads a root from memory, and would do a division after it again for each pixel.
-        scale = (1 / (variance + eps)).sqrt()
     return affine((x - center) * scale, weight, bias), center, scale
 
 

@@ -14,9 +14,9 @@ from sferic.ir.decompositions.pooling import sum_of_tiles
 from sferic.ir.decompositions.registry import rule
 from sferic.ir.decompositions.value import Value, apply, compute_dtype, full, iota, require
 from sferic.ir.layout import Layout
-from sferic.ir.sizes import Size, Symbolic, exact_quotient, hint, is_static
+from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, is_static
 
-_MOST_INTERPOLATED = 2**15  # elements; on large images, torch's kernels are two to three times as fast
+_MOST_INTERPOLATED = 2**15  # elements; on large images, torch's kernels are up to twice as fast
 
 
 def _scales(x: Value, sides: int, scales: Sequence[Any]) -> list[float | None]:
@@ -84,7 +84,7 @@ def nearest_backward(out: Layout, grad: Value, counts: Sequence[Size], shape: An
 @rule("upsample_linear1d.default upsample_bilinear2d.default upsample_trilinear3d.default")
 def linear(out: Layout, x: Value, counts: Sequence[Size], aligns_corners: bool, *scales: Any) -> Value:
     order = Arrangement(out, len(counts))
-    require(hint(out.numel) <= _MOST_INTERPOLATED)
+    require(can_rely_on(out.numel, "<=", _MOST_INTERPOLATED))
     require(compute_dtype(x.dtype) is x.dtype)  # some of eager's kernels round the weights to half types
     x = order.of(x)
     for dim, count, scale in reversed([*zip(order.sides, out.shape[2:], _scales(x, len(counts), scales))]):

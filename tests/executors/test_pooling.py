@@ -48,7 +48,7 @@ ONLY_FORWARD = [
     (2, "F.interpolate(x[:1], scale_factor=2, mode='bilinear')"),
     (2, "F.interpolate(x, scale_factor=(0.6, 1.03), mode='bilinear')"),
     (2, "F.interpolate(x, (31, 1), mode='bilinear', align_corners=True)"),
-    (3, "F.interpolate(x, (7, 9, 5), mode='trilinear')"),
+    (3, "F.interpolate(x, (7, 5, 3), mode='trilinear')"),
     (2, "F.max_pool2d(x[..., :11, :17], 3, 2, 1, return_indices=True)"),
     (2, "F.max_pool2d(x[..., :2, :1], 3, 1, 1, return_indices=True)"),
 ]
@@ -149,7 +149,8 @@ def test_torch_keeps_large_and_uneven_windows_and_integers(expression):
 def test_symbolic_sizes(expression, arrange):
     fn = function(expression)
     jitted = sferic.jit(fn, executors=["c"], strict=True, dynamic=True)
-    for shape in [(2, 3, 12, 14), (4, 3, 9, 11), (5, 3, 101, 64), (2, 3, 8, 7)]:
+    large = (5, 3, 31, 16) if "bilinear" in expression else (5, 3, 101, 64)  # torch resizes larger images
+    for shape in [(2, 3, 12, 14), (4, 3, 9, 11), large, (2, 3, 8, 7)]:
         x = arrange(torch.randn(shape))
         assert_same(jitted(x), fn(x))
         assert set(ran_by(jitted, "torch")) <= {"size"}

@@ -73,6 +73,8 @@ KINDS = [
     ("lookup of a softmax", lambda x, i: x.softmax(-1)[i, 0], [[(64, 512), Picks((64, 9000))]], SINGLE),
     ("lookup of a table", lambda x, i: x.sin().exp()[i], [[(50,), Picks((50, N))]], FLOATS[:2]),
     ("lookup of rows", lambda x, i: F.gelu(x)[i], [[(n, 64), Picks((n, 4096))] for n in (16, 8192)], SINGLE),
+    ("work after a lookup", lambda x, i: F.gelu(x[i]).log(), [[(500,), Picks((500, N))]], FLOATS[::2]),
+    ("work on gaps", lambda x: x[:, ::3].log().tanh(), [[(512, 1536)], [(N // 8, 24)]], FLOATS[::3]),
     ("lookup of columns", lambda x, i: x[:, i], [[(512, 300), Picks((300, 700))]], FLOATS[::2]),
     ("chain under a broadcast", newton, [[(1024,), (512, 1024)], [(64, 1, 8), (64, 512, 8)]], FLOATS[:3]),
     ("polynomial under a broadcast", polynomial, [[(512,), (512, 512)], [(N // 4, 1), (N // 4, 4)]], SINGLE),
@@ -83,6 +85,12 @@ KINDS = [
     ("stencil of rolls", rolled, [[(256, 256)]], SINGLE),
     ("windows", lambda x: x.exp().unfold(0, 32, 1).sum(-1), [[(2**15,)]], SINGLE),
     ("pooled activation", lambda x: F.avg_pool2d(F.gelu(x), 3, 1, 1), [[(4, 16, 64, 64)]], SINGLE),
+    (
+        "activation in tiles",
+        lambda x: F.max_pool2d(F.gelu(x), 2),
+        [[(4, 16, n, n)] for n in (28, 128)],
+        SINGLE,
+    ),
     ("group norm", group_norm, [[ChannelsLast((2, c, 32, 32)), (c,)] for c in (64, 320)], FLOATS),
     ("short rows", F.linear, [[(m, k), (20000, k)] for m, k in ((16, 15), (1, 3), (4, 40), (64, 7))], SINGLE),
     ("narrow products", torch.mm, [[(m, k), (k, 16)] for m, k in ((N, 3), (40, 20000))], FLOATS[::2]),
@@ -119,8 +127,8 @@ def arguments(shapes, dtype):
 
 
 def _shrunk(shapes, length):
-    """The longest dimension of the last argument gets this length, wherever it occurs."""
-    longest = max(shapes[-1])
+    """The longest dimension gets this length, wherever it occurs."""
+    longest = max(map(max, shapes))
     return [type(shape)(length if n == longest else n for n in shape) for shape in shapes]
 
 
