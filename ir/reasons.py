@@ -173,6 +173,9 @@ class Reason(enum.Enum):
         "the call changes the shape of an input that needs gradients", _NEW_TENSOR
     )
     LIST_OF_TENSORS = _tensor("`{}` reads a list of tensors number by number", "`torch.stack` can be traced.")
+    PACKED_SEQUENCE = _tensor(
+        "`{}` reads the lengths of a packed sequence", "Pad the sequences, or jit the parts around the layer."
+    )
     TENSOR_ATTRIBUTE = _tensor("a tensor's `{}` is changed in place", _OUTSIDE)
     INPUT_RESHAPED_BY = _tensor("{} changes the shape of an input in place", _NEW_TENSOR)
     VALUE_UNKNOWN = _tensor(

@@ -126,6 +126,7 @@ QUERIES = frozenset(
     {"_assert", "_has_compatible_shallow_copy_type", "_is_zerotensor", "_parse_to", "_set_grad_enabled"}
 )
 MEMORY_ACCESSORS = frozenset({"_cdata", "_typed_storage"})
+PAD_PACKED_SEQUENCE = "_pad_packed_sequence"
 TENSOR_HOOKS = "_backward_hooks"
 GRAPH_ACCESSORS = frozenset({"_base", "_is_view", "_version", TENSOR_HOOKS})
 FUSED_ADAM, FUSED_ADAMW = "_fused_adam_", "_fused_adamw_"

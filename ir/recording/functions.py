@@ -121,9 +121,12 @@ def _update(recorder: Recorder, call: _TorchCall) -> Any:
     return _record(recorder, call, functools.partial(updates.run, recorder, call.name, call.fn))
 
 
-@_rule(["lstm"])
-def _lstm(recorder: Recorder, call: _TorchCall) -> Any:
-    return _record(recorder, call, recurrent.lstm if recurrent.can_spell(recorder, call.args) else None)
+@_rule(["lstm", "gru", "rnn_tanh", "rnn_relu", torch_private.PAD_PACKED_SEQUENCE])
+def _over_sequences(recorder: Recorder, call: _TorchCall) -> Any:
+    if any(type(lengths) is StandIn and lengths.dtype is torch.int64 for lengths in call.args[1:2]):
+        recorder.abort(Reason.PACKED_SEQUENCE, call.name)
+    is_spelled = call.name == "lstm" and recurrent.can_spell(recorder, call.args)
+    return _record(recorder, call, recurrent.lstm if is_spelled else None)
 
 
 # ----- Attributes

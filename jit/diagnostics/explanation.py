@@ -14,6 +14,7 @@ from sferic.ir.symbols import DELETE, BoundSymbol, Effect
 from sferic.ir.trace import Trace
 
 _MOST_PLACES = 3
+_REACHES_OTHERS = "a custom backward uses a tensor that needs gradients and is no input of the call"
 _INSTALLED = re.compile(r"\S*[/\\](?:site|dist)-packages[/\\]")  # the start of a library's path
 
 
@@ -50,7 +51,7 @@ def _accounts(function: JittedFunction) -> list[str]:
             *_account_of(entry.unit.traces[-1:], executors, "ran", ""),
             *remarks(entry),
             *_account_of(final_backward_traces(entry), executors, "runs in backward", " in backward"),
-            *_derivatives_of(entry, executors),
+            *_derivatives_of(entry),
             *(line for graphed in entry.unit.graphed for line in graphed.describe()),
         )
         if len(function.compilations) > 1:
@@ -61,15 +62,16 @@ def _accounts(function: JittedFunction) -> list[str]:
     return lines
 
 
-def _derivatives_of(entry: Entry, executors: Sequence[Executor]) -> Iterator[str]:
+def _derivatives_of(entry: Entry) -> Iterator[str]:
+    """Their lines are those of generated code, so no places are given."""
     for order, derivative in entry.unit.training.derivatives() if entry.unit.training else ():
-        where = f" for a derivative of order {order}"
-        if derivative.refusal is not None:
-            yield f"Torch's autograd runs unfused{where}: {derivative.refusal}"
-        elif derivative.jitted is not None and (last := derivative.jitted.last) is not None:
-            yield from _account_of(last.unit.traces[-1:], executors, f"ran{where}", where)
-            where = f" for a derivative of order {order + 1}"
-            yield from _account_of(final_backward_traces(last), executors, f"runs{where}", where)
+        if (jitted := derivative.jitted) is None:
+            continue
+        reasons = [*jitted.stats.fallbacks, *[_REACHES_OTHERS] * derivative.reaches_others]
+        yield from (f"Torch's autograd runs a derivative of order {order} unfused: {r}" for r in reasons[:1])
+        if jitted.last is not None and not derivative.reaches_others:
+            yield from _counts(jitted.last.unit.traces[-1:], f"ran for a derivative of order {order}")
+            yield from _counts(final_backward_traces(jitted.last), f"runs for one of order {order + 1}")
 
 
 def shortened(text: str) -> str:
@@ -98,7 +100,7 @@ def _shares(stages: Mapping[str, float]) -> str:
     return ", ".join(f"{seconds:.3f} s {stage}" for stage, seconds in by_time if seconds >= 0.0005)
 
 
-def _account_of(traces: list[Trace], executors: Sequence[Executor], verb: str, where: str) -> list[str]:
+def _counts(traces: list[Trace], verb: str) -> list[str]:
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for bound in (bound for trace in traces for bound in trace.bound_symbols):
         if bound.sym.executor is not None:
@@ -107,6 +109,11 @@ def _account_of(traces: list[Trace], executors: Sequence[Executor], verb: str, w
     for executor, operations in shares.items():
         lines.append(f"The {executor} executor {verb}:")
         lines += [f"  {count:4} x {name}" for name, count in operations.most_common()]
+    return lines
+
+
+def _account_of(traces: list[Trace], executors: Sequence[Executor], verb: str, where: str) -> list[str]:
+    lines = _counts(traces, verb)
     lines += _grouped(f"Left to torch{where}:", (r for trace in traces for r in refusals(trace, executors)))
     return lines + _grouped(
         f"Kernels that are not fused with the next{where}:", (r for trace in traces for r in seams(trace))

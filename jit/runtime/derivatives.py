@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from sferic.ir.private import autograd_private, torch_private
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.runtime.snapshots import Snapshot
 
-Jit = Callable[[Callable[..., Any]], Any]  # what it gives raises UnsupportedError where it cannot trace
+Jit = Callable[[Callable[..., Any]], Any]
 
 
 class Route(NamedTuple):
@@ -75,7 +75,7 @@ class Derivative:
         self._source, self._route = source, route
         self.program = Program(self._compute, source.jit, (), source.subclasses, autocast)
         self.jitted = source.jit and source.jit(self._compute_together)
-        self.refusal: str | None = None  # why it cannot be traced
+        self.reaches_others = False  # as where a custom backward reads a global parameter
 
     def _compute(self, *operands: Any) -> list[Any]:
         roots, ends = self._route
@@ -92,26 +92,25 @@ class Derivative:
 
     def __call__(self, operands: Sequence[Any], draws: Snapshot | None) -> list[Any]:
         """In the caller's grad mode. `draws` has the states of generators from before the call."""
-        if self.jitted is not None and self.refusal is None and can_fuse(operands):
-            try:
-                with drawing_again(draws):
-                    return self._fused(operands, draws)
-            except UnsupportedError as error:
-                self.refusal = str(error)
+        if self.jitted is not None and not self.reaches_others and can_fuse(operands):
+            with drawing_again(draws):
+                found = self._fused(operands, draws)
+            if found is not None:
+                return found
+            self.reaches_others = True
         with drawing_again(draws):
             return self._compute(*operands)
 
-    def _fused(self, operands: Sequence[Any], draws: Snapshot | None) -> list[Any]:
+    def _fused(self, operands: Sequence[Any], draws: Snapshot | None) -> list[Any] | None:
+        """None if the gradients' own would go to a tensor that is no operand."""
         leaves = [_leaf_like(a) if _is_tracked(a) else a for a in operands]
         found = self.jitted(*leaves)  # type: ignore[misc]
         if not (results := {len(operands) + i: t for i, t in enumerate(found) if _is_tracked(t)}):
             return found
-        reached = {
-            id(node.variable)
-            for node in engine.eager_order(map(engine.edge_of, results.values()), engine.is_accumulator)
-            if engine.is_accumulator(node)
-        }
+        reached = _leaves_behind(results.values())
         own = {i: leaf for i, leaf in enumerate(leaves) if id(leaf) in reached}
+        if any(reached[key].numel() for key in reached.keys() - map(id, leaves)):  # anchors are empty
+            return None
         graph = _Graph(self.program, draws, Route(tuple(results), tuple(own)), results | own)
         attached = iter(_Attached.apply(graph, operands, *[operands[i] for i in own]))
         return [next(attached) if _is_tracked(gradient) else gradient for gradient in found]
@@ -169,7 +168,7 @@ class _Together(Function):
 
     @staticmethod
     def forward(ctx: Any, *results: torch.Tensor) -> Any:
-        return results
+        return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -200,6 +199,12 @@ def drawing_again(draws: Snapshot | None) -> Iterator[None]:
             yield
     finally:
         present.restore()
+
+
+def _leaves_behind(results: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By their ids."""
+    nodes = engine.eager_order(map(engine.edge_of, results), engine.is_accumulator)
+    return {id(node.variable): node.variable for node in filter(engine.is_accumulator, nodes)}
 
 
 def _leaf_like(tensor: torch.Tensor) -> torch.Tensor:

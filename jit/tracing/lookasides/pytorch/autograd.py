@@ -109,7 +109,7 @@ def _backpropagate(
 ) -> Any:
     """The gradients that reach the `wanted` edges or, with None, the ends of the graph.
 
-    If it `stops`, none goes on from a wanted edge.
+    If it `stops`, none goes on from a wanted edge, and the pass is Sferic's own, which no checkpoint refuses.
     """
     if m.ambient.tracker(Hooks).tensors:
         raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
@@ -141,7 +141,7 @@ def _walk(
     spent_nodes = m.ambient.tracker(Backpropagation).spent_nodes
     if not spent_nodes.isdisjoint(needed):
         raise Abort(Reason.INNER_BACKWARD_FREED)
-    if wanted is not None and any(map(reentrant.ends_checkpoint, needed)):
+    if wanted is not None and not stops and any(map(reentrant.ends_checkpoint, needed)):
         raise RuntimeError(reentrant.REFUSAL)
     m.recorder.keeps_autograd = False
     captured: dict[engine.Edge, Any] = {}
