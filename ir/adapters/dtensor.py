@@ -14,12 +14,18 @@ from typing import Any
 import torch
 
 from sferic.ir.adapters.interface import Adapter, Handlers, RecorderView, Runner
+from sferic.ir.aten.traits import Trait, operator_name, traits
 from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private
 from sferic.ir.private.distributed_private import LOCAL, SPEC, is_dtensor
+from sferic.ir.private.torch_private import FOREACH
 from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.tree import leaves
+from sferic.ir.sizes import current_value
+from sferic.ir.symbolic.nodes import from_torch
+from sferic.ir.tree import leaves, map_leaves
+
+_ON_LISTS = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"}
 
 
 class DTensorAdapter(Adapter):
@@ -56,6 +62,7 @@ class DTensorRunner(Runner):
         self._settings = distributed_private.dtensor_settings()
         self._masks: list[Any] = []
         self._depth = 0
+        self._awaited: tuple[Any, Any] | None = None  # an operator, and its arguments with symbolic factors
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function of torch.distributed, which takes and gives stand-ins."""
@@ -74,7 +81,18 @@ class DTensorRunner(Runner):
         return fn if self._depth and distributed_private.is_faking() else None
 
     def bypass_operator(self, op: Any, args: Any) -> Callable[..., Any] | None:
-        return self.bypass_function(op)
+        if (answer := self.bypass_function(op)) is not None or self._awaited is None:
+            return answer
+        return self._with_symbolic_factors if op is self._awaited[0] and not _dtensors(args) else None
+
+    def _with_symbolic_factors(self, *args: Any, **kwargs: Any) -> Any:
+        """DTensor has been shown the factors' present values, and now calls the operator on local tensors."""
+        assert self._awaited is not None
+        (op, given), self._awaited = self._awaited, None
+        local = leaves((args, kwargs), torch.Tensor)
+        assert len(local) == len(leaves(given, torch.Tensor))
+        tensors = iter(local)
+        return self.recorder.handle_operator(op, *map_leaves(lambda _: next(tensors), given, torch.Tensor))
 
     def takes(self, handlers: Handlers) -> bool:
         return any(map(is_dtensor, handlers))
@@ -91,8 +109,14 @@ class DTensorRunner(Runner):
         if any(distributed_private.mask_buffers(tensor) for tensor, _ in inputs):
             recorder.abort(Reason.UNREDUCED_LOOKUP)
         recorder.host.rely_on(distributed_private.dtensor_settings, self._settings)
-        with mode:
-            result = self.call(fn, *tensors.with_fixed_sizes((args, kwargs)))
+        if leaves((args, kwargs), torch.SymFloat) and _passes_factors_on(fn, dtensors):
+            self._awaited = fn, (args, kwargs)
+            args, kwargs = map_leaves(lambda x: current_value(from_torch(x)), (args, kwargs), torch.SymFloat)
+        try:
+            with mode:
+                result = self.call(fn, *tensors.with_fixed_sizes((args, kwargs)))
+        finally:
+            self._awaited = None
         if any(getattr(tensor, SPEC) != spec for tensor, spec in inputs):
             recorder.abort(Reason.INPUT_PLACEMENTS, fn)
         return result
@@ -107,6 +131,13 @@ class DTensorRunner(Runner):
 
     def _unspent_masks(self) -> list[Any]:
         return [mask for mask in self._masks if self.recorder.tensors.is_made_here(mask.data)]
+
+
+def _passes_factors_on(op: Any, dtensors: list[Any]) -> bool:
+    """Whether the floats among the arguments, such as a learning rate, cannot bear on the placements."""
+    name = operator_name(op).removesuffix("_")
+    is_elementwise = Trait.POINTWISE in traits(op) or name.removeprefix(FOREACH) in _ON_LISTS
+    return is_elementwise and not any(p.is_partial() for t in dtensors for p in getattr(t, SPEC).placements)
 
 
 def _dtensors(tree: Any) -> list[Any]:

@@ -136,7 +136,7 @@ def _is_exact(start: Any, count: _Count) -> bool:
 
 
 def _whole(number: Any) -> int | None:
-    is_small = type(number) in (int, float) and abs(number) <= min(_LARGEST.values())
+    is_small = type(number) in (int, float) and abs(number) < min(_LARGEST.values())
     return int(number) if is_small and number % 1 == 0 else None
 
 

@@ -169,12 +169,13 @@ def test_loss_parallel(rank):
             compare(fn, jitted, logits, torch.randint(8, (6,)), leaves=[logits])
 
 
+@pytest.mark.parametrize("foreach", [False, True])
 @on_two_ranks
-def test_a_whole_step_with_its_optimizer(rank):
+def test_a_whole_step_with_its_optimizer(rank, foreach):
     def run(wrap):
         torch.manual_seed(0)
         model = parallelize_module(torch.nn.Linear(8, 4), line(), RowwiseParallel(input_layouts=Replicate()))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
 
         @wrap
         def step(x):
@@ -182,11 +183,14 @@ def test_a_whole_step_with_its_optimizer(rank):
             optimizer.step()
             optimizer.zero_grad()
 
-        for _ in range(3):
+        for n in range(1, 5):
+            optimizer.param_groups[0]["lr"] = 0.1 / n
             step(torch.randn(5, 8))
-        return opened(list(model.parameters()))
+        return opened(list(model.parameters())), step
 
-    assert_same(run(sferic.jit(strict=True)), run(lambda step: step))
+    (ours, jitted), (eagers, _) = run(sferic.jit(strict=True)), run(lambda step: step)
+    assert_same(ours, eagers)
+    assert sferic.stats(jitted).compiles == 2
 
 
 class ViewableInt8Weight(Int8Weight):
