@@ -48,6 +48,7 @@ class ForwardGraph:
         self._last_write: dict[Storage, float] = {
             t.storage: self.position[op] for op in operators for t in op.writes
         }
+        self.written = set(self._last_write)  # the next call will write them again
         self._last_write |= dict.fromkeys(later_writes, math.inf)
         self._last_input_write = max((at for s, at in self._last_write.items() if s.is_input), default=-1)
         self._views = Views()
@@ -203,7 +204,8 @@ class _Network:
             # The caller may overwrite any tensor that eager would not have saved.
             is_safe = tensor in self._needed or tensor in graph.durable or any(map(_checkpoint, readers))
             if tensor.storage.is_input:
-                return 1 if is_safe or rate is not None else _FORBIDDEN
+                may_stay = rate is not None and tensor.storage not in graph.written
+                return 1 if is_safe or may_stay else _FORBIDDEN
             return 1 + _bytes(tensor) * (rate is not None) if is_safe else _FORBIDDEN
         is_checkpointed = _checkpoint(op) and all(
             _checkpoint(reader) == _checkpoint(op) for reader in readers

@@ -164,3 +164,18 @@ def test_the_input_is_freed_without_a_backward_pass(kind):
         memory = weakref.ref(base.untyped_storage())
         del base, x
     assert memory() is None
+
+
+@pytest.mark.parametrize("budget", [1, 0])
+def test_a_state_that_several_calls_write_before_one_backward_pass(budget):
+    def scenario(wrap):
+        wrapped = wrap(lambda state, w: (state.mul_(w.sigmoid()).add_(w) * 2).sin())
+
+        def step():
+            source, w = leaf(4, 16), leaf(16)
+            state = source * 1
+            return torch.autograd.grad(sum(wrapped(state, w).sum() for _ in range(3)), (source, w))
+
+        return step
+
+    assert_compiled(same_as_eager(scenario, executors=[], activation_memory_budget=budget))
