@@ -119,9 +119,17 @@ class Transformation:
             places = sorted(positions.get(part, -1) for part in parts)
             if places[0] >= 0 and _can_pass(call, set(lines[places[0] : places[-1]]).difference(parts)):
                 replacements |= {part: [] for part in parts} | {lines[places[0]]: [call]}
-            elif call.differentiable:
+            elif not _can_be_opened(call):
                 self._recorder.keeps_autograd = False
         return [made for line in lines for made in replacements.get(line, [line])]
+
+
+def _can_be_opened(call: BoundSymbol) -> bool:
+    """Whether autograd sees all the parts that matter, as those of a `__torch_function__`."""
+    if not (call.differentiable and needs_flattening(call)):
+        return True
+    is_seen = not call.sym.runs_users_code and any(part.differentiable for part in call.subsymbols)
+    return is_seen and all(map(_can_be_opened, call.subsymbols))
 
 
 def _can_pass(call: BoundSymbol, others: set[BoundSymbol]) -> bool:

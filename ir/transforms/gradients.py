@@ -15,7 +15,6 @@ import torch
 
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge, Node
-from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.recording.stand_in import stand_in_for
@@ -23,22 +22,11 @@ from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import RETURN, BoundSymbol
 from sferic.ir.trace import Trace
 from sferic.ir.transforms.backward_passes import BackwardPass, plain_parts
+from sferic.ir.transforms.changed_lanes import ChangedLanes
 from sferic.ir.transforms.changes import Changes
 from sferic.ir.transforms.recorder import GraphRecorder
-from sferic.ir.transforms.repeating import NoGradient, Repetition, record_line
+from sferic.ir.transforms.repeating import NoGradient, Repetition, record_line, tracked_stand_in
 from sferic.ir.tree import leaves, map_leaves
-
-
-class _Source(torch.autograd.Function):
-    """A tracked stand-in. Its edge is redirected to the place of the tensor that it stands for, if any."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, proxy: TensorProxy) -> torch.Tensor:
-        return stand_in_for(proxy)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[None, None]:
-        return None, None
 
 
 class Rederivation:
@@ -61,6 +49,7 @@ class Rederivation:
         self._without_mode = {p for b in self._changes.lines if b.mode is None for p in b.results} - set(
             self._changes.producers
         )
+        self._in_lanes = ChangedLanes(recorder, self._changes, self.redirections)
         self._hidden_reads = {p for b in self._changes.removed if self._is_hidden(b) for p in b.operands}
 
     def lines(self) -> list[BoundSymbol]:
@@ -109,6 +98,8 @@ class Rederivation:
             self._settle()
         if line.sym in self._passes:
             return self._visit_backward_pass(line, self._passes.pop(line.sym))
+        if line in self._in_lanes.waiting:
+            return self._in_lanes.visit(line)
         if self._is_hidden(line):
             self._check_hidden(line, is_kept)
         if line.sym is RETURN or (is_kept and not (mode.grad and self._newly_tracked & set(line.operands))):
@@ -185,7 +176,7 @@ class Rederivation:
             [self._stand_in(p) if type(p) is TensorProxy else tensor for p, tensor in zip(proxies, tensors)]
             for proxies, tensors in zip(line.args, old.arguments)
         ]
-        with Repetition(self._recorder, line, self._changes.mode(line), has_values=True) as repetition:
+        with Repetition(self._recorder, line, self._changes.mode(line), is_backward=True) as repetition:
             if self._recorder.hidden and not old.is_repeatable(self._spent):
                 raise NoGradient("a custom backward reads something that the call changes after it")
             found = old.run_again(outputs, seeds, self._spent)
@@ -202,7 +193,7 @@ class Rederivation:
         self._pass_by(old.line)
         for proxy, tensor in results.items():
             self._define(proxy, tensor, line, old.line if proxy in old.line.results else None)
-        return list(flattened(repetition.lines))
+        return repetition.lines
 
     def _has_changed(self, backward_pass: BackwardPass) -> bool:
         return any(edge.node in backward_pass.nodes for edge in self.redirections)
@@ -213,15 +204,11 @@ class Rederivation:
         if proxy in self._held:
             return self._held[proxy]
         edge = self._place(proxy)
-        tensor = stand_in_for(proxy) if edge is None else self._source(proxy)
+        tensor = stand_in_for(proxy) if edge is None else tracked_stand_in(self._recorder, proxy)
         if edge is not None:
             self.redirections[engine.edge_of(tensor)] = edge
         self._by_storage[proxy.storage].append(tensor)
         return tensor
-
-    def _source(self, proxy: TensorProxy) -> Any:
-        with self._recorder.paused(), torch.enable_grad():
-            return _Source.apply(torch.empty(0, device="cpu", requires_grad=True), proxy)
 
     def _place(self, proxy: TensorProxy) -> Edge | None:
         places, count = self._places.get(proxy, {}), self._counts[proxy.storage]
@@ -251,7 +238,7 @@ class Rederivation:
                 continue
             del self._held[proxy]
             if edge is not None and not engine.is_accumulator(edge.node):
-                tensor = tensor if tensor.requires_grad else self._source(proxy)
+                tensor = tensor if tensor.requires_grad else tracked_stand_in(self._recorder, proxy)
                 self.redirections[edge] = engine.edge_of(tensor)
                 self._redirect_base(proxy, tensor, old, count)
         self._unsettled.clear()

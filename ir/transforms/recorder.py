@@ -20,6 +20,7 @@ from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import BoundSymbol, Symbol
 from sferic.ir.transforms.backward_passes import BackwardPass, Walk
+from sferic.ir.transforms.lanes import Lanes
 from sferic.ir.tree import leaves
 
 
@@ -34,6 +35,7 @@ class GraphRecorder(Recorder):
         self.places: dict[Proxy, dict[int, Edge | None]] = collections.defaultdict(dict)
         self.write_counts: collections.Counter[Storage] = collections.Counter()
         self.hidden: set[Proxy] = set()  # made in a custom forward or a handler, where autograd does not look
+        self.lanes = Lanes(self)
         self.backward_passes: list[BackwardPass] = []
         self._is_hiding = False
 
@@ -44,7 +46,15 @@ class GraphRecorder(Recorder):
             self.hidden.update(bound.results)
 
     def handle_operator(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = super().handle_operator(op, args, kwargs)
+        is_seen = not (self._is_hiding or self._is_below_autograd)
+        if is_seen and self.tensors.has_wrappers_in((args, kwargs)):
+            with self.collecting() as lines:
+                result = super().handle_operator(op, args, kwargs)
+                self.lanes.note(
+                    op, self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor)), result, lines
+                )
+        else:
+            result = super().handle_operator(op, args, kwargs)
         self.made += leaves(result, StandIn)
         return result
 

@@ -13,12 +13,13 @@ from sferic.ir.aten.operators import is_torch_function
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.errors import Abort, Refusal, UntraceableBackward
 from sferic.ir.mode import Mode
+from sferic.ir.passes.flatten_subclasses import flattened
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.rewrite import as_fresh
-from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.stand_in import StandIn, stand_in_for
 from sferic.ir.sizes import Symbolic
 from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import BoundSymbol, Effect
@@ -31,17 +32,36 @@ class NoGradient(Exception):
     """The gradient of a transformed trace cannot be traced. The message completes "after the transforms,"."""
 
 
+class _Source(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, proxy: TensorProxy) -> torch.Tensor:
+        return stand_in_for(proxy)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[None, None]:
+        return None, None
+
+
+def tracked_stand_in(recorder: GraphRecorder, proxy: TensorProxy) -> Any:
+    """Its gradient goes nowhere, unless its edge is redirected."""
+    with recorder.paused(), torch.enable_grad():
+        return _Source.apply(torch.empty(0, device="cpu", requires_grad=True), proxy)
+
+
 class Repetition:
     """A block that does the work of `line`. After it, `lines` has what it recorded."""
 
-    def __init__(self, recorder: GraphRecorder, line: BoundSymbol, mode: Mode, has_values: bool) -> None:
+    def __init__(
+        self, recorder: GraphRecorder, line: BoundSymbol, mode: Mode, is_backward: bool = False
+    ) -> None:
         self.lines: list[BoundSymbol] = []
-        self._recorder, self._line, self._mode, self._has_values = recorder, line, mode, has_values
+        self._recorder, self._line, self._mode, self._is_backward = recorder, line, mode, is_backward
         self._substitution, self._stack, self._taken = Substitution(), ExitStack(), set[Storage]()
 
     def __enter__(self) -> Repetition:
         recorder = self._recorder
-        self._first, recorder.has_values = len(recorder.made), self._has_values
+        # Without values, a custom backward would count as one that runs after the call.
+        self._first, recorder.has_values = len(recorder.made), self._is_backward
         self._recorded = self._stack.enter_context(recorder.in_place_of(self._line, self._mode))
         return self
 
@@ -79,7 +99,8 @@ class Repetition:
             raise error
         if any(line.effects & (Effect.EXITS | Effect.NUMBERS) for line in self._recorded):
             raise NoGradient(f"`{self._line}` reads the values of a tensor")
-        self.lines = [self._substitution.apply(line) for line in self._recorded]
+        recorded = flattened(self._recorded) if self._is_backward else self._recorded
+        self.lines = [self._substitution.apply(line) for line in recorded]
         for tensor in recorder.made[self._first :]:  # the nodes have saved some of these
             tensor.sferic_proxy = self._substitution(tensor.sferic_proxy)
 
@@ -93,7 +114,7 @@ def record_line(
         return [line.replace(mode=mode)], {}
     args, kwargs = map_leaves(functools.partial(_argument, stand_in), (line.args, line.kwargs))
     if (call := _traceable(recorder, line)) is not None:
-        with Repetition(recorder, line, mode, has_values=False) as repetition:
+        with Repetition(recorder, line, mode) as repetition:
             with recorder.host.without_side_effects():
                 found = dict(zip(leaves(line.output), leaves(call(*args, **kwargs))))
             results = {p: repetition.deliver(found[p], p) for p in leaves(line.results, TensorProxy)}
@@ -125,7 +146,7 @@ def _with_shadow(
     if line.writes or line.effects & ~Effect.RAISES:
         raise NoGradient(f"`{line}` has effects")
     assert line.mode is not None
-    with Repetition(recorder, line, line.mode, has_values=False) as repetition:
+    with Repetition(recorder, line, line.mode) as repetition:
         found = zip(leaves(line.output), leaves(line.sym.fn(*args, **kwargs)))
         # A copy has a node of its own, even if the function has returned an argument.
         results = {p: t.clone() for p, t in found if type(p) is TensorProxy and p in line.results}
