@@ -14,10 +14,11 @@ from sferic.ir.decompositions.scatters import spell_scatter
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.hoisting import hoist_frozen
+from sferic.ir.plain_numbers import fix_sizes_held_by
 from sferic.ir.proxies import Proxy, Storage
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbolic.conditions import assuming_for
-from sferic.ir.symbols import RETURN, BoundSymbol, Level
+from sferic.ir.symbols import RETURN, BoundSymbol, Level, variables_of
 from sferic.ir.trace import Trace
 
 # From a region, and what an executor has made of it, to those lines with any that are to run around them.
@@ -86,7 +87,7 @@ def _asking(executor: Executor, *about: BoundSymbol) -> Iterator[None]:
 
 def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Region) -> list[BoundSymbol]:
     with _asking(executor, *region.bound_symbols):
-        made = executor.fuse(region)
+        made = executor.fuse(region if executor.takes_symbolic_sizes else region.with_plain_numbers())
     if made is None:
         refused.update((executor, result) for bound in region.bound_symbols for result in _keys(bound))
         return []
@@ -96,6 +97,8 @@ def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Regi
             f"the {executor.name} executor must fuse {describe_work(*region.bound_symbols)} into a list "
             f"of bound symbols that make {list(region.outputs)}, and gave {made!r}"
         )
+    if not executor.takes_symbolic_sizes and variables_of(region.bound_symbols):
+        fix_sizes_held_by(getattr(bound.sym.fn, "__wrapped__", bound.sym.fn) for bound in made)
     return list(audit(region, made))
 
 
