@@ -104,7 +104,8 @@ class Entry(Guarded):
         finish = None if epilogue is None else epilogue.compile().function
         self.unit = Unit(recorded, compiled, finish, copies)
         self.runs_users_code = self.unit.has_effects or traced.reaches_handlers
-        self.run = without_callers_modes()(self.unit.run) if self.guards.has_callers_modes else self.unit.run
+        run = self.unit.compute if self.unit.only_computes else self.unit.run
+        self.run = without_callers_modes()(run) if self.guards.has_callers_modes else run
 
 
 def _unseen_by_modes(prologue: Any) -> Any:

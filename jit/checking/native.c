@@ -14,14 +14,13 @@
 #endif
 
 #define MOST_DIMS 5
-#define STEPS_AHEAD 48
 
 typedef struct {
     uint8_t operation;
     int32_t target;    /* where a value goes */
     int32_t a, b, c;   /* places, or in b and c the start and the length of a list of them */
-    void *seen;        /* what it found last time. It may be gone by now, unless `version` still holds. */
-    uint64_t version;  /* of the dict that it looked in */
+    PyObject *found;   /* in a dict, last time. It may be gone by now, unless `version` still holds. */
+    uint64_t version;  /* of that dict, when the step last succeeded */
 } Step;
 
 typedef struct {
@@ -67,11 +66,11 @@ static inline int is_unchanged(const Step *step, PyObject *mapping) {
 }
 
 static inline PyObject *item(Step *step, PyObject *container, PyObject *key) {
-    if (is_unchanged(step, container)) return Py_NewRef((PyObject *)step->seen);
+    if (is_unchanged(step, container)) return Py_NewRef(step->found);
     uint64_t version = version_for(step, container, key);
     PyObject *value = PyObject_GetItem(container, key);
     step->version = value ? version : 0;
-    step->seen = value;
+    step->found = value;
     return value;
 }
 
@@ -91,6 +90,17 @@ static inline int lacks_all(Step *step, PyObject *mapping, PyObject *names) {
         has = PySequence_Contains(mapping, PyTuple_GET_ITEM(names, i));
     step->version = has ? 0 : version;
     return has < 0 ? -1 : !has;
+}
+
+/* An OrderedDict can change its order and keep its version. */
+static inline int has_keys(Step *step, PyObject *mapping, PyObject *names) {
+    if (is_unchanged(step, mapping)) return 1;
+    uint64_t version = PyDict_CheckExact(mapping) && step->b < 0 ? VERSION_OF(mapping) : 0;
+    PyObject *keys = PySequence_Tuple(mapping);
+    int holds = keys ? PyObject_RichCompareBool(keys, names, Py_EQ) : -1;
+    Py_XDECREF(keys);
+    step->version = holds > 0 ? version : 0;
+    return holds;
 }
 
 static inline int is_false(PyObject *value) {
@@ -132,10 +142,9 @@ static int are_distinct(const Run *run, const Step *step) {
 /* ----- Tensors. An earlier guard has checked the class. */
 
 /* Leaves `keys` zero if the layout is not all in these words. */
-static inline void read_layout(PyObject *tensor, Step *step, Layout *layout) {
+static inline void read_layout(PyObject *tensor, Layout *layout) {
     const uint64_t *words = places.implementation ? ((uint64_t **)tensor)[places.implementation] : NULL;
     if (!words || words[places.traits] & places.custom_flags || words[places.ndim] > MOST_DIMS) return;
-    step->seen = (void *)(words + places.strides);
     layout->traits = words[places.traits];
     layout->keys = words[places.traits + 1];
     layout->requires_grad = places.requires_grad(words);
@@ -150,14 +159,14 @@ static inline int are_alike(const Layout *a, const Layout *b) { return a->keys &
 
 /* The tensor is the first operand of the guards' function. After its operands come the number of the layout
  * that last passed those guards, and whether that only counts within a call. */
-static int has_layout(const Run *run, Step *step) {
+static int has_layout(const Run *run, const Step *step) {
     const int32_t *operands = run->lists + step->b, *notes = operands + step->c;
     Layout before = {.call = notes[1] ? run->call : 0}, *passed = run->layouts + notes[0];
-    read_layout(at(run, operands[0]), step, &before);
+    read_layout(at(run, operands[0]), &before);
     if (are_alike(&before, passed)) return 1;
     int holds = truth_of(call(run, step));
     Layout after = {.call = before.call}; /* another thread may have changed the tensor meanwhile */
-    read_layout(at(run, operands[0]), step, &after);
+    read_layout(at(run, operands[0]), &after);
     if (holds > 0 && are_alike(&before, &after)) *passed = after;
     return holds;
 }
@@ -169,26 +178,16 @@ static inline int has_length(PyObject *value, PyObject *expected) {
     return length < 0 ? -1 : length == PyLong_AsSsize_t(expected);
 }
 
-/* An instance's dict is found just before it. */
-static inline void prefetch(const void *object) {
-    __builtin_prefetch((const char *)object - 32);
-    __builtin_prefetch((const char *)object + 31);
-}
-
 static PyObject *take_steps(const Run *run) {
     for (Step *step = run->steps;; step++) {
-        /* A model's weights push all else out of the cache. Fetching an address that is stale does no harm. */
-        const Step *ahead = step + STEPS_AHEAD;
-        if (ahead->seen) prefetch(ahead->seen);
-        if (ahead->a < 0) prefetch(at(run, ahead->a));
         PyObject *a = at(run, step->a), *value;
         int holds;
 #define B at(run, step->b)
 #define HAS_TYPE_B ((PyObject *)Py_TYPE(a) == B)
         switch (step->operation) {
         case ITEM: value = item(step, a, B); goto store;
-        case ATTRIBUTE: step->seen = value = PyObject_GetAttr(a, B); goto store;
-        case INSTANCE_DICT: step->seen = value = PyObject_GenericGetDict(a, NULL); goto store;
+        case ATTRIBUTE: value = PyObject_GetAttr(a, B); goto store;
+        case INSTANCE_DICT: value = PyObject_GenericGetDict(a, NULL); goto store;
         case CALL: value = call(run, step); goto store;
         case IS_TRUE: holds = PyObject_IsTrue(a); break;
         case IS_FALSE: holds = is_false(a); break;
@@ -198,6 +197,7 @@ static PyObject *take_steps(const Run *run) {
         case IS_EMPTY: holds = HAS_TYPE_B ? is_false(a) : 0; break;
         case IS_VALUE: holds = HAS_TYPE_B ? PyObject_RichCompareBool(a, at(run, step->c), Py_EQ) : 0; break;
         case HAS_LENGTH: holds = has_length(a, B); break;
+        case HAS_KEYS: holds = has_keys(step, a, B); break;
         case LACKS: holds = lacks(step, a, B); break;
         case LACKS_ALL: holds = lacks_all(step, a, B); break;
         case ARE_DISTINCT: holds = are_distinct(run, step); break;
@@ -244,11 +244,8 @@ void set_places(const uint64_t *found) { memcpy(&places, found, sizeof places); 
 
 PyObject *make_prologue(PyObject *steps, PyObject *lists, PyObject *constants, int values, int layouts) {
     static PyMethodDef definition = {"prologue", (PyCFunction)(void (*)(void))prologue, METH_FASTCALL};
-    PyObject *margin = zeros(STEPS_AHEAD * sizeof(Step));
-    PyObject *padded = margin ? PyByteArray_Concat(steps, margin) : NULL;
-    PyObject *self = Py_BuildValue("NONOi", padded, lists, zeros(layouts * sizeof(Layout)), constants, values);
+    PyObject *self = Py_BuildValue("OONOi", steps, lists, zeros(layouts * sizeof(Layout)), constants, values);
     PyObject *function = self ? PyCFunction_New(&definition, self) : NULL;
-    Py_XDECREF(margin);
     Py_XDECREF(self);
     return function;
 }

@@ -37,6 +37,7 @@ class Operation(enum.IntEnum):
     IS_EMPTY = enum.auto()
     IS_VALUE = enum.auto()
     HAS_LENGTH = enum.auto()
+    HAS_KEYS = enum.auto()
     LACKS = enum.auto()
     LACKS_ALL = enum.auto()
     ARE_DISTINCT = enum.auto()
@@ -55,6 +56,7 @@ _TESTS = {
     "type({}) is {} and not {}": (Operation.IS_EMPTY, (0, 1)),
     "type({}) is {} and {} == {}": (Operation.IS_VALUE, (0, 1, 3)),
     "len({}) == {}": (Operation.HAS_LENGTH, (0, 1)),
+    "tuple({}) == {}": (Operation.HAS_KEYS, (0, 1)),
     "{} not in {}": (Operation.LACKS, (1, 0)),
     "{}.keys().isdisjoint({})": (Operation.LACKS_ALL, (0, 1)),
 }
@@ -68,7 +70,6 @@ _TUPLE_OF_SIZES = re.compile(r"\([\d{}*, ]*\)")
 _LAYOUT = {
     "shape",
     "stride",
-    "ndim",
     "dtype",
     "device",
     "is_cpu",
@@ -185,12 +186,14 @@ class Steps:
         template = " and ".join(guard.template for guard in guards)
         operands = [operand for guard in guards for operand in guard.operands]
         expected = [operand for guard in guards for operand in guard.operands[1:]]
-        key = (
+        varies = any(type(operand) is Source for operand in expected)
+        # Sizes that vary are new in each call, so the tensors that are to have the same ones share a memory.
+        alike = (
             template,
             self._classes[tensor],
             *((Source, self._place(e)) if type(e) is Source else e for e in expected),
         )
-        varies = any(type(operand) is Source for operand in expected)
+        key = alike if varies else len(self.packed)
         test = self._place(as_function(template, len(operands)))
         start, count = self._listed(operands)
         self.lists.extend([self.layouts.setdefault(key, len(self.layouts)), varies])

@@ -84,6 +84,19 @@ class Unit:
         if recorded.has_subclasses:
             self._compute = without_handlers(self._compute)
             self._prepare = self._prepare and without_handlers(self._prepare)
+        extras = (self._prepare, self._takes_snapshot, self.training, self.has_effects, epilogue)
+        self.only_computes = not any(extras) and self._input_count == self._tensor_count
+
+    def compute(self, loaded: tuple[Any, ...], log: operator_log.Log) -> Any:
+        """The same as `run` for a unit that `only_computes`, where each test would show in a call's time."""
+        try:
+            return self._compute(*loaded)
+        except Exit:
+            raise
+        except Exception as error:
+            pass_on_if_from_signal(error)
+            self._explain_or_take_back(error, None)
+            raise
 
     def run(self, loaded: tuple[Any, ...], log: operator_log.Log) -> Any:
         """`loaded` has a value for each of `Recorded.loaded`. An exit and RunEagerly change only `log`."""

@@ -32,7 +32,6 @@ def current_gpu() -> int:
 
 # What every trace depends on.
 QUERIES: tuple[Any, ...] = (
-    default_device,
     torch_private.dispatch_mode_count,
     torch_private.is_transformed,
     torch.is_grad_enabled,
@@ -80,9 +79,18 @@ class Ambient:
         self.mode = Mode.current()
 
     def guard(self) -> None:
+        if default_device() is None:  # the usual answers are checked without a frame of Python's
+            count = torch_private.torch_function_mode_count
+            self._provenance.check("not {}()", count, label="default_device() is None")
+        else:
+            self._provenance.poll(default_device, (), {})
         for query in (*QUERIES, current_gpu) if torch.cuda.device_count() > 1 else QUERIES:
             self._provenance.poll(query, (), {})
-        self._provenance.check("{}() == {}", current_autocast, current_autocast())
+        if torch_private.is_any_autocast_enabled():
+            self._provenance.check("{}() == {}", current_autocast, current_autocast())
+        else:
+            is_on = torch_private.is_any_autocast_enabled
+            self._provenance.check("not {}()", is_on, label="current_autocast() == ()")
         if callers_modes():
             self._tracer.function_modes.take_over()
         if torch_private.dispatch_mode_count():

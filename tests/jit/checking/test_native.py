@@ -28,11 +28,12 @@ class Layer(Base):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(3, 3), requires_grad=False)
         self.register_buffer("wide", torch.randn(1, 1, 1, 1, 2, 3))
-        self.steps, self.table, self.ordered = [1, 2], {"a": 1.5}, OrderedDict(b=2)
+        self.steps, self.table, self.ordered = [1, 2], {"a": 1.5, "z": 4}, OrderedDict(b=2, z=3)
 
     def forward(self, x, power=2):
         x = x @ self.weight.to(x.dtype) * self.gain + SHIFT + getattr(self, "extra", 0) + self.wide.sum()
         x = x * sum(self.steps) + self.table["a"] + self.table.get("c", 0) + self.ordered["b"]
+        x = x + [*self.table.values()][0] - [*self.ordered.values()][0]
         return abs(x * power * self.weight.stride(0) * self.wide.shape[-1]) + self.weight.requires_grad
 
 class Other(Layer):
@@ -93,6 +94,8 @@ CHANGES = [
     "last.table = {'a': 0.5}",
     "refill(last.table)",
     "last.ordered['b'] = 3",
+    "last.table['a'] = last.table.pop('a')",
+    "last.ordered.move_to_end('b')",
     "last.register_forward_hook(lambda module, args, out: out + 1)",
     "model[1] = nn.Linear(3, 3).requires_grad_(False)",
     "model.append(nn.Tanh())",
