@@ -1,4 +1,4 @@
-/* Evaluate guards in their order, as the printed prologue would. steps.py writes the steps.
+/* Evaluate guards in their order, as the printed prologue would, and give None if one fails. See steps.py.
  *
  * Each call holds a reference to every value that it loads, so a step may run any Python. Between calls, a
  * step remembers only addresses and numbers, and so keeps none of the user's objects alive. */

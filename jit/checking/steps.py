@@ -90,7 +90,7 @@ class Steps:
         self.value_count = len(self._places)
         self.lists = array.array("i")  # the operands of steps that have many
         self.packed = bytearray()
-        self.layouts: dict[Any, int] = {}  # the numbers of the distinct tests of layouts
+        self.layouts: dict[Any, int] = {}  # which remembered layout each test goes by
         self._constants: dict[int, tuple[int, Any]] = {}
         self._classes: dict[Source, type] = {}
         self._tuples: dict[Any, int] = {}
@@ -125,15 +125,15 @@ class Steps:
 
     def _load(self, template: str, operands: Sequence[Any]) -> int:
         if template == "{}[{}]":
-            return self._value(
-                Operation.ITEM, self._place(_dict_behind(operands[0])), self._place(operands[1])
-            )
+            container, key = operands
+            return self._value(Operation.ITEM, self._place(_dict_behind(container)), self._place(key))
+        if template == "{}.__closure__[{}]":
+            return self._load("{}[{}]", [Source("{}.__closure__", operands[0]), operands[1]])
         if template == "{}.__dict__" and _has_plain_dict(self._classes.get(operands[0], object)):
             return self._value(Operation.INSTANCE_DICT, self._place(operands[0]))
         if match := _ATTRIBUTE.fullmatch(template):
-            return self._value(
-                Operation.ATTRIBUTE, self._place(operands[0]), self._place(sys.intern(match[1]))
-            )
+            name = sys.intern(match[1])
+            return self._value(Operation.ATTRIBUTE, self._place(operands[0]), self._place(name))
         if _CALL.fullmatch(template):
             return self._call(operands[0], operands[1:])
         if not _TUPLE_OF_SIZES.fullmatch(template):
@@ -174,12 +174,9 @@ class Steps:
         if (name := _attribute_tested(guard.template)) not in _LAYOUT:
             return None
         tensor, *others = guard.operands
-        is_spelled = all(
-            type(each) is not Source or _TUPLE_OF_SIZES.fullmatch(each.template) for each in others
-        )
-        return (
-            tensor if is_spelled and _owner(self._classes.get(tensor, object), name) is TensorBase else None
-        )
+        if any(type(each) is Source and not _TUPLE_OF_SIZES.fullmatch(each.template) for each in others):
+            return None
+        return tensor if _owner(self._classes.get(tensor, object), name) is TensorBase else None
 
     def _test_layout(self, tensor: Source, guards: list[Source]) -> None:
         """Python runs these guards only for a layout other than the last one to pass the same guards."""
@@ -188,12 +185,8 @@ class Steps:
         expected = [operand for guard in guards for operand in guard.operands[1:]]
         varies = any(type(operand) is Source for operand in expected)
         # Sizes that vary are new in each call, so the tensors that are to have the same ones share a memory.
-        alike = (
-            template,
-            self._classes[tensor],
-            *((Source, self._place(e)) if type(e) is Source else e for e in expected),
-        )
-        key = alike if varies else len(self.packed)
+        sizes = [(Source, self._place(each)) if type(each) is Source else each for each in expected]
+        key = (template, self._classes[tensor], *sizes) if varies else len(self.packed)
         test = self._place(as_function(template, len(operands)))
         start, count = self._listed(operands)
         self.lists.extend([self.layouts.setdefault(key, len(self.layouts)), varies])

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import tempfile
 import warnings
+from unittest import mock
 
 import torch
 
@@ -142,6 +143,7 @@ def check(program, **options):
         _noting_stated_refusals(covered),
         settings.choice_of_templates(),
         settings.choice_of_stages(),
+        mock.patch("sferic.entry.WALKS_BEFORE_COMPILING", 0),  # every cached call checks its guards in C
     ):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
         compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
