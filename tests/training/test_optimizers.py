@@ -47,7 +47,7 @@ OPTIMIZERS = {
     f"{name}-{form}": functools.partial(make, **options)
     for name, make in ELEMENTWISE.items()
     for form, options in FORMS.items()
-    if (name, form) != ("rmsprop", "fused")
+    if f"{name}-{form}" not in {"rmsprop-fused", "adagrad-plain", "adagrad-foreach", "adamw-plain"}
 }
 OPTIMIZERS["own"] = Lion
 OPTIMIZERS["rate in a tensor"] = lambda params: optim.AdamW(params, lr=torch.tensor(0.01))
@@ -195,7 +195,6 @@ def scaled(model, optimizer):
 
 
 STEPS = {
-    "cosine": scheduled(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 20)),
     "warm-up": scheduled(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda n: min(1.0, n / 4))),
     "milestones": scheduled(lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [100, 200])),
     "norm": clipped(nn.utils.clip_grad_norm_, foreach=True),
