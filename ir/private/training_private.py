@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ def quick_apply(function: type) -> Callable[..., Any]:
     return vars(_C._FunctionBase)["apply"].__get__(None, function)
 
 
-def give_turns(node: Any, turns: Iterable[int]) -> None:
+def give_turns(node: Any, turns: Sequence[int]) -> None:
     """Accumulators share the highest sequence number, so the engine takes ready ones in no useful order."""
-    for (target, _), turn in zip(node.next_functions, turns):
+    for (target, _), turn in zip(node.next_functions if len(turns) > 1 else (), turns):
         if type(target) is _ACCUMULATOR:
             target._set_sequence_nr(_FIRST_TURN - turn)
 

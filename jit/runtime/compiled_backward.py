@@ -16,16 +16,17 @@ from sferic.ir.autograd.opaque import as_the_caller
 from sferic.ir.autograd.segments import Segment
 from sferic.ir.autograd.stages import cut_into_stages
 from sferic.ir.layout import Layout
-from sferic.ir.private import distributed_private, torch_private, training_private
+from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.sizes import ints
 from sferic.ir.symbols import Effect
 from sferic.ir.trace import Trace
+from sferic.runtime.familiar import Familiar
 from sferic.runtime.graphs import GraphedTrace
 from sferic.runtime.observing import compile_observed
 
-LayoutOf = Callable[[Any], Layout]  # in the call at hand
+LayoutOf = Callable[[Any, list[Any]], Layout]  # from a proxy and a call's numbers
 
 _SAVED = "a hook or a write to `.data` has changed a tensor saved for the backward pass: autograd"
 
@@ -36,42 +37,22 @@ class CompiledStage(NamedTuple):
     inputs: list[int]  # the arguments whose memory the caller can reach
 
 
-class _Familiar:
-    """Knows values that are like the last ones that could be passed on as they were, in one native call."""
-
-    def __init__(self) -> None:
-        self._known: tuple[list[Any], Callable[..., bool], list[tuple[int, int]]] | None = None
-
-    def accepts(self, values: Sequence[Any], numbers: list[Any]) -> bool:
-        if (known := self._known) is None or known[0] != numbers or not known[1](*values):
-            return False
-        for tensor, (extent, itemsize) in zip(values, known[2]):
-            if tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize < extent:
-                return False
-        return True
-
-    def learn(self, values: Sequence[Any], converted: Sequence[Any], numbers: list[Any]) -> None:
-        if len(values) == len(converted) and all(a is b is not None for a, b in zip(values, converted)):
-            extents = [(int(Layout.of(tensor).span) * tensor.itemsize, tensor.itemsize) for tensor in values]
-            self._known = numbers, training_private.likeness_test(values), extents
-
-
 class CompiledBackward:
     def __init__(self, segment: Segment, trace: Trace, saved: list[int], stages: list[list[int]]) -> None:
         """`saved` numbers the values that the trace takes first. `choose_stages` gives `stages`."""
         self.segment, self.saved, self._trace = segment, saved, trace
         traces = cut_into_stages(trace, segment.inputs, stages) if len(stages) > 1 else [trace]
         self.stages = [_compile_stage(part, len(positions)) for part, positions in zip(traces, stages)]
-        self._consume: Any = self.stages[0].consume
-        self._familiar_saved, self._familiar_gradients = _Familiar(), _Familiar()
+        self.consume: Any = self.stages[0].consume
+        self._familiar_saved, self.familiar_gradients = Familiar(), Familiar()
         storages = trace.written_storages()
         self.written = {i for i, arg in zip(saved, trace.args) if getattr(arg, "storage", None) in storages}
         self.has_effects = bool(self.written) or any(b.effects & Effect.OPAQUE for b in trace.bound_symbols)
         self.can_be_graphed = not (segment.error or segment.untraced or segment.is_opaque)
 
     def use_cuda_graph(self) -> GraphedTrace:
-        graphed = GraphedTrace(self._trace, self._consume)
-        self._consume = graphed.consume
+        graphed = GraphedTrace(self._trace, self.consume)
+        self.consume = graphed.consume
         return graphed
 
     def serves(self, autocast: Any) -> bool:
@@ -95,18 +76,20 @@ class CompiledBackward:
         self, saved: Sequence[Any], gradients: Sequence[Any], numbers: list[Any], layout_of: LayoutOf
     ) -> list[Any] | None:
         """None if a gradient has another class than the trace expects."""
-        if not self._familiar_gradients.accepts(gradients, numbers):
-            if (tangents := self._tangents(gradients, layout_of)) is None:
+        tangents = self.familiar_gradients.convert(gradients, numbers)
+        if tangents is None:
+            if (tangents := self._tangents(gradients, lambda proxy: layout_of(proxy, numbers))) is None:
                 return None
-            self._familiar_gradients.learn(gradients, tangents, numbers)
-            gradients = tangents
-        if not self._familiar_saved.accepts(saved, numbers):
-            restored = [_restored(tensor, layout_of(proxy)) for tensor, proxy in zip(saved, self._trace.args)]
-            self._familiar_saved.learn(saved, restored, numbers)
-            saved = restored
-        return [*saved, *gradients, *numbers]
+            self.familiar_gradients.learn(gradients, tangents, numbers)
+        return [*self.restored(saved, numbers, layout_of), *tangents, *numbers]
 
-    def _tangents(self, gradients: Sequence[Any], layout_of: LayoutOf) -> list[Any] | None:
+    def restored(self, saved: Sequence[Any], numbers: list[Any], layout_of: LayoutOf) -> Sequence[Any]:
+        if (found := self._familiar_saved.convert(saved, numbers)) is None:
+            found = [_restored(t, layout_of(proxy, numbers)) for t, proxy in zip(saved, self._trace.args)]
+            self._familiar_saved.learn(saved, found, numbers)
+        return found
+
+    def _tangents(self, gradients: Sequence[Any], layout_of: Callable[[Any], Layout]) -> list[Any] | None:
         segment, do_all_fit = self.segment, True
         tangents: list[Any] = []
         for gradient, expected in zip(gradients, segment.tangents):
@@ -121,10 +104,10 @@ class CompiledBackward:
     def run(self, arguments: list[Any], autocast: Any) -> Sequence[Any]:
         """Autocast is off by now, and `autocast` is the state that it had."""
         if not self.segment.is_opaque:
-            return self._consume(arguments)
+            return self.consume(arguments)
         token = as_the_caller.set(functools.partial(_as_the_caller_had_it, autocast))
         try:
-            return self._consume(arguments)
+            return self.consume(arguments)
         finally:
             as_the_caller.reset(token)
 
@@ -147,7 +130,9 @@ def _restored(saved: torch.Tensor, layout: Layout) -> torch.Tensor:
     return conform(saved if saved.dtype is layout.dtype else saved.to(layout.dtype), layout, _SAVED)
 
 
-def _flatten(gradient: Any, expected: Any, flat: list[torch.Tensor], layout_of: LayoutOf) -> bool:
+def _flatten(
+    gradient: Any, expected: Any, flat: list[torch.Tensor], layout_of: Callable[[Any], Layout]
+) -> bool:
     """Add the plain tensors in a gradient to `flat`, and tell whether it has the expected class."""
     if type(gradient) is not torch.Tensor:
         gradient = payload_of(distributed_private.awaited(gradient))

@@ -62,13 +62,13 @@ class SecondRun:
         self._versions_before = {i: _version(inputs[i]) for i in training.saved_in_parts}
         self._histories: dict[int, History] = {}
         self.earlier: dict[int, torch.Tensor] = {}  # rewritten inputs, with the gradients' way from before
-        self._versions: list[int] = []
+        self.versions: list[int] = []
         self._log: operator_log.Log = {}
         self._logged: Any = None
         self._passes: dict[int, _Pass] = {}
 
     def after_forward(self, log: operator_log.Log) -> None:
-        self._versions = list(map(_version, self.inputs))
+        self.versions = versions_of(self.inputs)
         for i, version in self._versions_before.items():
             assert self._snapshot is not None
             self._histories[i] = History(self.inputs[i], self._snapshot, version)
@@ -160,7 +160,7 @@ class SecondRun:
                 "writes to a subclass that it was given, reshapes a subclass in place, or differentiates an "
                 "operator that reads sizes or numbers from a subclass's data; call it without sferic.jit"
             )
-        if any(_version(t) != self._versions[i] for i, t in enumerate(inputs) if i not in plan.written):
+        if any(_version(t) != self.versions[i] for i, t in enumerate(inputs) if i not in plan.written):
             raise RuntimeError(OVERWRITTEN)
         numbers = [plan.number[proxy] for proxy in plan.replay.args]
         with torch.enable_grad():
@@ -199,6 +199,13 @@ class _Saving(Function):
 
 def _sum(first: Any, second: Any) -> Any:
     return second if first is None else first if second is None else first + second
+
+
+def versions_of(values: Sequence[Any]) -> list[int]:
+    try:
+        return torch_private.versions(values)  # type: ignore[arg-type]
+    except AttributeError:  # there is a number among them
+        return list(map(_version, values))
 
 
 def _version(value: Any) -> int:

@@ -39,8 +39,7 @@ class Stage(NamedTuple):
         return cls(inputs, [number[proxy] for proxy in inputs], [segment.turns[i] for i in positions])
 
     def hand_over(self, ctx: Any, gradients: Sequence[Any] | None, second_run: SecondRun) -> Sequence[Any]:
-        if len(self.turns) > 1:
-            training_private.give_turns(ctx, self.turns)
+        training_private.give_turns(ctx, self.turns)
         return second_run.with_owed(self.inputs, gradients or [None] * len(self.inputs))
 
 

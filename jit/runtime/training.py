@@ -29,6 +29,7 @@ from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
 from sferic.runtime.derivatives import Derivative, Jit, Program
 from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.plain_calls import PlainCall, PlainCalls, as_result, is_plain
 from sferic.runtime.second_run import SecondRun, anchor
 from sferic.runtime.stages import Relay, Stage
 
@@ -67,27 +68,28 @@ class Training:
         """
         self.plan, self.generators, self.saved_in_parts = plan, generators, saved_in_parts
         self._jit = jit
-        self._variables = [plan.number[variable] for variable in plan.variables]
+        self.variables = [plan.number[variable] for variable in plan.variables]
         self._evaluators: dict[Any, Any] = {}
-        self._finish = plan.finish.compile().function
-        self._finish_args = [plan.number[proxy] for proxy in plan.finish.args]
+        self.finish = plan.finish.compile().function
+        self.finish_args = [plan.number[proxy] for proxy in plan.finish.args]
         self.results = [p for segment in plan.segments for p in segment.outputs if not isinstance(p, Bridge)]
         produced = {p for segment in plan.segments for p in segment.outputs}
         self.sources = list(dict.fromkeys(p for s in plan.segments for p in s.inputs if p not in produced))
         self.tracked = {plan.number[proxy] for proxy in (*produced, *plan.leaves)}
         parts = zip(plan.segments, (traces[-1] for traces in plan.backward_traces), plan.saved)
         groups = itertools.groupby(parts, lambda part: part[0].outputs)
-        self._nodes = [_Node(plan.number, list(group), self.tracked, staged) for _, group in groups][::-1]
-        self._node_of = {p: node for node in self._nodes for p in node.segment.outputs}
+        self.nodes = [_Node(plan.number, list(group), self.tracked, staged) for _, group in groups][::-1]
+        self._node_of = {p: node for node in self.nodes for p in node.segment.outputs}
         self._value_count = max(plan.number.values()) + 1
         fed = {p for segment in plan.segments for p in segment.inputs}
         self.is_joined = len({self._node_of[p] for p in self.results}) > 1 and any(
             segment.has_custom and not fed.isdisjoint(segment.outputs) for segment in plan.segments
         )
         self._serves = {(): True}  # by the state of autocast
+        self._plain = PlainCalls(self) if is_plain(self) else None
 
     def use_cuda_graphs(self) -> list[GraphedTrace]:
-        backwards = (backward for node in self._nodes for backward in node.alternatives)
+        backwards = (backward for node in self.nodes for backward in node.alternatives)
         return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]
 
     @functools.cached_property
@@ -111,28 +113,37 @@ class Training:
     def serves(self, autocast: Any) -> bool:
         """It is all segments or none, because a second run cannot start from a bridge."""
         if autocast not in self._serves:
-            self._serves[autocast] = all(node.choose(autocast) for node in self._nodes)
+            self._serves[autocast] = all(node.choose(autocast) for node in self.nodes)
         return self._serves[autocast]
 
     def bridged_to(self, node: _Node) -> list[_Node]:
         """The node, and those that its gradients reach without passing a result."""
         found = {node: None}
-        for other in self._nodes[::-1]:
+        for other in self.nodes[::-1]:
             if other in found:
                 found |= {self._node_of[p]: None for p in other.segment.inputs if isinstance(p, Bridge)}
         return list(found)
 
-    def begin(self, inputs: Sequence[Any], snapshot: Snapshot | None) -> _Call:
+    def begin(self, inputs: Sequence[Any], snapshot: Snapshot | None) -> _Call | PlainCall:
         """Before the forward trace runs."""
-        return _Call(self, SecondRun(self, inputs, snapshot), len(self._nodes) + self.is_joined)
+        return self.full_call(inputs, snapshot) if self._plain is None else PlainCall(self, inputs, snapshot)
 
-    def attach(self, call: _Call, given: Sequence[Any], results: Sequence[Any], log: operator_log.Log) -> Any:
+    def full_call(self, inputs: Sequence[Any], snapshot: Snapshot | None) -> _Call:
+        return _Call(self, SecondRun(self, inputs, snapshot), len(self.nodes) + self.is_joined)
+
+    def attach(
+        self, call: _Call | PlainCall, given: Sequence[Any], results: Sequence[Any], log: operator_log.Log
+    ) -> Any:
         """`given` are the caller's own inputs, where the forward trace had the rewritten ones detached."""
+        if isinstance(call, PlainCall):
+            if self._plain is not None and not log and torch.is_grad_enabled():
+                return self._plain.attach(call.inputs, results, call.snapshot)
+            call = self.full_call(call.inputs, call.snapshot)
         rewritten = self.plan.rewritten
         values = [*call.second_run.inputs, *results]
         values += [None] * (self._value_count - len(values))
-        if self._variables:
-            call.numbers = [values[i] for i in self._variables]
+        if self.variables:
+            call.numbers = [values[i] for i in self.variables]
         with (
             torch_private.no_subclass_function(),
             _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad(),
@@ -146,7 +157,7 @@ class Training:
             last = anchor()
             if self.is_joined:
                 last = _Join.apply(call, last, *[values[self.plan.number[p]] for p in self.sources])
-            for node in self._nodes:
+            for node in self.nodes:
                 end, relay = last if self.is_joined or not node.segment.inputs else None, None
                 if node.later_stages:
                     relay = Relay(call.second_run)
@@ -157,7 +168,7 @@ class Training:
                     values[i] = histories.rewrite(given[rewritten[i]], output) if i in rewritten else output
             for after, i in rewritten.items():
                 values[i] = values[after]
-            return self._finish(*map(values.__getitem__, self._finish_args))
+            return self.finish(*map(values.__getitem__, self.finish_args))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -213,15 +224,24 @@ class _Node:
         self.written = list({i for backward in self.alternatives for i in backward.written})
         needed = dict.fromkeys(i for backward in self.alternatives for i in backward.saved)
         self.saved = [i for i in needed if i not in self.written]
-        # A result that is saved as it is would hold the graph that holds it.
-        self.detached = tracked.intersection(needed)
+        self._kept = [(i, i in tracked) for i in self.saved + self.written]
+
+    def kept(self, values: list[Any]) -> list[Any]:
+        """Those of `saved`, then of `written`. A result that is kept as it is would hold its own graph."""
+        return [values[i].detach() if is_tracked else values[i] for i, is_tracked in self._kept]
 
     def saved_for(self, backward: CompiledBackward, saved: Sequence[Any]) -> Sequence[Any]:
-        """From the values of `saved` and then of `written`."""
+        """From what was `kept`."""
         if backward.saved == self.saved:
             return saved[: len(self.saved)]
         by_number = dict(zip(self.saved + self.written, saved))
         return [by_number[i] for i in backward.saved]
+
+    def gradients(self, ctx: Any, incoming: Sequence[Any]) -> Sequence[Any]:
+        call: _Call = ctx.call
+        found = self.first_stage.hand_over(ctx, _differentiate(ctx, incoming), call.second_run)
+        call.node_has_run()
+        return found
 
     def choose(self, autocast: Any) -> CompiledBackward | None:
         return next((backward for backward in self.alternatives if backward.serves(autocast)), None)
@@ -236,22 +256,17 @@ class SfericFunction(Function):
     ) -> Any:
         ctx.node, ctx.call, ctx.relay = node, call, relay
         ctx.set_materialize_grads(False)
-        kept = [values[i].detach() if i in node.detached else values[i] for i in node.saved + node.written]
+        kept = node.kept(values)
         ctx.save_for_backward(*kept[: len(node.saved)])
         ctx.written = tuple(kept[len(node.saved) :])
-        outputs = []
-        for proxy, i in zip(node.segment.outputs, node.outputs):
-            tensor = call.bridge(proxy, values) if isinstance(proxy, Bridge) else values[i]
-            # Autograd forbids writing to a view that a Function returns, and eager would allow it.
-            outputs.append(tensor if torch_private.view_base(tensor) is None else tensor.detach())
-        return tuple(outputs)
+        return tuple(
+            as_result(call.bridge(proxy, values) if isinstance(proxy, Bridge) else values[i])
+            for proxy, i in zip(node.segment.outputs, node.outputs)
+        )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        call: _Call = ctx.call
-        found = ctx.node.first_stage.hand_over(ctx, _differentiate(ctx, gradients), call.second_run)
-        call.node_has_run()
-        return (None, None, None, None, *found, None)
+        return (None, None, None, None, *ctx.node.gradients(ctx, gradients), None)
 
 
 _apply_segment = training_private.quick_apply(SfericFunction)
@@ -299,7 +314,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Any]) -> Sequence[Any] | None:
         assert backward is not None
         with torch_private.no_subclass_function(), torch_private.no_autocast() if autocast else _AS_IT_IS:
             arguments = backward.arguments(
-                node.saved_for(backward, saved), gradients, call.numbers, call.layout
+                node.saved_for(backward, saved), gradients, call.numbers, call.training.layout
             )
             if arguments is not None:
                 del saved  # so that the trace can free each tensor at its last use
