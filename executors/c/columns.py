@@ -12,6 +12,7 @@ from typing import Any
 from sferic.executors.c import staging
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import LANES, LONGEST_FLOAT_SUM, NestEmitter
+from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.kernels.costs import total_price
 from sferic.executors.kernels.form import Expr, Loop, Nest, Store
 from sferic.executors.kernels.index import Var
@@ -20,6 +21,7 @@ from sferic.ir.sizes import can_rely_on, exact_quotient, fixed, hint, is_one, is
 
 _ELEMENTWISE_TILE = 2048
 _COLUMN_TILE, _ROWS_AT_ONCE = 512, 4
+_FEWEST_TILES = 4  # fewer are made narrower, for more threads to share
 _MOST_COLUMNS, _FOLDS = 32, 16  # any number of columns then fills whole vectors
 _FEWEST_ROWS = 4 * _FOLDS
 
@@ -38,6 +40,9 @@ def _is_bound_by_partials(loop: Loop, column: Var) -> bool:
 class ByColumns(NestEmitter):
     def tile_width(self) -> int:
         columns, width = self.nest.outer[-1].extent, _COLUMN_TILE if self.nest.loops else _ELEMENTWISE_TILE
+        is_few_tiles = self.nest.loops and surely(self.nest.rows, "<", _FEWEST_TILES * width)
+        if is_few_tiles and hint(work_of(self.nest)) >= _FEWEST_TILES * WORK_PER_THREAD:
+            width //= _FEWEST_TILES
         return min(fixed(columns), width) if is_static(columns) else width
 
     def emit(self) -> None:

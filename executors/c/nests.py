@@ -18,13 +18,15 @@ from sferic.executors.c.expressions import TYPES, literal, operation
 from sferic.executors.c.prefetching import Fetch, fetches
 from sferic.executors.c.sharing import band_count
 from sferic.executors.c.streaming import CACHE_LINE, is_streamed
+from sferic.executors.kernels.costs import total_price
 from sferic.executors.kernels.form import TRANSCENDENTAL, Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.kernels.text import Lines, format_index, identity, unflatten
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, exact_quotient, fixed, hint, is_static
 
 LANES = 32  # independent partial results of a reduction: several vectors, to hide the latency of each
-_SHORT_CHUNK = 8
+_SHORT_CHUNK, _SHORT_TAIL = 8, 2
+_HEAVY = 24  # the price of a loop's body
 LONGEST_FLOAT_SUM = 4096  # more terms than this in one lane are summed in double precision
 
 
@@ -309,11 +311,10 @@ def _has_long_chains(body: Sequence[Any]) -> bool:
     return any(getattr(s, "op", None) in TRANSCENDENTAL for s in body)
 
 
-def _has_long_tail(loop: Loop) -> bool:
-    """Whether much of a short loop would be scalar. Its last vector then moves back, to overlap."""
+def _tail(loop: Loop, lanes: int) -> int:
+    """How many iterations are known to follow the last whole vector, if one is whole."""
     length = loop.variables[-1].extent
-    adds_up = loop.reductions or any(isinstance(s, Store) and s.accumulates for s in loop.body)
-    return not adds_up and is_static(length) and _SHORT_CHUNK < length < LANES and length % _SHORT_CHUNK > 2
+    return fixed(length) % lanes if is_static(length) and length > lanes else 0
 
 
 class ByRows(NestEmitter):
@@ -340,7 +341,10 @@ class ByRows(NestEmitter):
         self.declare_kept_rows(loop)
         *slow, fast = loop.variables
         ahead = self._ahead.get(loop, [])
-        if _has_long_tail(loop) and not self._kernel.writes:  # whose elements must be stored only once
+        # A tail would be scalar. So the last vector moves back to fit, unless a store must happen only once.
+        may_overlap = not any(s.accumulates or self._kernel.writes for s in loop.body if isinstance(s, Store))
+        is_short = is_static(fast.extent) and fast.extent < LANES
+        if may_overlap and is_short and not loop.reductions and _tail(loop, _SHORT_CHUNK) > _SHORT_TAIL:
             length = fixed(fast.extent)
             with (
                 self.counting(slow),
@@ -352,19 +356,20 @@ class ByRows(NestEmitter):
                     self.lines.add(f"i64 {fast.name} = first + lane;")
                     self._iteration(loop)
             return
-        if not loop.reductions and not self.is_worth_chunking(loop.body, fast, ahead):
+        is_tail_costly = may_overlap and _tail(loop, LANES) > _SHORT_TAIL and total_price(loop.body) >= _HEAVY
+        if not (loop.reductions or is_tail_costly or self.is_worth_chunking(loop.body, fast, ahead)):
             with self.counting(loop.variables):
                 self._iteration(loop)
             return
         lanes = min(LANES, 1 << (fixed(fast.extent).bit_length() - 1)) if is_static(fast.extent) else LANES
         self.start_reductions(loop, lanes, lanes * LONGEST_FLOAT_SUM)
         whole, rest = self.divided(fast.extent, lanes)
-        # Where nothing is stored, a last chunk can move back to fit, and partial results stay in registers.
-        overlaps = is_static(fast.extent) and not any(isinstance(s, Store) for s in loop.body)
+        # For a reduction, even a short tail would take the partial results out of their registers.
+        overlaps = may_overlap and _tail(loop, lanes) > (0 if loop.reductions else _SHORT_TAIL)
         with self.counting(slow):
             for _ in self.chunks(whole, "0" if overlaps else rest, lanes, loop.body, fast, ahead):
                 self._iteration(loop)
-            if overlaps and rest != "0":
+            if overlaps:
                 with (
                     self.block(""),
                     self.over_lanes(loop.body, fast, self.spell(fast.extent - lanes), lanes, lanes),

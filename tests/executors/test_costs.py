@@ -138,7 +138,14 @@ def test_float16_is_converted_in_runs_with_the_bits_of_eager(c):
 
 def test_the_last_chunk_of_a_reduction_counts_no_element_twice(c):
     def fn(x, y):
-        return x.sum(-1), x.prod(-1), (x > 1).all(-1), y.sum(-1), y.long().sum(-1), y.amax(-1)
+        return (
+            x.sum(-1),
+            x.prod(-1),
+            (x > 1).all(-1),
+            y.sum(-1),
+            y.long().sum(-1),
+            F.elu(y - y.amax(-1, True)),
+        )
 
     c.check(fn, lambda: [torch.randint(1, 3, (3, 19)).double(), torch.randint(9, (3, 77)).half()])
 

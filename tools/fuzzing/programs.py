@@ -15,6 +15,7 @@ DTYPES = [*FLOATS, *FLOATS, torch.int64, torch.int64, torch.int32, torch.int16, 
 DTYPES += [torch.bool] * 2
 SIZES = [1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 33]
 LARGE_SHAPES = [(300, 257), (3, 9001), (9001, 3), (2**17 + 2**10,), (2, 2**17), (2**17, 2), (6, 40, 18, 20)]
+LARGE_SHAPES += [(1100, 5), (700, 12), (64, 77)]  # short rows, few columns, and rows with a tail
 
 
 @dataclasses.dataclass(frozen=True)

@@ -100,6 +100,8 @@ KINDS = [
     ("sum of short rows", lambda x: x.exp().sum(-1), NARROW, SINGLE),
     ("softmax of short rows", lambda x: x.softmax(-1), NARROW, FLOATS[:2]),
     ("short rows of a slice", lambda x: x[:, 1:].contiguous().tanh().erf(), NARROW[1:], SINGLE),
+    ("rows with a tail", lambda x, w: F.mish(x * w), [[(N // n, n), (n,)] for n in (46, 90)], FLOATS[::3]),
+    ("maximum", torch.max, [[(81, 81, 81)]], SINGLE),
     ("scaled points", lambda x, w: (x * w).sigmoid().log(), [[(N // n, n), (n,)] for n in (3, 7)], SINGLE),
     ("sum across", lambda x, y: (x * y).sum(-1), [[(512, 512), Transposed((512, 512))]], SINGLE),
     ("softmax across", lambda x: x.softmax(1), [[(8, 512, n)] for n in (2, 5, 64)], SINGLE),
