@@ -64,7 +64,7 @@ def test_kernels_on_a_small_stack():
         return [(x + k).sum(0) for k in range(5)]
 
     def columns(x):
-        y = x[0]
+        y = x.amin(0)
         for k in range(30):
             y = y * 0.5 + k
         return (x * y).amax(0)
