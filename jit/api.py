@@ -41,7 +41,7 @@ def jit(
     strict: raise UnsupportedError for what cannot be traced, instead of running it eagerly.
     dynamic: by default a size or a number is symbolic once it has changed. With True those of the arguments
         are from the start, and with False only those given to `mark_dynamic`.
-    transforms: functions from a trace to a trace, applied before Sferic's own passes.
+    transforms: functions from a trace to a trace, applied before gradients are taken.
     functionalize: turn in-place arithmetic on intermediate tensors into plain arithmetic, which can fuse.
     activation_memory_budget: from 0, which saves only inputs for backward, to 1, which is fastest.
     quantize_activations: save large activations for backward in fewer bits.

@@ -223,7 +223,9 @@ class JittedFunction(Transparent):
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
     ) -> tuple[Entry | Untraceable | Raised | _Crashed, FixedVariables]:
         fixed, replaced = FixedVariables(), self.options.replaced_functions()
-        trace = functools.partial(trace_call, frozen=self.options.frozen)
+        trace = functools.partial(
+            trace_call, frozen=self.options.frozen, new_recorder=self.options.recorder()
+        )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
             with tracing_lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,10 @@ from sferic.executors.api import Executor, FusionExecutor, OperatorExecutor
 from sferic.executors.registry import resolve_executors
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.private import distributed_private
+from sferic.ir.recording.recorder import Recorder
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
+from sferic.ir.transforms.recorder import GraphRecorder
 
 Transform = Callable[[Trace], Trace]
 
@@ -31,9 +34,17 @@ class Options:
     frozen: bool = False
 
     def allows_symbolic(self) -> bool:
-        """A transform or an executor that was written for plain ints gets nothing else, unless asked to."""
-        is_ready = all(executor.takes_symbolic_sizes for executor in self.executors)
-        return is_ready and (self.dynamic is True or not self.transforms)
+        """`link` and `export` are called once the guards are final, too late to fix a size for them."""
+        return all(
+            executor.takes_symbolic_sizes
+            or (type(executor).link is Executor.link and type(executor).export is Executor.export)
+            for executor in self.executors
+        )
+
+    def recorder(self) -> Callable[..., Recorder]:
+        if not self.transforms:
+            return Recorder
+        return functools.partial(GraphRecorder, transforms=self.transforms, shows_sizes=self.dynamic is True)
 
     def replaced_functions(self) -> dict[Any, list[OperatorExecutor]]:
         replacing = {e: e.replaced_functions() for e in self.executors if isinstance(e, OperatorExecutor)}

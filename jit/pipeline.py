@@ -31,16 +31,16 @@ from sferic.ir.passes.old_values import saving_old_values, written_and_read, wri
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.shortcuts import with_shortcuts
 from sferic.ir.passes.tracking import untracked
-from sferic.ir.passes.verifier import verify
 from sferic.ir.patterns.running_statistics import with_fused_statistics
+from sferic.ir.plain_numbers import plain_numbers
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy, with_inner
-from sferic.ir.recorded import FrozenState, Recorded, can_run_under_autograd
+from sferic.ir.recorded import FrozenState, Recorded
 from sferic.ir.runtime.evaluation import variables_in
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbols import RETURN, BoundSymbol, variables_of
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
-from sferic.options import Options, Transform
+from sferic.options import Options
 from sferic.runtime.training import TrainingPlan
 from sferic.runtime.unit import Compiled
 
@@ -48,21 +48,17 @@ from sferic.runtime.unit import Compiled
 @stage("passes")
 def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | None = None) -> Compiled:
     _refuse_frozen_gradients(recorded)
-    traces = [recorded.computation]
-    if recorded.has_subclasses or any(map(needs_flattening, traces[0].bound_symbols)):
-        traces.append(flatten_subclasses(traces[0], recorded.loaded))
-    # A backward trace would not follow what a transform does, so then the gradients are left to autograd.
-    uses_autograd = recorded.needs_autograd is not None or (
-        recorded.backward is not None and bool(options.transforms)
-    )
-    if uses_autograd and not can_run_under_autograd(traces[0], recorded.keeps_autograd):
-        raise UnsupportedError(
-            "transforms cannot be applied to a call that needs gradients through a subclass, "
-            "a custom function or a backward pass of its own"
-        )
-    for transform in options.transforms:
-        traces.append(_transformed(traces[-1], transform, uses_autograd))
-    if recorded.backward is not None and not uses_autograd:
+    is_ready = recorded.solver is None or all(e.takes_symbolic_sizes for e in options.executors)
+    with plain_numbers(not is_ready):
+        return _compile(recorded, options, agreement)
+
+
+def _compile(recorded: Recorded, options: Options, agreement: Agreement | None) -> Compiled:
+    traces = [recorded.computation, *recorded.transformed]
+    if recorded.has_subclasses or any(map(needs_flattening, traces[-1].bound_symbols)):
+        traces.append(flatten_subclasses(traces[-1], recorded.loaded))
+    uses_autograd = recorded.needs_autograd is not None
+    if recorded.backward is not None:
         return _compile_for_training(traces, recorded, recorded.backward, options, agreement)
     if not uses_autograd and any(bound.differentiable for bound in traces[-1].bound_symbols):
         traces.append(
@@ -151,7 +147,8 @@ def _compile_for_training(
     saved_number = number | {p: len(recorded.loaded) + i for i, p in enumerate(split.forward.output)}
     written = flat.written_storages()
     tracked = [backward.rewritten.get(proxy, proxy) for proxy in backward.results]
-    replay = _replay_trace(traces[0], tracked, written) if recorded.keeps_autograd else None
+    unflattened = traces[len(recorded.transformed)]
+    replay = _replay_trace(unflattened, tracked, written) if recorded.keeps_autograd else None
     may_run_again = replay is not None and any(segment.error is None for segment in backward.segments)
     remembered = written_and_read(flat, split.backwards) if may_run_again else set()
     # A second run needs a whole copy. If one is certain, that is made at once, and later writes do no harm.
@@ -254,20 +251,6 @@ def _replay_trace(first: Trace, tracked: list[Proxy], written: set[Storage]) -> 
     return dataclasses.replace(
         first, name="replay", bound_symbols=body, mode=Mode(grad=True, inference=False)
     )
-
-
-def _transformed(trace: Trace, transform: Transform, uses_autograd: bool) -> Trace:
-    name = getattr(transform, "__name__", type(transform).__name__)
-    result = transform(trace.derive(trace.bound_symbols, f"Made by the transform {name!r}"))
-    if not isinstance(result, Trace):
-        raise TypeError(f"the transform {name} must return a Trace, and returned {result!r}")
-    result.name_proxies()
-    verify(result)
-    if not uses_autograd:
-        return result
-    # Nothing says which of the operations that the transform made need gradients.
-    *body, final = result.bound_symbols
-    return result.derive([*(bound.replace(differentiable=True) for bound in body), final], result.origin)
 
 
 def _claim_with_available(trace: Trace, executors: Sequence[Executor], is_verified: bool) -> Trace:

@@ -46,7 +46,7 @@ class Standalone:
         if isinstance(program, Trace):
             _check_example(program, example)
         self._settings = _settings()
-        self._recording = record_natively(program, example)
+        self._recording = record_natively(program, example, options.recorder())
         recorded = self._recording.recorded
         self.unit = Unit(recorded, compile_traces(recorded, options))
 

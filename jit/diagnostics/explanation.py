@@ -87,8 +87,7 @@ def remarks(entry: Entry) -> list[str]:
     """On gradients that no backward trace computes."""
     lines = []
     if tracked := sum(bound.differentiable for bound in entry.unit.traces[-1].bound_symbols):
-        reason = entry.unit.needs_autograd or "a backward trace would not follow the transforms"
-        lines.append(f"{tracked} operations stay with torch's autograd, unfused: {reason}")
+        lines.append(f"{tracked} operations stay with torch's autograd, unfused: {entry.unit.needs_autograd}")
     if (training := entry.unit.training) is not None:
         reasons = filter(None, (segment.untraced for segment in training.plan.segments))
         lines += [f"Backward runs the call again under torch's autograd: {reason}" for reason in reasons]

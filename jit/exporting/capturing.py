@@ -38,7 +38,16 @@ class Capture:
         # The arguments bear marks, and nothing else is dynamic.
         past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic(), reads_counters=False)
         with tracing_lock:
-            traced = trace_call(fn, args, kwargs, (), options.replaced_functions(), past=past, frozen=True)
+            traced = trace_call(
+                fn,
+                args,
+                kwargs,
+                (),
+                options.replaced_functions(),
+                past=past,
+                frozen=True,
+                new_recorder=options.recorder(),
+            )
         if isinstance(traced, Raised):
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
             raise ExportError(f"{name} fails on the example: {cause}") from traced.error

@@ -76,7 +76,7 @@ def test_wrong_shape_is_caught_at_any_size():
 
 
 @pytest.mark.parametrize("takes_symbolic_sizes", [False, True])
-def test_fusion_executor_gets_symbolic_sizes_only_if_it_asks(takes_symbolic_sizes):
+def test_a_region_has_symbolic_numbers_only_if_its_executor_asks(takes_symbolic_sizes):
     class Arithmetic(sferic.FusionExecutor):
         def can_fuse(self, bound):
             return bound.sym.name in ("sin", "div")

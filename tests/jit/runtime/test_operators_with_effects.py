@@ -152,7 +152,13 @@ def test_gradients_that_stay_with_autograd():
     def gradient(f):
         return lambda x: torch.autograd.grad(f(x).sum(), x)
 
-    jitted = sferic.jit(fn, strict=True, transforms=[lambda trace: trace])
+    def hide_sine(trace):
+        opaque = {"sym": sferic.Symbol("sine", lambda x: x.sin()), "effects": sferic.ir.Effect.OPAQUE}
+        return trace.derive(
+            (b.replace(**opaque) if b.sym.name == "sin" else b for b in trace.bound_symbols), ""
+        )
+
+    jitted = sferic.jit(fn, strict=True, transforms=[hide_sine])
     compare(gradient(fn), gradient(jitted), [1, -1, 1], requires_grad=True)
 
 
