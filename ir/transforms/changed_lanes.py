@@ -23,7 +23,7 @@ class ChangedLanes:
         for line in changes.lines:
             origin = None if changes.is_kept(line) else changes.origin(line)
             if origin is not None and len(origin.results) == 1 and self._lanes.makes(origin.results[0]):
-                groups[tuple(self._lanes.siblings(origin.results[0]))].append(line)
+                groups[tuple(self._lanes.siblings(origin.results[0]).values())].append(line)
         # By line: the inner tensors of the subclass that it helps to make, and the lines that do so.
         self.waiting = {
             line: (inner, lines)

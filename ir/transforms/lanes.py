@@ -1,7 +1,7 @@
-"""Gradients of changed lines inside a subclass that only applies each operator to its inner tensors.
+"""Gradients of changed lines inside a subclass that only applies each operator to its data.
 
-The gradient of such a subclass is another one, around the gradients of those tensors. So each inner tensor
-is a lane of its own, through which autograd can follow a change. Any other subclass keeps its formulas.
+The gradient of such a subclass is another one, around the gradients of its inner tensors. So each of those
+is a lane, through which autograd can follow a change. Any other subclass keeps its formulas.
 """
 
 from __future__ import annotations
@@ -17,13 +17,24 @@ from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, SubclassTensorProxy, TensorProxy
-from sferic.ir.recording.stand_in import StandIn, stand_in_for
+from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.recording.tensors import is_wrapper
+from sferic.ir.symbolic.nodes import to_torch
 from sferic.ir.symbols import BoundSymbol
-from sferic.ir.tree import leaves
+from sferic.ir.tree import map_leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
+
+
+def _lanes_of(wrapper: SubclassTensorProxy, op: Any = None) -> dict[str, Any]:
+    """By name. There are none if other attributes may give the data a meaning, as a scale does."""
+    adapter = adapter_of(wrapper.cls)
+    if adapter.payload is not None:  # whose frame is the same before and after a pointwise operator
+        is_framed = op is None or torch.Tag.pointwise in op.tags
+        return {adapter.payload: wrapper.inner[adapter.payload]} if is_framed else {}
+    is_plain = all(type(part) is TensorProxy for part in wrapper.inner.values())
+    return wrapper.inner if is_plain and not (adapter.runs_natively or wrapper.attributes) else {}
 
 
 class Lanes:
@@ -34,31 +45,23 @@ class Lanes:
 
     def note(self, op: Any, operands: list[Any], result: Any, lines: Sequence[BoundSymbol]) -> None:
         """A handler has answered `op` with these lines."""
-        if (
-            not isinstance(result, torch.Tensor)
-            or not is_wrapper(result)
-            or adapter_of(type(result)).runs_natively
-        ):
+        if not isinstance(result, torch.Tensor) or not is_wrapper(result):
             return
-        wrappers, inner = [t for t in operands if is_wrapper(t)], subclasses.members(result)
         with torch_private.no_torch_function():
             if any(type(t) is not type(result) and (is_wrapper(t) or t.requires_grad) for t in operands):
                 return
-        if not all(type(part) is StandIn for part in inner.values()):
-            return
-        proxies = [self._recorder.proxy(wrapper) for wrapper in wrappers]
-        working = [line for bound in lines for line in bound.operators() if line.sym.fn is op]
-        producers = {line.output: line for line in working if type(line.output) is TensorProxy}
-        for name, part in inner.items():
-            line = producers.get(part.sferic_proxy)
-            if line is None or any(p.attributes or p.inner.get(name) not in line.operands for p in proxies):
+        made = _lanes_of(self._recorder.proxy(result), op)
+        given = [(t, _lanes_of(self._recorder.proxy(t), op)) for t in operands if is_wrapper(t)]
+        producers = {p: b for line in lines for b in line.operators() if b.sym.fn is op for p in b.results}
+        for name, part in made.items():
+            if part not in producers or any(
+                own.get(name) not in producers[part].operands for _, own in given
+            ):
                 return
-        self._made.update(part.sferic_proxy for part in inner.values())
-        self._wrappers.update((part.sferic_proxy, result) for part in inner.values())
-        for proxy, wrapper in zip(proxies, wrappers):
-            self._wrappers.update(
-                (part, wrapper) for part in proxy.inner.values() if part not in self._wrappers
-            )
+        self._made.update(made.values())
+        for wrapper, lanes in (*given, (result, made)):
+            for part in lanes.values():
+                self._wrappers.setdefault(part, wrapper)
 
     def holds(self, proxy: Proxy) -> bool:
         """Whether it is inside a wrapper that has had one place in the graph all along."""
@@ -70,44 +73,51 @@ class Lanes:
         with torch_private.no_torch_function():
             return proxy in self._made and self.holds(proxy) and self._wrappers[proxy].grad_fn is not None
 
-    def siblings(self, proxy: Proxy) -> list[Any]:
-        return list(self._recorder.proxy(self._wrappers[proxy]).inner.values())
+    def siblings(self, proxy: Proxy) -> dict[str, Any]:
+        return _lanes_of(self._recorder.proxy(self._wrappers[proxy]))
 
     def edge(self, proxy: Proxy) -> Edge:
         return engine.edge_of(self._wrappers[proxy])
 
     def unpacked(self, proxy: Proxy) -> dict[Proxy, Any]:
-        """Stand-ins for the inner tensors of the wrapper around `proxy`, whose gradients go to that."""
-        recorder, wrapper = self._recorder, self._wrappers[proxy]
-        like = recorder.proxy(wrapper)
+        """Stand-ins for the lanes of the wrapper around `proxy`, whose gradients go to that."""
+        wrapper, lanes = self._wrappers[proxy], list(self.siblings(proxy).values())
 
         def pack(*gradients: Any) -> Any:
-            first = gradients[0]
-            geometry = first.shape, first.stride(), 0, first.dtype, first.device
-            with recorder.paused():
-                made = subclasses.tensor_subclass_ctor(like.cls, *geometry, dict(zip(like.inner, gradients)))
-            return recorder.tensors.add_wrapper(made)
+            return self._recorder.tensors.add_wrapper(self._around(proxy, gradients))
 
-        parts = self._joint([wrapper], list(like.inner.values()), pack)
-        return dict(zip(like.inner.values(), parts))
+        return dict(zip(lanes, self._joint([wrapper], lambda: tuple(map(stand_in_for, lanes)), pack)))
 
     def packed(self, proxy: Proxy, parts: list[Any]) -> Edge:
-        """Where the gradient of the wrapper around `proxy` goes, if `parts` are its inner tensors."""
-        like: SubclassTensorProxy = self._recorder.proxy(self._wrappers[proxy])
+        """Where the gradient of the wrapper around `proxy` goes, if `parts` are its lanes."""
+        lanes = self.siblings(proxy)
 
         def unpack(gradient: Any) -> Any:
             members = subclasses.members(gradient) if is_wrapper(gradient) else {}
-            return tuple(
-                self._recorder.tensors.stand_ins([members.get(name, gradient) for name in like.inner])
+            return tuple(self._recorder.tensors.stand_ins([members.get(name, gradient) for name in lanes]))
+
+        joined = self._joint(parts, lambda: self._around(proxy, [*map(stand_in_for, lanes.values())]), unpack)
+        return engine.edge_of(joined)
+
+    def _around(self, proxy: Proxy, parts: Sequence[Any]) -> Any:
+        """A wrapper like the one around `proxy`, with other lanes."""
+        wrapper, first = self._wrappers[proxy], parts[0]
+        if adapter_of(type(wrapper)).payload is not None:
+            return self._recorder.tensors.with_payload(wrapper, first)
+        like, members = self._recorder.proxy(wrapper), dict(zip(self.siblings(proxy), parts))
+        layout = first.sferic_proxy.layout if like.shape == first.sferic_proxy.shape else like.layout.packed()
+        shape, strides = map_leaves(to_torch, (layout.shape, layout.strides))
+        with self._recorder.paused():
+            return subclasses.tensor_subclass_ctor(
+                like.cls, shape, strides, 0, like.dtype, like.device, members
             )
 
-        return engine.edge_of(self._joint(parts, [TensorProxy(like.layout)], unpack)[0])
-
-    def _joint(self, operands: list[Any], results: list[Any], backward: Callable[..., Any]) -> Any:
+    def _joint(self, operands: list[Any], forward: Callable[[], Any], backward: Callable[..., Any]) -> Any:
         members = {
-            "forward": staticmethod(lambda ctx, *_: tuple(map(stand_in_for, leaves(results)))),
+            "__module__": __name__,
+            "forward": staticmethod(lambda ctx, *_: forward()),
             "backward": staticmethod(lambda ctx, *gradients: backward(*gradients)),
         }
-        function: Any = type("Lanes", (torch.autograd.Function,), members | {"__module__": __name__})
+        function: Any = type("Lanes", (torch.autograd.Function,), members)
         with self._recorder.paused(), torch.enable_grad():
             return function.apply(*operands)

@@ -281,6 +281,15 @@ def test_a_change_to_each_tensor_of_a_subclass(old, outer):
     compare(program, PatternRewrite(lambda x: old(x), edited), old)
 
 
+def test_a_change_to_the_values_of_a_jagged_tensor():
+    def program(m, x, act):
+        jagged = torch.nested.nested_tensor_from_jagged(m[0](x).flatten(0, 1), offsets)
+        return act(jagged * 2).values()
+
+    offsets = torch.tensor([0, 2, 6])
+    compare(program, BY_PATTERN)
+
+
 def test_a_size_that_a_transform_reads_is_fixed():
     scaled = each_line(
         lambda b: rewrite(b, lambda x: x * eval(f"{b.output.shape[1]}")) if b.sym.fn is F.gelu else [b]
