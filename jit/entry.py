@@ -14,6 +14,7 @@ from sferic.ir.location import Location
 from sferic.ir.private import torch_private
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.runtime.branches import Branches
+from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import Compiled, Unit, without_handlers
 from sferic.tracing.function_modes import without_callers_modes
@@ -96,13 +97,13 @@ class Guarded:
 class Entry(Guarded):
     """`run` takes what the prologue has loaded, and the call's log of operators."""
 
-    def __init__(self, traced: Traced, compiled: Compiled, copies: Copies) -> None:
+    def __init__(self, traced: Traced, compiled: Compiled, copies: Copies, jit: Jit) -> None:
         super().__init__(traced.guards)
         recorded, epilogue = traced.recorded, traced.epilogue
         self.branches = Branches(compiled.traces[-1], recorded.outcomes, recorded.conditions)
         self.epilogue_trace = epilogue
         finish = None if epilogue is None else epilogue.compile().function
-        self.unit = Unit(recorded, compiled, finish, copies)
+        self.unit = Unit(recorded, compiled, finish, copies, jit)
         self.runs_users_code = self.unit.has_effects or traced.reaches_handlers
         run = self.unit.compute if self.unit.only_computes else self.unit.run
         self.run = without_callers_modes()(run) if self.guards.has_callers_modes else run

@@ -29,6 +29,7 @@ from sferic.options import Options
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
+from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
 from sferic.tracing.function_modes import without_callers_modes
@@ -239,7 +240,7 @@ class JittedFunction(Transparent):
             try:
                 with without_callers_modes():
                     compiled = compile_traces(result.recorded, self.options, self.agreement)
-                    entry = Entry(result, compiled, self._copies)
+                    entry = Entry(result, compiled, self._copies, _derivatives_jit(self.options))
                 break
             except Exception as error:
                 pass_on_if_from_signal(error)
@@ -326,6 +327,22 @@ class JittedFunction(Transparent):
         cause = reason if isinstance(reason, Abort) else Abort(Reason.ERROR_HANDLED, reason)
         self._fall_back(cause, None, even_if_strict=True)
         return result
+
+
+class _JittedDerivative(JittedFunction):
+    """The user has not asked for this one, so only `explain` tells why it runs eagerly."""
+
+    def _fall_back(self, cause: Abort, location: Location | None, even_if_strict: bool = False) -> None:
+        if str(cause) not in self.stats.fallbacks:
+            self.stats.fallbacks.append(str(cause))
+
+
+def _derivatives_jit(options: Options) -> Jit:
+    """The trace that is differentiated has been through the transforms already."""
+    own = dataclasses.replace(
+        options, strict=False, transforms=(), agree_on_recomputation=False, cuda_graphs=False, frozen=False
+    )
+    return functools.partial(_JittedDerivative, options=own)
 
 
 # Traced code that reaches a jitted module's `forward` carries on into the original.
