@@ -16,10 +16,12 @@ from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.passes.hoisting import hoist_frozen
 from sferic.ir.plain_numbers import fix_sizes_held_by
 from sferic.ir.proxies import Proxy, Storage
+from sferic.ir.sizes import Symbolic, is_static
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbolic.conditions import assuming_for
 from sferic.ir.symbols import RETURN, BoundSymbol, Level, variables_of
 from sferic.ir.trace import Trace
+from sferic.ir.tree import leaves
 
 # From a region, and what an executor has made of it, to those lines with any that are to run around them.
 Audit = Callable[[Region, Sequence[BoundSymbol]], Sequence[BoundSymbol]]
@@ -133,6 +135,9 @@ class _Assigner:
             return [Assignment(claimed, None, bound)]
         if not isinstance(executor, FusionExecutor) or bound.is_view:
             return []
+        numbers = () if executor.takes_symbolic_sizes else leaves((bound.args, bound.kwargs), Symbolic)
+        if not all(is_static(number) for number in numbers if number.is_float):
+            return []  # it would get a trace for each value, and a rate or a bias correction never repeats
         may_overlap = any(t.storage.is_input and t.storage not in self._apart for t in bound.writes)
         if may_overlap or (bound.writes and not executor.fuses_writes):
             return []

@@ -2,6 +2,7 @@
 
 import functools
 
+import fusion_executor
 import pytest
 import torch
 from helpers import assert_same, ran_by, verify_traces
@@ -110,6 +111,12 @@ def test_half_types_round_as_in_eager(form):
 def test_without_fusion_torch_runs_its_own_operator(form):
     jitted = compare(OPTIMIZERS[f"adamw-{form}"], executors=["torch"], rtol=0, atol=0)
     assert {"foreach": "_foreach_addcdiv_", "fused": "_fused_adamw_"}[form] in ran_by(jitted, "torch")
+
+
+def test_an_executor_for_plain_numbers_leaves_the_bias_correction_to_others(monkeypatch):
+    monkeypatch.setitem(fusion_executor.TEMPLATES, "div", "{} / {}")
+    jitted = compare(optim.Adam, executors=[fusion_executor.NumpyExecutor("numpy")])
+    assert ran_by(jitted, "numpy") == ["numpy_add"] * len(SHAPES)
 
 
 @pytest.mark.parametrize("foreach", [False, True])
