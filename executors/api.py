@@ -54,6 +54,9 @@ class Executor:
             raise TypeError(f"an executor's name must be a non-empty string, got {name!r}")
         self.name = name
 
+    def foresee(self, op: BoundSymbol) -> None:
+        """Called with each operator as it is traced, so that slow work can start in the background."""
+
     def prepare(self, trace: Trace) -> Trace:
         """Called with the whole trace before anything in it is claimed. The result must compute the same."""
         return trace

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import gc
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves, map_leaves
 
 _is_on = contextvars.ContextVar("plain_numbers", default=False)
+_patching = threading.RLock()  # two threads would put the attributes back in the wrong order
 _OWN_MODULES = ("sferic.", "dataclasses")
 
 
@@ -62,6 +64,7 @@ _HOLDERS = {
 def plain_numbers(is_wanted: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if is_wanted:
+            stack.enter_context(_patching)
             stack.callback(_is_on.reset, _is_on.set(True))
             for cls, names in _HOLDERS.items():
                 for name in names:

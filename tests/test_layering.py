@@ -32,6 +32,7 @@ LAYERS = [
     "pipeline standalone",  # so far, nothing needs the interpreter
     "interpreter",
     "tracing",
+    "checking turns",
     "entry function module api",
     "diagnostics exporting testing",
     "__init__ __main__",

@@ -33,7 +33,7 @@ class AttentionLauncher(KernelLauncher):
 
     def __init__(self, problem: Problem, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._holes = holes = Holes(*problem.score) if problem.score else None
-        template, self._template = _template_for(problem)
+        template, self._template = template_for(problem)
         self.sources = [template, *([holes.source] if holes else [])]
         self._words = problem.words()
         if self._template == "forward":
@@ -98,7 +98,7 @@ def _mask_varies(problem: Problem, holes: Holes | None) -> list[bool]:
     return [False] * (LEADS - len(own)) + own
 
 
-def _template_for(problem: Problem) -> tuple[str, str]:
+def template_for(problem: Problem) -> tuple[str, str]:
     """Its source, which is the same for all sizes, and its name."""
     name = "backward" if problem.gradients else "rows" if problem.takes_single_queries else "forward"
     texts = [f"#define IS_FLOAT {int(problem.dtype is torch.float32)}"]

@@ -35,7 +35,7 @@ _INSTRUCTIONS = {
 }
 
 # In multiplications. Below the first, calling a library costs about as much as its work.
-_MOST_SMALL_WORK, _LEAST_LARGE_WORK = 2**19, 2**22
+_MOST_SMALL_WORK, LEAST_LARGE_WORK = 2**19, 2**22
 _MOST_SCALAR_WORK = 2**15  # of a small product whose sums fill no vector
 LEAST_CONVOLUTION_WORK = 2**20  # of all those in a trace, and
 FEWEST_SMALL = 16  # small products in one, to be worth the time that their kernels take to build
@@ -52,7 +52,7 @@ def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -
     """Those of a trace's products and convolutions on which a template beats torch's library."""
     convolutions = [each for each in candidates if each.convolution]
     products = [each for each in candidates if not each.convolution]
-    large = [each for each in products if _suits(each) and hint(_work(each)) >= _LEAST_LARGE_WORK]
+    large = [each for each in products if _suits(each) and hint(_work(each)) >= LEAST_LARGE_WORK]
     if sum(hint(_work(each)) for each in convolutions) >= LEAST_CONVOLUTION_WORK:
         large += convolutions
     if not large and len(products) < FEWEST_SMALL:

@@ -14,7 +14,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
+import weakref
 from pathlib import Path
 
 import torch
@@ -32,6 +34,11 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 _SCRATCH_PREFIX = "building-"
 _LONGEST_BUILD = 3600  # seconds
 _SOFT_PAUSE = 1
+
+# A thread waits for a library that another is building. In a forked child that other does not exist.
+_builds: weakref.WeakValueDictionary[Path, threading.Lock] = weakref.WeakValueDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_builds.clear)
 
 
 class CompilerError(Exception):
@@ -59,8 +66,9 @@ class Compiler:
         path = folder / f"{key}.so"
         mark_as_used(path)
         try:
-            if not _is_intact(path):
-                self._build(text, path)
+            with _builds.setdefault(path, threading.Lock()):
+                if not _is_intact(path):
+                    self._build(text, path)
             library = ctypes.CDLL(str(path))
         except OSError as error:
             raise CompilerError(f"a kernel could not be built and loaded: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import attention, choosing, expressions
+from sferic.executors.c import attention, choosing, expressions, foresight
 from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
@@ -61,6 +61,9 @@ class CExecutor(KernelExecutor):
             return prim.args[0].dtype is torch.float32  # another back end may have spelled it in a half type
         calls = result.numel() if expressions.calls_library(prim.sym.name, result.dtype) else 0
         return can_rely_on(calls, "<=", _MOST_LIBRARY_CALLS)
+
+    def foresee(self, op: BoundSymbol) -> None:
+        foresight.foresee(op)
 
     def prepare(self, trace: Trace) -> Trace:
         # An earlier back end has spelled these, in order to take them.

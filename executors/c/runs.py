@@ -100,7 +100,7 @@ class Linker:
         for _, group in itertools.groupby(members, self._batch.__getitem__):
             batch = list(group)
             launcher.prepare(batch[0].results, outputs)
-            launcher.append([self._steps[member] for member in batch], *_threads_for(batch))
+            launcher.append([self._steps[member] for member in batch], batch[-1], *_threads_for(batch))
             unread = [result for result in batch[0].results if result in ends[None]]
             launcher.free([*(tensor for member in batch for tensor in ends[self._position[member]]), *unread])
         launcher.finish(outputs, self._driver)
@@ -170,14 +170,16 @@ class _RunLauncher(Launcher):
             for step in fences.fence(tensor, _size_in_buffer(tensor), is_alive):  # type: ignore[arg-type]
                 self.append([step])
 
-    def append(self, calls: list[NativeStep], threads_of_one: int = 1, threads_of_all: int = 1) -> None:
-        """A `Batch` of driver.h."""
+    def append(
+        self, calls: list[NativeStep], line: BoundSymbol | None = None, threads_of_one: int = 1, threads_of_all: int = 1
+    ) -> None:
+        """A `Batch` of driver.h. An error in it is laid to `line`."""
         step = calls[0]
         address: Any = ctypes.cast(step.native, ctypes.c_void_p).value
         self._table += [address, len(calls), len(step.words), threads_of_one, threads_of_all]
         for expression, constant in (self._word(word) for call in calls for word in call.words):
             self._table += [self._bases.setdefault(expression, len(self._bases)), constant]
-        self._errors.append(step.errors)
+        self._errors.append((step.errors, line))
 
     def free(self, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
@@ -226,5 +228,5 @@ def _size_in_buffer(tensor: TensorProxy) -> int | None:
 def _fail(errors: list[Any], code: int) -> None:
     if code < 0:
         raise MemoryError(NO_MEMORY)
-    own = errors[code >> 8]
-    raise_for_index(own[min(code & 255, len(own)) - 1])
+    own, line = errors[code >> 8]
+    raise_for_index(own[min(code & 255, len(own)) - 1], line)

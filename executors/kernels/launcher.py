@@ -44,5 +44,6 @@ class KernelLauncher(Launcher):
         )
 
 
-def raise_for_index(error: type[Exception]) -> None:
-    raise error("index out of range") from KernelIndexError()
+def raise_for_index(error: type[Exception], *line: object) -> None:
+    """What launches several kernels at once names the `line` of the one that has found the index."""
+    raise error("index out of range") from KernelIndexError(*line)

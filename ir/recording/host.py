@@ -82,6 +82,9 @@ class Host:
         """Whether a wrapper that the recorder has not been told of was made by the program."""
         return False
 
+    def foresee(self, op: BoundSymbol) -> None:
+        """An operation has been recorded, which executors may want to get ready for."""
+
     def operator_may_raise(self) -> None:
         pass
 

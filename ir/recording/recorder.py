@@ -134,6 +134,7 @@ class Recorder:
         if bound.effects & (Effect.RAISES | Effect.OPAQUE):
             self.host.operator_may_raise()
         self.add(bound)
+        self.host.foresee(bound)
         self.evaluation.defer(bound)
         self.numbers.counters.note(bound)
 

@@ -138,8 +138,10 @@ class Unit:
         if culprit is None or culprit.sym.executor is None:
             return
         name, executor, location = culprit.sym.name, culprit.sym.executor, culprit.location
-        is_programs_own = executor is torch_executor or type(error.__cause__) is KernelIndexError
-        if is_programs_own and not self._is_too_late(culprit):
+        is_bad_index = type(cause := error.__cause__) is KernelIndexError
+        # The later members of a linked run have not begun.
+        line = next(iter(cause.args), culprit) if cause and is_bad_index else culprit
+        if (executor is torch_executor or is_bad_index) and not self._is_too_late(line):
             _take_back(snapshot)
             raise RunEagerly(f"{location}: `{name}` raised {type(error).__name__}") from error
         error.add_note(f"Sferic was running `{name}` of the {executor.name} executor, for {location}")

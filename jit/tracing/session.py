@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from sferic.executors.api import Executor
 from sferic.interpreter.machine import room_to_recurse
 from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.autograd.functions import UntraceableBackward
@@ -84,6 +85,7 @@ def trace_call(
     *,
     frozen: bool = False,
     new_recorder: Callable[..., Recorder] = Recorder,
+    executors: Sequence[Executor] = (),
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`."""
     opaque_backwards: set[type] = set()
@@ -94,6 +96,7 @@ def trace_call(
         while True:
             tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed, new_recorder)
             tracer.recorder.numbers.known_values = known_numbers or {}
+            tracer.executors = executors
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
@@ -205,6 +208,7 @@ class _Session:
         recorded = self._recorded(results, output, names)
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
             tracer.provenance.poll(torch.cuda.current_device, (), {})
+            tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics
         sources = [
             tracer.variation.inputs.get(p) or tracer.source_of(tensors.inputs[p]) for p in recorded.loaded
         ]

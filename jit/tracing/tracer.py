@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from sferic.interpreter import attributes, handlers
+from sferic.executors.api import Executor
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, lookaside, tracing_lookaside
 from sferic.interpreter.machine import Kwargs
@@ -86,6 +87,7 @@ class Tracer(GuardedMachine, Host):
         self.opaque_backwards = opaque_backwards
         self.catches_operator_errors = False
         self.reshapes_an_input = False
+        self.executors: Sequence[Executor] = ()
         self.stopped_at: Location | None = None
         self.stopped_frames: list[Frame] = []  # the innermost first
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
@@ -132,6 +134,10 @@ class Tracer(GuardedMachine, Host):
         answer = getattr(tensor, attribute)
         template = f"{{}}.{attribute}{'()' * callable(answer)} == {{}}"
         self.provenance.check(template, self.source_of(tensor), answer() if callable(answer) else answer)
+
+    def foresee(self, op: BoundSymbol) -> None:
+        for executor in self.executors:
+            executor.foresee(op)
 
     def memory_apart(self, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
         return guard_apart(self, lines)

@@ -222,3 +222,17 @@ def test_a_write_is_made_once_beside_a_lookup_that_shares_its_input(target):
         return looked_up
 
     target.check(fn, lambda: (R(64), R(64), R(4), torch.randint(4, (64,), dtype=torch.int32)))
+
+
+def test_a_handled_error_before_a_write_takes_the_call_back():
+    def fn(total, table, index):
+        try:
+            row = F.embedding(index, table).exp()
+        except IndexError:
+            row = table[:1]
+        total.add_(row)
+
+    jitted = check(fn, lambda: (R(1, 4), R(3, 4), torch.tensor([2])))
+    total, table = torch.zeros(1, 4), R(3, 4)
+    jitted(total, table, torch.tensor([3]))
+    assert_same(total, table[:1])

@@ -1,8 +1,10 @@
 """The generated C under gcc and clang, and on Arm."""
 
+import os
 import platform
 import re
 import subprocess
+import threading
 
 import int8_weight
 import pytest
@@ -13,7 +15,7 @@ from helpers import C_COMPILERS, assert_same, check, need, ran_by
 
 import sferic
 from sferic.executors.c import CExecutor, streaming
-from sferic.executors.c.compiler import describe_compiler, header
+from sferic.executors.c.compiler import Compiler, describe_compiler, header
 
 
 def functions(x):
@@ -163,3 +165,27 @@ def test_the_same_source_is_right_on_aarch64(fn, tmp_path):
 
     jitted = check(fn, CASES[fn], [Emulated()], calls=1)
     assert ran_by(jitted, "c") and not ran_by(jitted, "torch")
+
+
+def test_a_template_is_built_once_and_begun_while_tracing(tmp_path, monkeypatch):
+    builders, build = [], Compiler._build
+
+    def noting_build(self, text, path):
+        builders.extend([threading.current_thread()] * ("#define MANY_ROWS" in text))
+        build(self, text, path)
+
+    monkeypatch.setenv("SFERIC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Compiler, "_build", noting_build)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    x, weight = torch.randn(128, 256), torch.randn(256, 256)
+
+    def untraceable(x):  # so that no trace is ever claimed
+        return (x @ weight).numpy().tobytes()
+
+    with pytest.raises(sferic.UnsupportedError):
+        sferic.jit(untraceable, strict=True)(x)
+    for thread in (thread for thread in threading.enumerate() if thread.name == "sferic-build"):
+        thread.join()
+    assert len(builders) == 1
+    check(lambda x: (x @ weight).relu(), lambda: [x], ["c"], atol=1e-3, rtol=1e-4)
+    assert len(builders) == 1

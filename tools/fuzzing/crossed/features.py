@@ -77,7 +77,7 @@ REDUCTIONS += rows(
     "scatters",
     "{a}.index_add(1, rows_of({a}, ids), {a}.tanh() / {a}.shape[1])",
     "{a}.new_zeros({a}.shape).index_reduce_(1, rows_of({a}, ids), {a} * 2, 'mean')",
-    "{a}.scatter_add(2, ids[:, :1, None].expand(-1, {a}.shape[1], 3), {a}.sin())",
+    "{a}.scatter_add(2, ids[:, :1, None].expand(-1, {a}.shape[1], 3), {a}[..., :3].sin())",
     "{a}.index_put((torch.arange(len({a}))[:, None], ids[:, :2] % 1), {a}[:, :1] / 2, accumulate=True)",
 )
 SLICES = rows(
