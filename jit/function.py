@@ -225,7 +225,10 @@ class JittedFunction(Transparent):
     ) -> tuple[Entry | Untraceable | Raised | _Crashed, FixedVariables]:
         fixed, replaced = FixedVariables(), self.options.replaced_functions()
         trace = functools.partial(
-            trace_call, frozen=self.options.frozen, new_recorder=self.options.recorder()
+            trace_call,
+            frozen=self.options.frozen,
+            new_recorder=self.options.recorder(),
+            executors=self.options.executors,
         )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:

@@ -171,7 +171,11 @@ class _RunLauncher(Launcher):
                 self.append([step])
 
     def append(
-        self, calls: list[NativeStep], line: BoundSymbol | None = None, threads_of_one: int = 1, threads_of_all: int = 1
+        self,
+        calls: list[NativeStep],
+        line: BoundSymbol | None = None,
+        threads_of_one: int = 1,
+        threads_of_all: int = 1,
     ) -> None:
         """A `Batch` of driver.h. An error in it is laid to `line`."""
         step = calls[0]

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from sferic.interpreter import attributes, handlers
 from sferic.executors.api import Executor
+from sferic.interpreter import attributes, handlers
 from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, lookaside, tracing_lookaside
 from sferic.interpreter.machine import Kwargs

@@ -234,5 +234,6 @@ def test_a_handled_error_before_a_write_takes_the_call_back():
 
     jitted = check(fn, lambda: (R(1, 4), R(3, 4), torch.tensor([2])))
     total, table = torch.zeros(1, 4), R(3, 4)
-    jitted(total, table, torch.tensor([3]))
+    with pytest.warns(UserWarning, match="the function handled that"):
+        jitted(total, table, torch.tensor([3]))
     assert_same(total, table[:1])
