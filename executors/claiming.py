@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor, Region
+from sferic.executors.api import ClaimAgain, Executor, ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.regions import Assignment, form_regions
 from sferic.executors.results import blame, describe_work
 from sferic.ir.decompositions.scatters import spell_scatter
@@ -31,6 +31,12 @@ Refused = set[tuple[Executor, Proxy | BoundSymbol]]  # by their results, or them
 @stage("claiming and fusing")
 def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda region, made: made) -> Trace:
     """`executors` ends with one that takes anything."""
+    while True:
+        with suppress(ClaimAgain):
+            return _claim_once(trace, executors, audit)
+
+
+def _claim_once(trace: Trace, executors: Sequence[Executor], audit: Audit) -> Trace:
     *choosy, last_resort = executors
     for executor in choosy:
         trace = dataclasses.replace(executor.prepare(trace), frozen=trace.frozen)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from sferic.diagnostics.verification import compare_with_torch
-from sferic.executors.api import ClaimAgain, Executor, ExecutorUnavailableError, FusionExecutor
+from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor
 from sferic.executors.claiming import claim
 from sferic.ir import prims
 from sferic.ir.autograd.agreement import Agreement
@@ -256,8 +256,6 @@ def _replay_trace(first: Trace, tracked: list[Proxy], written: set[Storage]) -> 
 def _claim_with_available(trace: Trace, executors: Sequence[Executor], is_verified: bool) -> Trace:
     try:
         return claim(trace, executors, compare_with_torch) if is_verified else claim(trace, executors)
-    except ClaimAgain:
-        remaining = list(executors)
     except ExecutorUnavailableError as error:
         _warn_once(f"Sferic: {error}. Torch runs those operations instead, without fusion.")
         remaining = [executor for executor in executors if executor is not error.executor]

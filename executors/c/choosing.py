@@ -9,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import hashlib
-import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -22,7 +20,7 @@ from sferic.executors.c import sanitizer
 from sferic.executors.c.compiler import Compiler
 from sferic.executors.c.steps import words_to_bytes
 from sferic.executors.c.templates import MOST_DOT_ROWS, Template
-from sferic.executors.kernels.cache import cache_folder, mark_as_used
+from sferic.executors.kernels import choices
 from sferic.ir.sizes import hint, is_one, surely
 
 # The compiler must have one of these macros.
@@ -106,9 +104,7 @@ def _wins(compiler: Compiler, dtype: torch.dtype) -> bool:
 
 
 def _is_fixed() -> bool:
-    """The choice changes the order of sums, so no timing makes it when runs have to repeat."""
-    is_off = os.environ.get("SFERIC_AUTOTUNE") == "0"
-    return is_off or torch.are_deterministic_algorithms_enabled() or sanitizer.is_on()
+    return not choices.may_measure() or sanitizer.is_on()
 
 
 def trials_for(templates: Iterable[Template], compiler: Compiler) -> list[Template]:
@@ -123,8 +119,7 @@ def is_confirmed(trial: Template, library: ctypes.CDLL, compiler: Compiler) -> b
     ours, theirs = _seconds(library, trial.dtype)
     record = _record(compiler, trial.dtype)
     _verdicts[record] = is_ours = ours < _LEAST_LEAD * theirs
-    with contextlib.suppress(OSError):
-        record.write_bytes(b"template" if is_ours else b"library")
+    choices.remember(record, b"template" if is_ours else b"library")
     return is_ours
 
 
@@ -133,15 +128,13 @@ def _trial(dtype: torch.dtype) -> Template:
 
 
 def _record(compiler: Compiler, dtype: torch.dtype) -> Path:
-    key = repr((compiler, _trial(dtype).source, torch.__version__))
-    return cache_folder("c") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.choice"
+    return choices.record_for("c", compiler, _trial(dtype).source, torch.__version__)
 
 
 def _verdict(compiler: Compiler, dtype: torch.dtype) -> bool | None:
     if (record := _record(compiler, dtype)) not in _verdicts:
-        mark_as_used(record)
-        with contextlib.suppress(OSError, KeyError):  # a record that is missing or half written says nothing
-            _verdicts[record] = {b"template": True, b"library": False}[record.read_bytes()]
+        with contextlib.suppress(KeyError):  # a record that is missing or damaged says nothing
+            _verdicts[record] = {b"template": True, b"library": False}[choices.recall(record) or b""]
     return _verdicts.get(record)
 
 

@@ -20,7 +20,7 @@ _MINUTE = 60
 
 # What Sferic writes in each back end's folder. Whatever else the user keeps there is left alone.
 _OWN_NAMES = {
-    "c": re.compile(r"[0-9a-f]{32}\.(so|choice)"),
+    "c": re.compile(r"[0-9a-f]{32}\.(so|choice)|tmp\w{8}"),
     "triton": re.compile(r"[0-9a-f]{32}\.choice|tmp\w{8}"),
     "verify": re.compile(r"tmp\w{8}"),
 }

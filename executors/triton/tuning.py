@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 import triton
 
-from sferic.executors.kernels.cache import cache_folder
+from sferic.executors.kernels import choices
 from sferic.executors.triton.function import Blocks, Function
 
 _TURNS = 9
@@ -21,31 +17,23 @@ _LEAST_GAIN = 1.02  # over the first candidate, so that noise does not choose
 
 
 def is_wanted(function: Function) -> bool:
-    """Block sizes decide the order of a sum, so timings must not choose them when runs have to repeat."""
-    is_allowed = os.environ.get("SFERIC_AUTOTUNE") != "0" and not torch.are_deterministic_algorithms_enabled()
-    return is_allowed and len(function.candidates) > 1 and not function.writes
+    return choices.may_measure() and len(function.candidates) > 1 and not function.writes
 
 
 def _record(function: Function, device: int) -> Path:
     sizes = [elements.bit_length() for _, elements in function.traffic]
     facts = function.source, function.signature(False), function.candidates, sizes
-    key = repr((facts, torch.cuda.get_device_name(device), triton.__version__))
-    return cache_folder("triton") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.choice"
+    return choices.record_for("triton", facts, torch.cuda.get_device_name(device), triton.__version__)
 
 
 def recall(function: Function, device: int) -> Blocks | None:
     """A record that is missing or damaged names no candidate."""
-    with contextlib.suppress(OSError):
-        return {repr(b).encode(): b for b in function.candidates}.get(_record(function, device).read_bytes())
-    return None
+    recalled = choices.recall(_record(function, device))
+    return next((blocks for blocks in function.candidates if repr(blocks).encode() == recalled), None)
 
 
 def remember(function: Function, device: int, blocks: Blocks) -> None:
-    record = _record(function, device)
-    with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
-            draft.write(repr(blocks))
-        os.replace(draft.name, record)
+    choices.remember(_record(function, device), repr(blocks).encode())
 
 
 def fastest(launches: Sequence[Callable[[], None]], device: int) -> int:
