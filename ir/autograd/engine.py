@@ -102,8 +102,18 @@ def nodes_behind(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[
 
 @dataclasses.dataclass(order=True)
 class _Ready:
-    priority: int
+    priority: float
     node: Node = dataclasses.field(compare=False)
+
+
+def take_turn(node: Node, turn: float) -> None:
+    """Have a node that a transform has made run when the one in whose place it stands would."""
+    node.metadata["sferic_turn"] = turn
+
+
+def _turn(node: Node) -> float:
+    number = torch_private.sequence_number(node)
+    return node.metadata.get("sferic_turn", number) if _redirections.get() else number
 
 
 def eager_order(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[Node]:
@@ -116,14 +126,14 @@ def eager_order(roots: Iterable[Edge], is_end: Callable[[Node], bool]) -> list[N
             waiting += targets[node]
     # Sequence numbers alone are no order: a view keeps its number when a write gives its base a new node.
     senders = collections.Counter(target for nodes in targets.values() for target in nodes)
-    ready = sorted(_Ready(-torch_private.sequence_number(n), n) for n in targets if not senders[n])
+    ready = sorted(_Ready(-_turn(n), n) for n in targets if not senders[n])
     ordered = []
     while ready:
         ordered.append(heapq.heappop(ready).node)
         for target in targets[ordered[-1]]:
             senders[target] -= 1
             if not senders[target]:
-                heapq.heappush(ready, _Ready(-torch_private.sequence_number(target), target))
+                heapq.heappush(ready, _Ready(-_turn(target), target))
     return ordered
 
 

@@ -36,6 +36,7 @@ class Rederivation:
         self.redirections: dict[Edge, Edge] = {}
         self._recorder, self._spent, self._changes = recorder, spent, Changes(old, new)
         self._places = {proxy: dict(places) for proxy, places in recorder.places.items()}
+        self._first_number, self._placed = torch_private.next_sequence_number(), set[Node]()
         self._stand_ins = dict(recorder.stand_ins)
         self._passes = {each.line.sym: each for each in recorder.backward_passes}
         self._counts_after = self._count_writes(old.bound_symbols)
@@ -239,9 +240,21 @@ class Rederivation:
             del self._held[proxy]
             if edge is not None and not engine.is_accumulator(edge.node):
                 tensor = tensor if tensor.requires_grad else tracked_stand_in(self._recorder, proxy)
-                self.redirections[edge] = engine.edge_of(tensor)
+                self._redirect(edge, engine.edge_of(tensor))
                 self._redirect_base(proxy, tensor, old, count)
         self._unsettled.clear()
+
+    def _redirect(self, old: Edge, new: Edge) -> None:
+        """The new nodes keep their order among themselves, and so hooks fire as in the edited program."""
+        self.redirections[old] = new
+        turn, number = torch_private.sequence_number(old.node), torch_private.sequence_number
+
+        def is_end(node: Node) -> bool:
+            return node in self._placed or number(node) < self._first_number or engine.is_accumulator(node)
+
+        for node in engine.nodes_behind([new], is_end):
+            engine.take_turn(node, turn - 1 / (2 + number(node) - self._first_number))
+            self._placed.add(node)
 
     def _redirect_base(self, proxy: TensorProxy, tensor: Any, old: BoundSymbol, count: int) -> None:
         """The gradient of a write to a view goes through the view's base."""

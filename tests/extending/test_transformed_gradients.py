@@ -290,6 +290,17 @@ def test_a_change_to_the_values_of_a_jagged_tensor():
     compare(program, BY_PATTERN)
 
 
+def test_hooks_fire_in_eagers_order():
+    a, b, fired = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3)), []
+    a.register_hook(lambda _: fired.append("a"))
+    b.register_hook(lambda _: fired.append("b"))
+    sferic.jit(
+        lambda: F.gelu(a) + b.sin(), ["torch"], strict=True, transforms=[BY_REWRITE]
+    )().sum().backward()
+    (edited(a) + b.sin()).sum().backward()
+    assert fired[:2] == fired[2:] == ["b", "a"]
+
+
 def test_a_size_that_a_transform_reads_is_fixed():
     scaled = each_line(
         lambda b: rewrite(b, lambda x: x * eval(f"{b.output.shape[1]}")) if b.sym.fn is F.gelu else [b]

@@ -167,6 +167,12 @@ TOWERS = rows(
 )
 EXPRESSIONS = [POINTWISE] * 4 + [SLICES] * 4 + [REDUCTIONS, PRODUCTS, SUBCLASSES, LAYERS] * 2
 
+OWN_GRADIENTS = [
+    *rows("custom functions", "Steeper.apply({of_a})", "Steeper.apply({a}) * 2"),
+    *rows(
+        "inner backward passes", "slope(lambda t: {of_t}, {a})", "slope(lambda t: Steeper.apply({of_t}), {a})"
+    ),
+]
 CHECKPOINTS = rows(
     "checkpoints",
     "checkpoint(lambda t: {of_t}, {a}, use_reentrant=False)",
@@ -243,7 +249,7 @@ ERRORS = [
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, ERRORS, SCOPES] * 2
-TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5]
+TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
 ON_WEIGHTS = rows(
@@ -303,14 +309,22 @@ def draw_settings(rng: random.Random):
 _TEMPLATES = ["where they gain", "everywhere", "everywhere"]
 
 
+def can_run_again(settings, used):
+    """Whether the call can have a second run. The manual lists those that cannot."""
+    hiding = {"custom functions", "checkpoints", *(row.feature for row in SUBCLASSES)}
+    is_hiding = settings.layout == "pair" or not used.isdisjoint(hiding)
+    return "inner backward passes" not in used and not (
+        is_hiding and settings.transform in ("copied", "patterns")
+    )
+
+
 def draw_extras(rng: random.Random, settings):
     """More keywords for `check`. They are drawn last, so a new one leaves each seed its steps."""
     if settings.mode == "export":
         transform = rng.choice(["none", "patterns"])  # an export cannot hold nested traces
         return {"transform": transform, "templates": rng.choice(_TEMPLATES)}
-    can_transform = settings.saved == "as they are"  # torch differentiates a transformed trace
     return {
-        "transform": rng.choice(["none"] * 8 + ["outlined", "patterns"]) if can_transform else "none",
+        "transform": rng.choice(["none"] * 7 + ["outlined", "copied", "patterns"]),
         "hooks": settings.mode == "gradients" and rng.random() < 0.3,
         "frozen": settings.mode != "gradients" and rng.random() < 0.5,
         "templates": rng.choice(_TEMPLATES),

@@ -39,6 +39,14 @@ class CrossedProgram:
         read = {name for step in builder.steps for name in step.operands}
         outputs = [step.name for step in builder.steps if step.name not in read or rng.random() < 0.1]
         settings = dataclasses.replace(builder.settings, **features.draw_extras(rng, builder.settings))
+        if not features.can_run_again(settings, {feature for step in builder.steps for feature in step.form}):
+            is_unexpected = (settings.layout, settings.loss) == (
+                "pair",
+                "through sgn",
+            )  # the gradient's class
+            settings = dataclasses.replace(
+                settings, order=1, loss=Settings.loss if is_unexpected else settings.loss
+            )
         if settings.frozen or settings.mode == "export":
             builder.try_step(rng.choice(features.ON_WEIGHTS))
             outputs += [step.name for step in builder.steps[length:]]

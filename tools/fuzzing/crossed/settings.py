@@ -29,7 +29,7 @@ class Settings:
     budget: float = 1
     loss: str = "all results"  # or "the last result", or "through sgn", whose gradient has no memory
     saved: str = "as they are"  # or "transposed" or "in float64" by hooks, or "emptied" through `x.data`
-    transform: str = "none"  # or "outlined", or "patterns"; see transforms.py
+    transform: str = "none"  # or "outlined", "copied" or "patterns"; see transforms.py
     hooks: bool = False  # on the weights, which must fire in eager's order
     templates: str = "where they gain"  # or "everywhere", since most of these products are too small to gain
     frozen: bool = False  # then the weights are changed before the third call

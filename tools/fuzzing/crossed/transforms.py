@@ -21,14 +21,21 @@ def outlined(trace):
     return trace
 
 
+def copied(trace):
+    """Every line that only computes is a new one, so all of their gradients are taken again."""
+    body = [line.replace() if line.is_pure else line for line in trace.bound_symbols]
+    return trace.derive(body, trace.origin)
+
+
 def patterns():
     return [
         ir.PatternRewrite(lambda x: x * 2, lambda x: x + x),
         ir.PatternRewrite(lambda x: x.tanh(), lambda x: -(-x).tanh()),
         ir.PatternRewrite(lambda a, b: F.silu(a) * b, lambda a, b: -(F.silu(a) * -b)),
         ir.PatternRewrite(lambda x, dim: x - x.amax(dim, True), lambda x, dim: x + (-x).amin(dim, True)),
+        ir.PatternRewrite(lambda x, w: F.linear(x, w), lambda x, w: -F.linear(-x, w)),
         ir.PatternRewrite(lambda x, dim: x.flip(dim), lambda x, dim: -(-x).flip(dim)),
     ]
 
 
-TRANSFORMS = {"none": list, "outlined": lambda: [outlined], "patterns": patterns}
+TRANSFORMS = {"none": list, "outlined": lambda: [outlined], "copied": lambda: [copied], "patterns": patterns}

@@ -36,7 +36,6 @@ _HANDLED_ERROR = "and the function handled that"
 _STATED_REFUSALS = {
     STATED_LIMIT: f"the stated refusal that {STATED_LIMIT}",
     "does not cover this call: the sizes must satisfy": "an export that refuses sizes on another path",
-    "transforms cannot be applied to a call": "gradients that a transform refuses",
     "are fixed in the export": "an export that warns of a size that it has fixed",
 }
 

@@ -14,6 +14,7 @@ from subclass_zoo import PackedInt4, ScaleTensorSubclass
 
 __all__ = [
     "F",
+    "Steeper",
     "as_image",
     "attend",
     "attend_by_hand",
@@ -25,10 +26,31 @@ __all__ = [
     "normalized",
     "remembering",
     "rows_of",
+    "slope",
     "torch",
     "tower",
     "weight",
 ]
+
+
+class Steeper(torch.autograd.Function):
+    """Its gradient is not its derivative, so it shows if the forward is differentiated."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] * 2
+
+
+def slope(fn, x):
+    """A backward pass of the program's own. Its result is a constant to the one that follows the call."""
+    leaf = x.detach().clone().requires_grad_()
+    y = fn(leaf)
+    return x + torch.autograd.grad(y, leaf, y.detach().cos())[0]
 
 
 def _by_torchao(config):
