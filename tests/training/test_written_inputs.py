@@ -132,7 +132,7 @@ def test_two_views_of_one_tensor(columns, is_compiled):
         return torch.autograd.grad(fn(base[:, :4], base[:, columns], w).sum() + base.cos().sum(), (source, w))
 
     torch.testing.assert_close(gradients(jitted), gradients(fn))
-    assert sferic.stats(jitted).compiles == (1 if is_compiled else 2)
+    assert bool(sferic.last_backward_traces(jitted)) == is_compiled
     assert ("shares memory with another input" in sferic.explain(jitted)) != is_compiled
 
 
