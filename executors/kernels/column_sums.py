@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from sferic.executors.kernels.elements import Dataflow, Index, address
+from sferic.executors.kernels.form import reachable
 from sferic.executors.kernels.index import Affine
 from sferic.executors.kernels.loops import Piece
 from sferic.ir import prims
@@ -58,7 +59,7 @@ def column_sums(dataflow: Dataflow, longest_row: int, may_be_symbolic: bool) -> 
 
 def accumulate(pieces: list[Piece], sums: dict[TensorProxy, ColumnSum], index: Index) -> None:
     """Turn the stores to the sums, which stand for their summands, into accumulations."""
-    if len(pieces) != 1:
+    if len(pieces) != 1 or any(expr.op == "scan" for expr in reachable(s.value for s in pieces[0].stores)):
         raise CannotAccumulate
     (piece,) = pieces
     for position, store in enumerate(piece.stores):

@@ -58,10 +58,8 @@ class Limits(NamedTuple):
 
 def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits) -> list[Kernel]:
     sums = column_sums(dataflow, limits.longest_summed_row, limits.sums_symbolic_rows)
-    needed, kernels = {*outputs, *(t for t in sums if any(t in dataflow.ancestors[o] for o in outputs))}, []
-    needed |= {t for t in sums if any(t in dataflow.ancestors[w] for w in dataflow.writes)} | {
-        *dataflow.writes
-    }
+    ends, kernels = {*outputs, *dataflow.writes}, []
+    needed = ends | {t for t in sums if any(t in dataflow.ancestors[end] for end in ends)}
     unchecked = {tensor for tensor, part in dataflow.producer.items() if part.sym.fn is prims.gather}
     while needed:
         ordered = [tensor for tensor in dataflow.producer if tensor in needed]
@@ -71,9 +69,8 @@ def schedule(dataflow: Dataflow, outputs: Sequence[TensorProxy], limits: Limits)
         if writes := [tensor for tensor in ordered if tensor in dataflow.writes]:
             ordered = [*(t for t in ordered if t not in writes), *writing.in_planning_order(dataflow, writes)]
         kernel = _KernelPlanner(dataflow, ordered, limits, sums).plan()
-        needed = (needed - {*kernel.outputs, *kernel.writes}) | {
-            t for t in kernel.inputs if t in dataflow.producer
-        }
+        needed -= {*kernel.outputs, *kernel.writes}
+        needed |= dataflow.producer.keys() & kernel.inputs
         unchecked -= kernel.gathered
         kernels.append(kernel)
     # Eager raises for a bad index even if nothing reads the elements that were looked up.
@@ -112,9 +109,8 @@ class _KernelPlanner:
         if is_zero(anchors[0].numel()):
             return Kernel([], anchors, [])
         kernel = self._plan_with_cuts(anchors)
-        for tensor in [t for t in reversed(self._needed[:-1]) if t not in self._dataflow.writes][
-            :_MOST_COMPANIONS
-        ]:
+        others = [tensor for tensor in reversed(self._needed[:-1]) if tensor not in self._dataflow.writes]
+        for tensor in others[:_MOST_COMPANIONS]:
             if tensor not in kernel.outputs and self._may_accompany(tensor, anchors[0]):
                 try:
                     kernel = self._attempt([*anchors, tensor])
@@ -176,13 +172,8 @@ class _KernelPlanner:
                 del self._products[anchor]
                 continue
             except Cut as cut:
-                own = [
-                    source
-                    for each in anchors
-                    if each in cut.tensors
-                    for source in self._dataflow.sources(each)
-                ]
-                cuts = set(own or cut.tensors)
+                own = [each for each in anchors if each in cut.tensors]  # which cannot be cut themselves
+                cuts = {source for each in own for source in self._dataflow.sources(each)} or set(cut.tensors)
                 cuts.update(*map(self._long_chains_into, cuts))
             except TooLarge:
                 distances = self._dataflow.distances(*anchors)
@@ -211,10 +202,6 @@ class _KernelPlanner:
             raise Cut(anchors[0])  # two loops could store to one element at once
         pieces = [self._piece(elements, anchors, index, stores) for index, stores in covered]
         if any(anchor in self._sums for anchor in anchors):
-            if any(
-                expr.op == "scan" for piece in pieces for expr in reachable(s.value for s in piece.stores)
-            ):
-                raise CannotAccumulate
             accumulate(pieces, {a: self._sums[a] for a in anchors if a in self._sums}, covered[0][0])
         outputs = list(anchors)
         for tensor in self._needed:

@@ -12,7 +12,6 @@ import torch
 
 from sferic.entry import Guarded
 from sferic.exporting.folder import ExportError
-from sferic.function import tracing_lock
 from sferic.interpreter.attributes import is_empty, set_field
 from sferic.interpreter.frame import MISSING
 from sferic.ir.errors import UnsupportedError
@@ -28,6 +27,7 @@ from sferic.tracing.kinds import contents
 from sferic.tracing.session import Raised, Untraceable, trace_call
 from sferic.tracing.sources import Source
 from sferic.tracing.variation import PastCalls
+from sferic.turns import tracing_lock
 
 
 class Capture:

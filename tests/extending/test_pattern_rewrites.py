@@ -236,17 +236,17 @@ def test_autocast():
 
 
 def test_symbolic_sizes_stay_symbolic_and_the_replacement_fuses():
-    rule = PatternRewrite(lambda x, n: x.exp().sum(-1) / n, lambda x, n: x.cos().sum(-1) * n)
+    rule = PatternRewrite(lambda x, n: x.exp().sum(-1) / n, lambda x, n: x.tanh().sum(-1) * n)
     jitted = check(
         lambda x, y: (x + y).exp().sum(-1) / x.shape[0],
-        lambda x, y: (x + y).cos().sum(-1) * x.shape[0],
+        lambda x, y: (x + y).tanh().sum(-1) * x.shape[0],
         rule,
         shapes=[(5, 7), (6, 3), (900, 4)],
         dtype=torch.float64,
         dynamic=True,
         executors=["c"],
     )
-    assert any("cos" in name for name in ran_by(jitted, "c"))
+    assert any("tanh" in name for name in ran_by(jitted, "c"))
 
 
 @pytest.mark.parametrize(

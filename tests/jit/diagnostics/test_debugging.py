@@ -137,13 +137,13 @@ def test_explain_says_why_operations_are_left_to_torch():
 def test_explain_says_why_kernels_stay_apart():
     def f(x):
         early = x.sin()
-        summed = early.cumsum(0)
-        return (early * 2) / (early * 2).sum(0).exp().sum(), summed + 1
+        ordered = early.sort(0).values
+        return (early * 2) / (early * 2).sum(0).exp().sum(), ordered + 1
 
     jitted = sferic.jit(f, strict=True)
     jitted(torch.randn(300, 300))
     text = sferic.explain(jitted)
-    assert "`cumsum` at {}:{} needs its result".format(*line_of(f, 2)) in text
+    assert "`sort` at {}:{} needs its result".format(*line_of(f, 2)) in text
     assert "more than one pass over memory" in text
 
 
