@@ -9,32 +9,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from sferic.executors.c import staging
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.nests import LANES, LONGEST_FLOAT_SUM, NestEmitter
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
-from sferic.executors.kernels.costs import total_price
 from sferic.executors.kernels.form import Expr, Loop, Nest, Store
 from sferic.executors.kernels.index import Var
 from sferic.executors.kernels.loops import without_reuse
 from sferic.ir.sizes import can_rely_on, exact_quotient, fixed, hint, is_one, is_static, is_zero, surely
 
 _ELEMENTWISE_TILE = 2048
-_COLUMN_TILE, _ROWS_AT_ONCE = 512, 4
+_COLUMN_TILE = 512
 _FEWEST_TILES = 4  # fewer are made narrower, for more threads to share
 _MOST_COLUMNS, _FOLDS = 32, 16  # any number of columns then fills whole vectors
 _FEWEST_ROWS = 4 * _FOLDS
-
-
-def _is_bound_by_partials(loop: Loop, column: Var) -> bool:
-    """Whether to load and store the partial results would be much of a row's work."""
-    is_plain = (
-        not loop.scans
-        and not any(isinstance(s, Store) for s in loop.body)
-        and not staging.staged(loop.body, column)
-    )
-    is_light = total_price(loop.body) <= 4 * len(loop.reductions)
-    return is_plain and is_light and exact_quotient(loop.variables[-1].extent, _ROWS_AT_ONCE) is not None
 
 
 class ByColumns(NestEmitter):
@@ -97,19 +84,10 @@ class ByColumns(NestEmitter):
     def _loop(self, loop: Loop) -> None:
         self.start_reductions(loop, self._width, LONGEST_FLOAT_SUM)
         loop = without_reuse(loop)  # a tile of rows would not fit in a row buffer
-        *slow, row = loop.variables
-        if _is_bound_by_partials(loop, self.nest.outer[-1]):
-            stepping = f"for (i64 top = 0; top < {self.spell(row.extent)}; top += {_ROWS_AT_ONCE})"
-            with self.counting(slow), self.block(stepping), self._lanes():
-                for step in range(_ROWS_AT_ONCE):
-                    with self.block(""):
-                        self.lines.add(f"i64 {row.name} = top + {step};")
-                        self.loop_body(loop)
-        else:
-            with self.block("") if loop.scans else nullcontext():  # another loop may make the same totals
-                self.start_scans(loop, self._width)
-                with self.counting(loop.variables), self._lanes(loop.body):
-                    self.loop_body(loop)
+        with self.block("") if loop.scans else nullcontext():  # another loop may make the same totals
+            self.start_scans(loop, self._width)
+            with self.counting(loop.variables), self._lanes(loop.body):
+                self.loop_body(loop)
         self._end_reductions(loop)
 
     def _end_reductions(self, loop: Loop) -> None:
