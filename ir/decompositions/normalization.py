@@ -30,6 +30,7 @@ _MOST_SCATTERED = 2**16  # elements of groups that are no stretch of memory; tor
 
 @rule("_softmax.default")
 def softmax(out: Layout, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    require(x.dtype.is_floating_point)  # eager takes integers only where there are none
     x = x.widened()
     weights = (x - largest(x, dim)).exp()
     return weights * (1 / total(weights, dim))
@@ -43,6 +44,7 @@ def safe_softmax(out: Layout, x: Value, dim: int, dtype: Any = None) -> Value:
 
 @rule("_log_softmax.default")
 def log_softmax(out: Layout, x: Value, dim: int, half_to_float: bool = False) -> Value:
+    require(x.dtype.is_floating_point)
     x = x.widened()
     shifted = x - largest(x, dim)
     return shifted - total(shifted.exp(), dim).log()

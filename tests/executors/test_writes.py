@@ -237,3 +237,13 @@ def test_a_handled_error_before_a_write_takes_the_call_back():
     with pytest.warns(UserWarning, match="the function handled that"):
         jitted(total, table, torch.tensor([3]))
     assert_same(total, table[:1])
+
+
+def test_a_kernel_that_writes_is_never_timed(interpreted_triton):
+    from sferic.executors.triton import tuning
+
+    def is_timed(fn):
+        (launcher,) = interpreted_triton.check(fn, lambda: (R(300, 40), R(40)))
+        return any(map(tuning.is_wanted, launcher.functions))
+
+    assert is_timed(lambda x, y: x + y) and not is_timed(lambda x, y: x.add_(y))
