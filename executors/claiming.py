@@ -29,19 +29,24 @@ Refused = set[tuple[Executor, Proxy | BoundSymbol]]  # by their results, or them
 
 
 @stage("claiming and fusing")
-def claim(trace: Trace, executors: Sequence[Executor], audit: Audit = lambda region, made: made) -> Trace:
+def claim(
+    trace: Trace,
+    executors: Sequence[Executor],
+    audit: Audit = lambda region, made: made,
+    offers_writes: bool = True,
+) -> Trace:
     """`executors` ends with one that takes anything."""
     while True:
         with suppress(ClaimAgain):
-            return _claim_once(trace, executors, audit)
+            return _claim_once(trace, executors, audit, offers_writes)
 
 
-def _claim_once(trace: Trace, executors: Sequence[Executor], audit: Audit) -> Trace:
+def _claim_once(trace: Trace, executors: Sequence[Executor], audit: Audit, offers_writes: bool) -> Trace:
     *choosy, last_resort = executors
     for executor in choosy:
         trace = dataclasses.replace(executor.prepare(trace), frozen=trace.frozen)
     trace = hoist_frozen(trace, lambda call: any(_replaces(executor, call) for executor in choosy))
-    assignments, planned = _plan(trace, choosy, audit)
+    assignments, planned = _plan(trace, _Assigner(choosy, trace.apart if offers_writes else None), audit)
     replaced = {assignment.bound: assignment.replaced for assignment in assignments}
     claimed = []
     for bound in planned:
@@ -63,11 +68,8 @@ def _replaces(executor: Executor, call: BoundSymbol) -> bool:
         return executor.claim(call) is not None
 
 
-def _plan(
-    trace: Trace, executors: Sequence[Executor], audit: Audit
-) -> tuple[list[Assignment], list[BoundSymbol]]:
+def _plan(trace: Trace, assigner: _Assigner, audit: Audit) -> tuple[list[Assignment], list[BoundSymbol]]:
     """When an executor refuses a region, start again without offering it those operations."""
-    assigner = _Assigner(executors, trace.apart)
     refused = assigner.refused
     while True:
         assignments: list[Assignment] = []
@@ -115,9 +117,9 @@ def _keys(bound: BoundSymbol) -> Sequence[Proxy | BoundSymbol]:
 
 
 class _Assigner:
-    """`apart` are the inputs that a kernel may write."""
+    """`apart` are the inputs that a kernel may write. With None, torch makes all the program's writes."""
 
-    def __init__(self, executors: Sequence[Executor], apart: frozenset[Storage]) -> None:
+    def __init__(self, executors: Sequence[Executor], apart: frozenset[Storage] | None) -> None:
         self._executors, self._apart = executors, apart
         self._spell_scatter = functools.cache(spell_scatter)
         self.refused: Refused = set()
@@ -144,8 +146,7 @@ class _Assigner:
         numbers = () if executor.takes_symbolic_sizes else leaves((bound.args, bound.kwargs), Symbolic)
         if not all(is_static(number) for number in numbers if number.is_float):
             return []  # it would get a trace for each value, and a rate or a bias correction never repeats
-        may_overlap = any(t.storage.is_input and t.storage not in self._apart for t in bound.writes)
-        if may_overlap or (bound.writes and not executor.fuses_writes):
+        if not all(executor.fuses_writes and self._may_write(tensor.storage) for tensor in bound.writes):
             return []
         if executor.can_fuse(bound):
             return [Assignment(bound, executor)]
@@ -153,6 +154,9 @@ class _Assigner:
         if all(executor.can_fuse(line) and not self._is_refused(line, executor) for line in lines):
             return [Assignment(line, None if line.is_view else executor) for line in lines]
         return []
+
+    def _may_write(self, storage: Storage) -> bool:
+        return self._apart is not None and (storage in self._apart or not storage.is_input)
 
     def _assign_parts(self, bound: BoundSymbol, preferred: Sequence[Executor]) -> list[Assignment] | None:
         """Split an operation if a preferred executor replaces a part, or fuses parts to some gain."""

@@ -15,6 +15,7 @@ from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
 from sferic.ir.passes.frozen import frozen_tensors
 from sferic.ir.passes.views import Views
+from sferic.ir.proxies import Storage
 from sferic.ir.symbols import composite
 from sferic.ir.tree import leaves, map_leaves, signature
 
@@ -23,6 +24,7 @@ __all__ = [
     "ClaimAgain",
     "KernelIndexError",
     "Launcher",
+    "Storage",
     "Trait",
     "Views",
     "backed",

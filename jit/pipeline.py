@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
 
 from sferic.diagnostics.verification import compare_with_torch
-from sferic.executors.api import Executor, ExecutorUnavailableError, FusionExecutor
+from sferic.executors.api import ExecutorUnavailableError, FusionExecutor
 from sferic.executors.claiming import claim
 from sferic.ir import prims
 from sferic.ir.autograd.agreement import Agreement
@@ -121,7 +120,7 @@ def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
 def _lower(trace: Trace, options: Options, is_backward: bool = False) -> list[Trace]:
     traces = [remove_common_subexpressions(map_nested(trace, lambda body: _lower(body, options)[-1]))]
     traces.append(remove_dead_code(traces[-1]))
-    traces.append(_claim_with_available(traces[-1], options.executors, options.verify))
+    traces.append(_claim_with_available(traces[-1], options))
     if has_waits(traces[-1]):
         traces.append(sink_waits(traces[-1]))
     return [*traces, delete_after_last_use(with_shortcuts(traces[-1]) if is_backward else traces[-1])]
@@ -209,7 +208,7 @@ def _alike_in_both_passes(split: Partition, options: Options) -> list[list[Trace
         return not depends_on_order(op) and all(e.rounds_alike(op) for e in fusers if e.can_fuse(op))
 
     def claim_alone(trace: Trace) -> Trace:
-        return _claim_with_available(trace, options.executors, options.verify)
+        return _claim_with_available(trace, options)
 
     alike = with_same_bits(
         split.forward, split.backwards, split.compared, options.is_replaced, is_context_free, claim_alone
@@ -253,13 +252,14 @@ def _replay_trace(first: Trace, tracked: list[Proxy], written: set[Storage]) -> 
     )
 
 
-def _claim_with_available(trace: Trace, executors: Sequence[Executor], is_verified: bool) -> Trace:
-    try:
-        return claim(trace, executors, compare_with_torch) if is_verified else claim(trace, executors)
-    except ExecutorUnavailableError as error:
-        _warn_once(f"Sferic: {error}. Torch runs those operations instead, without fusion.")
-        remaining = [executor for executor in executors if executor is not error.executor]
-    return _claim_with_available(trace, remaining, is_verified)
+def _claim_with_available(trace: Trace, options: Options) -> Trace:
+    executors, audit = list(options.executors), {"audit": compare_with_torch} if options.verify else {}
+    while True:
+        try:
+            return claim(trace, executors, offers_writes=options.functionalize, **audit)
+        except ExecutorUnavailableError as error:
+            _warn_once(f"Sferic: {error}. Torch runs those operations instead, without fusion.")
+            executors.remove(error.executor)
 
 
 @functools.cache

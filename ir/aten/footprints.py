@@ -9,7 +9,7 @@ import torch
 
 from sferic.ir.aten.operators import named_arguments
 from sferic.ir.runtime.snapshots import Indices
-from sferic.ir.symbols import BoundSymbol, Level
+from sferic.ir.symbols import BoundSymbol
 
 # From the target and some of the operator's arguments. None stands for every element.
 Footprint = Callable[..., Indices | None]
@@ -74,7 +74,7 @@ _TABLE = {name: (footprint, parameters) for footprint, parameters, names in _ROW
 def footprint_of(write: BoundSymbol) -> tuple[Footprint, list[Any]]:
     """With the arguments that it takes after the target."""
     op = write.sym.fn
-    if write.sym.level is not Level.ATEN or op.namespace != "aten" or write.sym.name not in _TABLE:
+    if getattr(op, "namespace", None) != "aten" or write.sym.name not in _TABLE:
         return view, []
     footprint, parameters = _TABLE[write.sym.name]
     arguments = named_arguments(op, write.args, write.kwargs)

@@ -21,6 +21,8 @@ def guard_apart(tracer: Tracer, lines: Sequence[BoundSymbol]) -> frozenset[Stora
     """An input that overlaps another in this call gets no guard, and torch writes to it, in order."""
     operators = (op for line in lines for op in (line, *line.operators()))
     written = {tensor.storage for op in operators for tensor in op.writes if tensor.storage.is_input}
+    if not any(getattr(executor, "fuses_writes", False) for executor in tracer.executors):
+        written.clear()
     counts = tracer.ambient.tracker(Counts)
     written.update(counter.storage for counter in counts.numbers)  # which need the same guard
     if not written:

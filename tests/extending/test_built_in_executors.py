@@ -46,11 +46,11 @@ def test_they_import_only_public_names():
 
 
 def test_only_the_registry_knows_them():
-    """Export, which stores their kernels, does too."""
+    """Export, which stores their kernels, does too. The guards are built with the C compiler."""
     files = [*(ROOT / "jit").rglob("*.py"), *(ROOT / "ir").rglob("*.py"), *(ROOT / "executors").glob("*.py")]
     others = [path for path in files if path.name != "registry.py" and "exporting" not in path.parts]
     known = {name for _, module, name in imports(others) if BACK_END.match(module)}
-    assert known <= {"cache_folder"}
+    assert known <= {"cache_folder", "find_compiler", "CompilerError"}
 
 
 @pytest.fixture

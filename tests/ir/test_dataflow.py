@@ -38,7 +38,7 @@ def busy(x, y):
 
 @pytest.mark.parametrize("stage", [0, -1])
 def test_any_topological_order_computes_the_same(stage):
-    (jitted := sferic.jit(busy, strict=True, dynamic=True))(torch.ones(5), torch.ones(5))
+    (jitted := sferic.jit(busy, strict=True, dynamic=True))(first := torch.ones(5), first[:])
     trace, choices = sferic.last_traces(jitted)[stage], random.Random(0)
     orders = set()
     for _ in range(30):

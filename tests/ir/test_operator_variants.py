@@ -81,11 +81,10 @@ def test_a_branch_after_a_tracked_write_to_an_input_counts_the_gradient_once():
         total.add_(x)
         return total * 2 if total.sum() > 0 else total * 3
 
-    jitted = sferic.jit(f)
+    jitted = sferic.jit(f, strict=True)
     for sign, slope in ((1, 2), (-1, 3), (1, 2)):
         x = torch.full((2,), float(sign), requires_grad=True)
-        with pytest.warns(UserWarning) if not sferic.stats(jitted).fallbacks else torch.enable_grad():
-            jitted(x, torch.zeros(2)).sum().backward()
+        jitted(x, torch.zeros(2)).sum().backward()
         assert x.grad.tolist() == [slope] * 2
 
 

@@ -13,7 +13,11 @@ INTEGERS, FLAGS = torch.randint(1, 3, (4, 3)).t(), torch.rand(3, 1) > 0.5
 
 ARGUMENTS = {
     "neg abs exp exp2 expm1 log log2 log10 log1p sqrt sin cos tanh erf floor ceil trunc round": [(FLOATS,)],
-    "add sub mul div fmod pow atan2 maximum minimum eq ne lt le": [(FLOATS, ROW), (2.0, ROW), (ROW[0], 2.0)],
+    "add sub mul div fmod pow atan2 logaddexp maximum minimum eq ne lt le": [
+        (FLOATS, ROW),
+        (2.0, ROW),
+        (ROW[0], 2.0),
+    ],
     "quotient bitwise_and bitwise_or bitwise_xor shift_left shift_right": [
         (INTEGERS, INTEGERS[:1]),
         (INTEGERS, 2),
@@ -36,6 +40,10 @@ ARGUMENTS = {
     "correlation": [(torch.ones(4, 6), torch.ones(2, 5, 32), [(3, 3, 2, 1, 1)])],
     "flip": [(FLOATS, (0,))],
     "gather": [(FLOATS, 1, INTEGERS[:2], IndexError)],
+    "bits": [(FLOATS,)],
+    "write": [(FLOATS.clone()[:, 1:], FLOATS[:, :3].contiguous())],
+    "scatter": [(FLOATS.clone(), 0, INTEGERS, FLOATS, combine, IndexError) for combine in (None, "add")],
+    "cumsum cumprod logcumsumexp": [(FLOATS, 0)],
     "sum prod amax amin": [(FLOATS, (0,)), (INTEGERS.int(), (0, 1))],
 }
 CASES = {name: cases for names, cases in ARGUMENTS.items() for name in names.split()}
@@ -71,3 +79,9 @@ def test_meta_rejects_bad_operands(prim, args, complaint):
 def test_gather_raises_the_error_that_it_is_given():
     with pytest.raises(KeyError):
         prims.gather(ROW, 0, torch.tensor([-1]), KeyError)
+
+
+def test_a_scatter_into_an_expanded_view_meets_in_memory():
+    total, index = torch.zeros(3), torch.tensor([[0, 2], [2, 2]])
+    prims.scatter(total.expand(2, 3), 1, index, torch.ones(2, 2), "add", IndexError)
+    assert total.tolist() == [1, 0, 3]

@@ -323,7 +323,7 @@ def test_a_written_argument_that_is_a_view_of_a_weight():
         target.add_(1)
         return model.gain.exp() * target
 
-    model, jitted = Scaled(), frozen(fn)
+    model, jitted = Scaled(), frozen(fn, executors=[])  # a kernel that writes would have a guard on overlap
     twin = copy.deepcopy(model)
     assert_same(jitted(model, torch.ones(8)), fn(twin, torch.ones(8)))
     with pytest.warns(UserWarning, match="shares memory with a frozen one"):

@@ -75,7 +75,7 @@ def test_segments_may_run_past_the_end_or_backwards():
 @pytest.mark.parametrize("fn", SEGMENTED)
 def test_many_segments_have_gradients_with_symbolic_sizes(fn):
     def loss(x, lengths):
-        return fn(x.sin(), lengths).square().sum()
+        return fn(x.tanh(), lengths).square().sum()
 
     jitted = sferic.jit(loss, strict=True)
     for rows in (100, 120, 3000):

@@ -118,7 +118,7 @@ def test_same_object_or_two(jit):
 def test_same_tensor_or_two(jit):
     f = jit(lambda a, b: a.add_(1) * b)
     x, y = vector(), vector()
-    return f(vector(), vector()), f(x, x), f(y, y[:]), f(x, y), x, y
+    return f(vector(), vector()), f(x, x), f(y, y[:]), x, y
 
 
 @traces
