@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from sferic.executors.c.arrays import LocalArrays
@@ -10,9 +11,10 @@ from sferic.executors.c.nests import Body, NestEmitter
 from sferic.executors.c.streaming import CACHE_LINE
 from sferic.executors.kernels.form import Expr, Kernel, Nest, Product, Store
 from sferic.executors.kernels.index import Var
-from sferic.ir.sizes import hint, is_one, is_zero
+from sferic.ir.sizes import fixed, hint, is_one, is_static, is_zero
 
 _SHORTEST_TURNED_RUN = 4
+_MOST_SHORT_COLUMNS, _FEWEST_SHORT_ROWS = 256, 1024
 
 
 def is_turned(product: Product) -> bool:
@@ -29,6 +31,12 @@ def is_turned(product: Product) -> bool:
     return not columns or gaps(rows[-1]) < gaps(columns[-1])
 
 
+def _has_short_rows(product: Product) -> bool:
+    """So many that it pays to print the epilogue twice."""
+    is_one_run = bool(product.weights) and len(product.epilogue.column) == 1 and is_static(product.columns)
+    return is_one_run and product.columns <= _MOST_SHORT_COLUMNS and hint(product.rows) >= _FEWEST_SHORT_ROWS
+
+
 class EpilogueEmitter(NestEmitter):
     def __init__(self, kernel: Kernel, product: Product, lines: Body, room: LocalArrays) -> None:
         super().__init__(kernel, Nest((), []), lines, room)
@@ -41,6 +49,8 @@ class EpilogueEmitter(NestEmitter):
         kind = TYPES[self._product.sums[0].dtype][0]
         self.lines.add("const Block block = *given;")
         self.unflatten("block.batch", batch)
+        if along == "column" and _has_short_rows(self._product):
+            self._whole_rows(kind)
         with self.block(f"for (i64 line = 0; line < block.{across}s; line++)"):
             self.unflatten(f"(block.{across} + line)", slow)
             with self.block(f"for (i64 done = 0, run; done < block.{along}s; done += run)"):
@@ -48,6 +58,27 @@ class EpilogueEmitter(NestEmitter):
                     f"const {kind} *sums = (const {kind} *)given_sums + line * block.pitch + done;"
                 )
                 self._run(f"(block.{along} + done)", f"block.{along}s - done", fast, body)
+
+    def _whole_rows(self, kind: str) -> None:
+        """Loops of known lengths, which leave no element to scalar code that a narrower vector can take."""
+        _, rows, (column,), body = self._product.epilogue
+        count = fixed(column.extent)
+        cuts = sorted({0, count // 32 * 32, count // 16 * 16, count})
+        with self.block(f"if (block.columns == {count})"):
+            self.lines.add(f"enum {{ start = 0, run = {count} }};")
+            with self.block("for (i64 line = 0; line < block.rows; line++)"):
+                self.unflatten("(block.row + line)", rows)
+                self.lines.add(f"const {kind} *sums = (const {kind} *)given_sums + line * block.pitch;")
+                self._fetch_ahead(column, body)
+                for first, end in itertools.pairwise(cuts):
+                    with self.block(f"for (i64 lane = {first}; lane < {end}; lane++)"):
+                        self._statements(column, body)
+            self.lines.add("return;")
+
+    def _statements(self, fast: Var, body: list[Expr | Store]) -> None:
+        self.lines.add(f"i64 {fast.name} = start + lane;")
+        for statement in body:
+            self.statement(statement)
 
     def _run(self, first: str, left: str, variables: Sequence[Var], body: list[Expr | Store]) -> None:
         """As far as only the fastest variable changes."""
@@ -61,9 +92,7 @@ class EpilogueEmitter(NestEmitter):
             )
         self._fetch_ahead(fast, body)
         with self.block("for (i64 lane = 0; lane < run; lane++)"):
-            self.lines.add(f"i64 {fast.name} = start + lane;")
-            for statement in body:
-                self.statement(statement)
+            self._statements(fast, body)
 
     def _fetch_ahead(self, fast: Var, body: list[Expr | Store]) -> None:
         """The same places of the next block, which lies further down, arrive while that is multiplied."""
