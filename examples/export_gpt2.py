@@ -1,11 +1,15 @@
 """Quantize GPT-2 with torchao and export it. Then generate text where neither library is imported.
 
+Saving also prints how long the export takes to generate, as a ratio to the jitted model.
+
 python examples/export_gpt2.py save gpt2-int8
 python examples/export_gpt2.py run gpt2-int8 --prompt "Lightning is"
 """
 
 import argparse
+import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -27,7 +31,11 @@ def save(folder, model_name):
 
     tokens = torch.arange(8)[None]
     sferic.mark_dynamic(tokens, 1)
-    sferic.export(model, (tokens,), folder, kwargs={"use_cache": False})
+    with torch.no_grad():
+        cache = model(tokens[:, :4]).cache
+    # A call without a cache makes one. Export finds out by itself that a cache grows.
+    later = {"input_ids": tokens, "cache": cache}
+    sferic.export(model, (tokens,), folder, kwargs={"logits_to_keep": 1}, more_examples=[later])
     transformers.AutoTokenizer.from_pretrained(model_name).backend_tokenizer.save(
         str(folder / "tokenizer.json")
     )
@@ -40,15 +48,33 @@ def as_linear(layer):
     return linear
 
 
+@torch.no_grad()
+def generate(model, prompt, count):
+    """The first call reads the prompt, and each later one reads only the last token."""
+    output = model(torch.tensor([prompt]), logits_to_keep=1)
+    tokens = [*prompt, int(output.logits[0, -1].argmax())]
+    for _ in range(count - 1):
+        output = model(torch.tensor([tokens[-1:]]), cache=output.cache, logits_to_keep=1)
+        tokens.append(int(output.logits[0, -1].argmax()))
+    return tokens
+
+
+def compare(model, folder, count):
+    def seconds(fn):
+        start = time.perf_counter()
+        generate(fn, list(range(32)), count)
+        return time.perf_counter() - start
+
+    exported, jitted = sferic.load(folder), sferic.jit(model, frozen=True, strict=True)
+    ratios = [seconds(exported) / seconds(jitted) for _ in range(7)][2:]  # the first rounds compile
+    print(f"The export takes {statistics.median(ratios):.2f} times as long as the jitted model.")
+
+
 def run(folder, prompt, count):
     import tokenizers
 
     model, tokenizer = sferic.load(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = tokenizer.encode(prompt).ids
-    for _ in range(count):
-        logits = model(torch.tensor([tokens]), use_cache=False).logits
-        tokens.append(int(logits[0, -1].argmax()))
-    print(tokenizer.decode(tokens))
+    print(tokenizer.decode(generate(model, tokenizer.encode(prompt).ids, count)))
     print(
         "Imported:", ", ".join(name for name in ("torch", "torchao", "transformers") if name in sys.modules)
     )
@@ -63,6 +89,6 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=20)
     options = parser.parse_args()
     if options.command == "save":
-        save(options.folder, options.model)
+        compare(save(options.folder, options.model), options.folder, options.tokens)
     else:
         run(options.folder, options.prompt, options.tokens)

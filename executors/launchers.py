@@ -83,7 +83,8 @@ class Launcher:
                 self._copy_back(tensor)
         if names := ", ".join(map(self.names.__getitem__, together)):
             self.namespace["all_backed"] = AllBacked(together.values())
-            self.add(f"{names} = all_backed({names})")
+            self.add(line := f"{names} = all_backed({names})")
+            self._not_exported.add(line)
 
     def _copy_back(self, written: TensorProxy) -> None:
         """If a check gives the kernel a copy, that goes back."""
@@ -94,8 +95,7 @@ class Launcher:
     def note_writes(self, tensors: Iterable[TensorProxy]) -> None:
         """Move each tensor's version counter, as often as it is given."""
         if names := [self.names[tensor] for tensor in tensors]:
-            self.add(line := f"note_writes({', '.join(names)})")
-            self._not_exported.add(line)
+            self.add(f"note_writes({', '.join(names)})")
 
     def restrided(self, value: str, tensor: TensorProxy) -> str:
         """An expression that holds a value, which no guard vouches for, to the tensor's layout."""

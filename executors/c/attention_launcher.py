@@ -76,6 +76,11 @@ class AttentionLauncher(KernelLauncher):
         words = [actual[w] if isinstance(w, TensorProxy | _Function) else w for w in self._words]
         return NativeStep(self.native_step, words, self.errors)
 
+    def exported_functions(self) -> dict[Any, str]:
+        """How to find each function that a step names in the exported file's globals, by its address."""
+        holes = {self.namespace[name]: f'["holes"].{name}' for name in self._functions}
+        return {ctypes.cast(self.native_step, ctypes.c_void_p).value: '["native"]', **holes}
+
     def export(self, name: str) -> dict[str, str]:
         """Kernels of other sizes share the template's file."""
         template = f"attention_{self._template}_{str(self.kernel.outputs[0].dtype).removeprefix('torch.')}.c"

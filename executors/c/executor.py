@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sferic.executors.api import ExecutorUnavailableError
-from sferic.executors.c import attention, choosing, expressions, foresight
+from sferic.executors.c import attention, choosing, exported_runs, expressions, foresight, sanitizer
 from sferic.executors.c.attention_launcher import AttentionLauncher
 from sferic.executors.c.compiler import Compiler, CompilerError, find_compiler, header
 from sferic.executors.c.emitter import emit
@@ -89,6 +89,11 @@ class CExecutor(KernelExecutor):
 
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
         return bound.sym.fn.export(name)
+
+    @property
+    def export_run(self) -> Any:
+        """Gives the files of a line that `link` has made. An export cannot hold the sanitizer's steps."""
+        return None if sanitizer.is_on() else exported_runs.export_run
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels, each distinct one once, on all cores."""

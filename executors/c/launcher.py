@@ -52,6 +52,10 @@ class CLauncher(KernelLauncher):
         steps = [bound.args[self.inputs.index(tensor)] for tensor in self.kernel.version_steps]
         return NativeStep(self.native_step, words, self.errors, steps)
 
+    def exported_functions(self) -> dict[Any, str]:
+        """How to find each function that a step names in the exported file's globals, by its address."""
+        return {ctypes.cast(self.native_step, ctypes.c_void_p).value: '["library"].step'}
+
     def export(self, name: str) -> dict[str, str]:
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)
         setup = f'library = load_c("prelude.h", "{name}.c")\n'

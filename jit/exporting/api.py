@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import importlib.metadata
 import inspect
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +19,13 @@ from sferic.exporting import folder
 from sferic.exporting.arguments import describe_all, name_arguments
 from sferic.exporting.calls import ExampleCall
 from sferic.exporting.capturing import Capture
+from sferic.exporting.covering import covering
 from sferic.exporting.examples import Example
-from sferic.exporting.folder import ExportError
 from sferic.exporting.kernels import Kernels
 from sferic.exporting.preparing import Preparations
 from sferic.exporting.printing import HEADER
 from sferic.exporting.weights import Weights
 from sferic.function import JittedFunction
-from sferic.ir.errors import UnsupportedError
 from sferic.ir.names import identifier
 from sferic.module import JittedModule
 from sferic.options import Options
@@ -46,7 +43,7 @@ def export(
 
     fn_or_module: if it is jitted, its executors and transforms are used.
     example_args: a tuple of arguments, or a mapping of keyword arguments. Nothing in it, or in the model,
-        is changed.
+        is changed. If the call updates an argument, such as a cache, the export takes the updated one too.
     path: a new or an empty folder, or that of an earlier export, whose other files are kept.
     kwargs: further keyword arguments, for every example.
     more_examples: like `example_args`, for other shapes, constants or branches on tensors' values.
@@ -62,18 +59,19 @@ def export(
 
     def example_of(call: ExampleCall, executors: Iterable[Executor] = ()) -> Example:
         lowering = dataclasses.replace(options, executors=(*executors, torch_executor))
-        return Example(
-            Capture(name, fn, *call, lowering), name_arguments(name, parameters, *call), weights, kernels
-        )
+        named = name_arguments(name, parameters, call.args, call.kwargs)
+        return Example(Capture(name, fn, call, lowering), named, weights, kernels)
 
     for call in calls:
-        describe_all(name_arguments(name, parameters, *call), {})  # raises for what an export cannot take
+        describe_all(name_arguments(name, parameters, call.args, call.kwargs))  # may refuse them
     with torch.no_grad():
-        plain = list(_examples(calls, example_of, all_dynamic=options.dynamic is True))
-        programs = {folder.TORCH_PROGRAM: [example for _, example in plain]}
+        plain = list(covering(calls, example_of, all_dynamic=options.dynamic is True))
+        programs = {folder.TORCH_PROGRAM: plain}
         if fusers := [e for e in options.executors if type(e).export is not Executor.export]:
             # Traced again, since a kernel may assume things about sizes that the first program must not.
-            programs[folder.FUSED_PROGRAM] = [example_of(call, fusers) for call, _ in plain]
+            # Those with fewer dynamic sizes go first: a call that is not theirs finds that out soonest.
+            ordered = sorted(plain, key=lambda example: len(example.symbolic_sizes()))
+            programs[folder.FUSED_PROGRAM] = [example_of(example.call, fusers) for example in ordered]
         files = {filename: _program(filename, name, examples) for filename, examples in programs.items()}
     if fusers and not kernels.names:
         del programs[folder.FUSED_PROGRAM], files[folder.FUSED_PROGRAM]
@@ -111,20 +109,6 @@ def _parameters_of(fn: Any) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def _examples(
-    calls: list[ExampleCall], example_of: Callable[[ExampleCall], Example], all_dynamic: bool
-) -> Iterator[tuple[ExampleCall, Example]]:
-    for call in (copy for given in calls for copy in given.copies(all_dynamic)):
-        example = example_of(call)
-        if not all_dynamic and (fixed := example.fixed_marks()):
-            message = f"Sferic: sizes that are marked as dynamic are fixed in the export: {', '.join(fixed)}"
-            warnings.warn(message, stacklevel=3)
-        yield call, example
-        for smaller in call.with_ones(example.symbolic_sizes()):
-            with contextlib.suppress(ExportError, UnsupportedError):  # the model may not take a size of 1
-                yield smaller, example_of(smaller)
 
 
 def _program(filename: str, name: str, examples: list[Example]) -> str:

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from sferic.exporting import arguments
+from sferic.exporting import arguments, holders
 from sferic.exporting.folder import ExportError
-from sferic.ir.tree import leaves, map_leaves
-from sferic.tracing.variation import mark_dynamic, marked_dims
+from sferic.ir.sizes import Symbolic, SymbolicShape, current_value
+from sferic.tracing.variation import PastCalls, mark_dynamic, marked_dims
 
-Place = tuple[int, int]  # the id of a tensor, and one of its dimensions
+Dimension = tuple[int, int]  # the id of a tensor, and one of its dimensions
 
 _MOST_SIZES_COMBINED = 3
 
 
 class ExampleCall(NamedTuple):
+    """`state` has the places of the tensors and numbers that a call replaces by others of other sizes.
+
+    Places are spelled here as guards spell them, such as `kwargs['cache'].keys`.
+    """
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    state: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, example: Any, kwargs: Mapping[str, Any]) -> ExampleCall:
@@ -32,6 +38,21 @@ class ExampleCall(NamedTuple):
                 f"an example must be a tuple of arguments, such as (x,), got {type(example).__name__}"
             )
         return cls((example,) if isinstance(example, torch.Tensor) else tuple(example), dict(kwargs))
+
+    def _roots(self) -> dict[str, Any]:
+        positional = {f"args[{i}]": arg for i, arg in enumerate(self.args)}
+        return positional | {f"kwargs[{name!r}]": arg for name, arg in self.kwargs.items()}
+
+    def places(self) -> dict[str, Any]:
+        return holders.places(self._roots())
+
+    def map(self, leaf: Callable[[str, Any], Any]) -> ExampleCall:
+        """A call with holders of its own."""
+        values, count = list(holders.copied(self._roots(), leaf).values()), len(self.args)
+        return ExampleCall(tuple(values[:count]), dict(zip(self.kwargs, values[count:])), self.state)
+
+    def map_tensors(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> ExampleCall:
+        return self.map(lambda _, value: fn(value) if isinstance(value, torch.Tensor) else value)
 
     def copies(self, all_dynamic: bool) -> Iterator[ExampleCall]:
         """With dense tensors that share no memory, with each other or with the model.
@@ -47,23 +68,97 @@ class ExampleCall(NamedTuple):
                 )
             return _copy(tensor, range(tensor.ndim) if all_dynamic else marked_dims(tensor))
 
-        tensors = leaves(self, torch.Tensor)
+        tensors = [value for value in self.places().values() if isinstance(value, torch.Tensor)]
         if len(set(map(id, tensors))) < len(tensors):
-            yield map_leaves(functools.cache(copy), self, torch.Tensor)
-        yield map_leaves(copy, self, torch.Tensor)
+            yield self.map_tensors(functools.cache(copy))
+        yield self.map_tensors(copy)
 
-    def with_ones(self, sizes: list[set[Place]]) -> Iterator[ExampleCall]:
+    def with_ones(self, sizes: list[set[Dimension]]) -> Iterator[ExampleCall]:
         """A symbolic size is at least 2, since torch treats 1 apart. `sizes` says where each one occurs."""
         counts = range(1, len(sizes) + 1) if len(sizes) <= _MOST_SIZES_COMBINED else [1]
         for chosen in (subset for count in counts for subset in itertools.combinations(sizes, count)):
-            yield map_leaves(
-                functools.cache(functools.partial(_narrowed, set().union(*chosen))), self, torch.Tensor
-            )
+            yield self._narrowed(set().union(*chosen))
 
+    def _narrowed(self, ones: set[Dimension]) -> ExampleCall:
+        """A number of the state that equals such a size is taken to count it."""
+        state = map(self.places().get, self.state)
+        tensors = {id(value): value for value in state if isinstance(value, torch.Tensor)}
+        lengths = {tensors[tensor].shape[dim] for tensor, dim in ones if tensor in tensors}
 
-def _narrowed(places: set[Place], tensor: torch.Tensor) -> torch.Tensor:
-    key = tuple(slice(1 if (id(tensor), dim) in places else None) for dim in range(tensor.ndim))
-    return _copy(tensor[key], marked_dims(tensor))
+        @functools.cache
+        def narrow(tensor: torch.Tensor) -> torch.Tensor:
+            key = tuple(slice(1 if (id(tensor), dim) in ones else None) for dim in range(tensor.ndim))
+            return _copy(tensor[key], marked_dims(tensor))
+
+        def leaf(place: str, value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return narrow(value)
+            return 1 if place in self.state and type(value) is int and value in lengths else value
+
+        return self.map(leaf)
+
+    def past(self, allows_symbolic: bool) -> PastCalls:
+        """Marks and the state are dynamic, and nothing else. Equal sizes of the state are one variable."""
+        past = PastCalls(dynamic=False, is_enabled=allows_symbolic, reads_counters=False)
+        for place, value in self.places().items():
+            if place in self.state and isinstance(value, torch.Tensor):
+                past.expect_sizes(place, value.ndim, marked_dims(value))
+            elif place in self.state:
+                past.expect_number(place, value)
+        return past
+
+    # ----- Following a call that changes its arguments
+
+    def successor(self, before: dict[str, Any], shapes: Mapping[int, Any]) -> ExampleCall:
+        """The next call on the same holders, for use during a rehearsal. What has changed is dynamic in it.
+
+        `before` has the places as they were. `shapes` has those of the new tensors, by their ids.
+        """
+        state, copies = set(self.state), dict[int, torch.Tensor]()
+
+        def leaf(place: str, value: Any) -> Any:
+            old: Any = before.get(place)
+            if type(value) is SymbolicShape:
+                return torch.Size(map(current_value, value))
+            if type(value) is Symbolic or (type(value) is type(old) in (int, float) and value != old):
+                state.add(place)
+                return current_value(value)
+            if not isinstance(value, torch.Tensor) or value is old:
+                return value
+            dims = {dim for dim, size in enumerate(shapes.get(id(value), ())) if type(size) is Symbolic}
+            if isinstance(old, torch.Tensor) and old.ndim == value.ndim:
+                dims.update(dim for dim in range(old.ndim) if old.shape[dim] != value.shape[dim])
+            state.update([place] if (dims := dims | marked_dims(value)) else ())
+            if id(value) not in copies:
+                copies[id(value)] = _copy(value, dims).zero_() if id(value) in shapes else _copy(value, dims)
+            return copies[id(value)]
+
+        return self.map(leaf)._replace(state=frozenset(state))
+
+    def outline(self) -> str:
+        """Equal for calls that differ only in what is dynamic."""
+        roots, places = self._roots(), self.places()
+        numbers = [place for place in self.state if type(places.get(place)) in (int, float)]
+        specs = arguments.describe_all(roots, numbers)
+        for spec, tensor in zip(
+            arguments.tensor_specs(specs.values()), arguments.distinct_tensors(roots).values()
+        ):
+            spec["shape"] = [None if dim in marked_dims(tensor) else n for dim, n in enumerate(tensor.shape)]
+        return repr((specs, sorted(self.state)))
+
+    def as_dynamic_as(self, other: ExampleCall) -> ExampleCall:
+        """With the other's state and marks, as far as it has those places."""
+        theirs, copies = other.places(), dict[int, torch.Tensor]()
+
+        def leaf(place: str, value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or not isinstance(
+                match := theirs.get(place), torch.Tensor
+            ):
+                return value
+            dims = marked_dims(value) | (marked_dims(match) if match.ndim == value.ndim else set())
+            return copies.setdefault(id(value), _copy(value, dims))
+
+        return self.map(leaf)._replace(state=other.state)
 
 
 def _copy(tensor: torch.Tensor, dynamic_dims: Any) -> torch.Tensor:

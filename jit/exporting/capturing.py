@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
-from sferic.entry import Guarded
+from sferic.entry import Guarded, Miss
+from sferic.exporting import holders
+from sferic.exporting.calls import ExampleCall
 from sferic.exporting.folder import ExportError
 from sferic.interpreter.attributes import is_empty, set_field
 from sferic.interpreter.frame import MISSING
@@ -26,27 +28,26 @@ from sferic.tracing.journal import refill, restore_contents
 from sferic.tracing.kinds import contents
 from sferic.tracing.session import Raised, Untraceable, trace_call
 from sferic.tracing.sources import Source
-from sferic.tracing.variation import PastCalls
 from sferic.turns import tracing_lock
 
 
 class Capture:
     """`inputs` has the real value of each argument of `trace`, and `sources` says where each was found."""
 
-    def __init__(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any], options: Options) -> None:
-        self._name, self._call = name, (fn, args, kwargs)
-        # The arguments bear marks, and nothing else is dynamic.
-        past = PastCalls(dynamic=False, is_enabled=options.allows_symbolic(), reads_counters=False)
+    def __init__(self, name: str, fn: Any, call: ExampleCall, options: Options) -> None:
+        self._name, self._fn, self.call = name, fn, call
+        self._untouched = call.map_tensors(lambda tensor: tensor)  # which no rehearsal writes to
         with tracing_lock:
             traced = trace_call(
                 fn,
-                args,
-                kwargs,
+                call.args,
+                call.kwargs,
                 (),
                 options.replaced_functions(),
-                past=past,
+                past=call.past(options.allows_symbolic()),
                 frozen=True,
                 new_recorder=options.recorder(),
+                executors=options.executors,
             )
         if isinstance(traced, Raised):
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
@@ -60,27 +61,39 @@ class Capture:
         self.trace = compile_traces(recorded, options).traces[-1]
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)
         self.inputs = self.load()
-        self._for_epilogue = self._guarded.walk(*self._call)[len(recorded.loaded) :]
+        self._for_epilogue = self._guarded.walk(fn, call.args, call.kwargs)[len(recorded.loaded) :]
         self.sources: dict[Proxy, Source] = dict(zip(self.trace.given_args, traced.guards.results))
         for proxy, source in self.sources.items():
-            if not isinstance(proxy, TensorProxy | SubclassTensorProxy):
+            if not isinstance(proxy, TensorProxy | SubclassTensorProxy) and str(source) not in call.state:
                 raise ExportError(f"{name} depends on {source}, which differs from call to call")
 
     def load(self) -> dict[Any, Any]:
-        """The inputs, as the call would find them now."""
-        if (failure := self._guarded.failed_guard(*self._call)) is not None:
+        """The inputs, as a call with the example's arguments would find them now."""
+        found = self._guarded.examine(self._fn, self._untouched.args, self._untouched.kwargs)
+        if isinstance(found, Miss):
             raise ExportError(
                 f"{self._name} changes Python state that its next call depends on, and an export cannot: "
-                f"{failure}. Keep such state in a tensor of a fixed shape. If it changes only once, "
-                "call the model before you export it."
+                f"{found}. Keep such state in an argument, or in a tensor of a fixed shape. If it changes "
+                "only once, call the model before you export it."
             )
-        return dict(zip(self.trace.given_args, self._guarded.walk(*self._call)))
+        return dict(zip(self.trace.given_args, found))
+
+    def check_apart_from(self, given: ExampleCall) -> None:
+        """The trace was made on copies of the user's objects, which shows if it reaches those too."""
+        own = {id(x) for x in given.places().values() if holders.kind_of(x) == "object"}
+        met = [guard.operands[0] for guard in self.guards if own and guard.template == "type({}) is {}"]
+        finder = Guarded(dataclasses.replace(self._guarded.guards, conditions=[], results=met))
+        for source, value in zip(met, finder.walk(self._fn, self.call.args, self.call.kwargs)):
+            if id(value) in own:
+                raise ExportError(
+                    f"{self._name} also reaches one of its arguments as {source}. An export's arguments "
+                    "are the caller's alone, so give it an example that the model does not know."
+                )
 
     def notices(self, replacements: dict[int, torch.Tensor]) -> bool:
         """Whether the trace would not hold with some tensors among the arguments replaced, by their ids."""
-        fn, *example = self._call
-        changed = map_leaves(lambda tensor: replacements.get(id(tensor), tensor), example, torch.Tensor)
-        return self._guarded.failed_guard(fn, *changed) is not None
+        changed = self.call.map_tensors(lambda tensor: replacements.get(id(tensor), tensor))
+        return self._guarded.failed_guard(self._fn, changed.args, changed.kwargs) is not None
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[tuple[Any, dict[int, Proxy]]]:

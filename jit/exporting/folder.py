@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-FORMAT, VERSION = "sferic-export", 1
+FORMAT, VERSION = "sferic-export", 2
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 TORCH_PROGRAM, FUSED_PROGRAM, KERNELS = "program.py", "fused_program.py", "kernels"
 

@@ -7,7 +7,7 @@ import functools
 import os
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,21 @@ import torch
 from sferic.executors.c.compiler import find_compiler
 from sferic.executors.kernels.cache import cache_folder
 from sferic.executors.kernels.parallel import in_parallel
-from sferic.executors.results import backed, conform, restride
+from sferic.executors.results import backed, restride
+from sferic.executors.writes import note_writes
 from sferic.exporting import arguments, folder, runtime
 from sferic.exporting.folder import ExportError
+from sferic.exporting.matching import Found, Matcher
 from sferic.exporting.runtime import Mismatch
-from sferic.exporting.weights import dtype_named, load_weights
-from sferic.ir.layout import Layout
+from sferic.exporting.weights import WeightLayouts, dtype_named, load_weights
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
 from sferic.ir.runtime import randomness
+from sferic.ir.runtime.overlap import LieApart
 from sferic.ir.runtime.snapshots import Snapshot
 
 _MOST_REASONS = 3
+_strides_for = functools.lru_cache(arguments.strides_for)
 
 
 def load(path: str | os.PathLike[str], *, kernels: bool = True) -> Exported:
@@ -47,6 +50,8 @@ def load(path: str | os.PathLike[str], *, kernels: bool = True) -> Exported:
         "Mismatch": Mismatch,
         "Record": runtime.Record,
         "named_tuple": runtime.named_tuple,
+        "code": runtime.code,
+        "instance": runtime.instance,
         "restride": restride,
         "kernels": built,
     }
@@ -95,9 +100,13 @@ def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None
 
     @functools.cache
     def load_python(file: str) -> dict[str, Any]:
-        return _run_file(
-            directory / file, {"load_c": load_c, "load_python": load_python, "restride": restride}
-        )
+        names = {
+            "load_c": load_c,
+            "load_python": load_python,
+            "restride": restride,
+            "note_writes": note_writes,
+        }
+        return _run_file(directory / file, names)
 
     def build(name: str) -> Any:
         return load_python(f"{name}.py")["run"]
@@ -132,7 +141,7 @@ class Exported:
         self._name, self._parameters = manifest["name"], manifest["parameters"]
         self._default_dtype = dtype_named(manifest["default_dtype"])
         self._plain, self._fused = plain, fused
-        self._layouts = {name: Layout.of(weight) for name, weight in weights.items()}
+        self._layouts = WeightLayouts(weights)
 
     def __repr__(self) -> str:
         return f"<export of {self._name}({', '.join(self._plain[0].arguments)})>"
@@ -144,27 +153,20 @@ class Exported:
                 f"{self._name} was exported under the default dtype {self._default_dtype}, "
                 f"and torch's is now {torch.get_default_dtype()}"
             )
-        self._check_weights()
+        self._layouts.enforce()
         for example in self._fused:
             with contextlib.suppress(Mismatch):  # torch covers all that the kernels do, and perhaps more
                 return example.run(example.accept(named))
         unfit: list[Mismatch] = []
         abandoned: list[Mismatch] = []
         for example in self._plain:
-            tensors = None
+            found = None
             try:
-                tensors = example.accept(named)
-                return example.run(tensors)
+                found = example.accept(named)
+                return example.run(found)
             except Mismatch as mismatch:
-                (unfit if tensors is None else abandoned).append(mismatch)
+                (unfit if found is None else abandoned).append(mismatch)
         raise self._error(abandoned or unfit)  # an example that took the arguments says best what is wrong
-
-    def _check_weights(self) -> None:
-        """They are the user's to change, and the programs rely on their layouts."""
-        for name, layout in self._layouts.items():
-            weight = self.weights[name]
-            if (fitting := conform(weight, layout, f"the weight {name!r}")) is not weight:
-                weight.data = fitting
 
     def _error(self, mismatches: list[Mismatch]) -> Exception:
         errors = {mismatch.error for mismatch in mismatches}
@@ -177,52 +179,70 @@ class _Example:
     def __init__(self, spec: dict[str, Any], function: Callable[..., Any], weights: dict[str, Any]) -> None:
         self.arguments = spec["arguments"]
         self._spec, self._function, self._weights = spec, function, weights
+        self._matcher = Matcher(self.arguments)
+        self._orders = {place: tuple(tensor["order"]) for place, tensor in self._matcher.tensors.items()}
+        self._passed = [*self._orders, *spec.get("passed", ())]
+        self._apart = spec.get("apart_arguments", []), spec.get("apart_weights", [])
+        self._others = (
+            [p for p in self._orders if p not in self._apart[0]],
+            [n for n in weights if n not in self._apart[1]],
+        )
+        has_fixed_sizes = all(None not in tensor["shape"] for tensor in self._matcher.tensors.values())
+        self._lie_apart = LieApart(sum(map(len, self._apart)), has_fixed_sizes)
         devices = [torch.device(name) for name in spec["restored_generators"]]
         self._generators = randomness.generators((), devices) if devices else []
 
-    def accept(self, named: dict[str, Any]) -> dict[str, torch.Tensor]:
-        """The tensors that the function takes, by their places among the arguments."""
-        if named.keys() != self.arguments.keys():
-            wanted, given = ", ".join(self.arguments), ", ".join(named)
-            raise Mismatch(f"the arguments must be ({wanted}), and are ({given})", TypeError)
-        matched: dict[str, tuple[torch.Tensor, Any]] = {}
-        for name, spec in self.arguments.items():
-            arguments.match(spec, named[name], name, matched)
-        given_tensors = {place: tensor for place, (tensor, _) in matched.items()}
-        self._check_tensors(given_tensors)
-        return {place: self._laid_out(place, *pair, given_tensors) for place, pair in matched.items()}
+    def accept(self, named: dict[str, Any]) -> Found:
+        """What the function takes is among this."""
+        found = self._matcher.match(named)
+        self._check(found)
+        found.update({place: self._laid_out(place, found) for place in self._orders})
+        if any(self._apart) and not self._lie_apart(
+            *self._pick(found, *self._apart), *self._pick(found, *self._others)
+        ):
+            raise Mismatch("what a kernel writes must share no memory with other tensors")
+        return found
 
-    def run(self, tensors: dict[str, torch.Tensor]) -> Any:
+    def run(self, found: Found) -> Any:
         """If this raises Mismatch, it has changed nothing."""
         with _plain_torch():
-            at_risk = [tensors[place] for place in self._spec["restored_arguments"]]
+            at_risk = [found[place] for place in self._spec["restored_arguments"]]
             at_risk += [self._weights[name] for name in self._spec["restored_weights"]]
             snapshot = Snapshot(self._generators, at_risk)
             try:
-                return self._function(self._weights, *tensors.values())
+                return self._function(self._weights, *map(found.__getitem__, self._passed))
             except Mismatch:
                 snapshot.restore()
                 raise
 
-    def _check_tensors(self, tensors: dict[str, torch.Tensor]) -> None:
-        for place, tensor in tensors.items():
-            if tensor.requires_grad and torch.is_grad_enabled():
+    def _pick(self, found: Found, places: list[str], names: list[str]) -> list[torch.Tensor]:
+        return [*map(found.__getitem__, places), *map(self._weights.__getitem__, names)]
+
+    def _check(self, found: Found) -> None:
+        def has_repeats(places: Collection[str]) -> bool:
+            return len({id(found[place]) for place in places}) < len(places)
+
+        for place in self._orders if torch.is_grad_enabled() else ():
+            if found[place].requires_grad:
                 raise Mismatch(
                     f"{place} needs gradients, which an export lacks: use torch.no_grad() or detach()"
                 )
-        if self._spec["tells_tensors_apart"] and len(set(map(id, tensors.values()))) < len(tensors):
+        if self._spec["tells_tensors_apart"] and has_repeats(self._orders):
             raise Mismatch("no tensor may be passed twice, since none was in the example")
+        if self._spec.get("tells_holders_apart") and has_repeats(self._matcher.mutable):
+            raise Mismatch("no list, dict or object may be passed twice, since none was in the example")
 
-    def _laid_out(self, place: str, tensor: torch.Tensor, spec: Any, given: dict[str, Any]) -> torch.Tensor:
+    def _laid_out(self, place: str, given: Found) -> torch.Tensor:
         """The tensor with the example's strides, copied if need be."""
-        strides = arguments.strides_for(tensor.shape, spec["order"])
+        tensor, order = given[place], self._orders[place]
+        strides = _strides_for(tensor.shape, order)
         if self._spec["reads_offsets"] and (tensor.storage_offset() or tensor.stride() != strides):
             raise Mismatch(f"{place} must have strides {strides} and no storage offset, which the call reads")
         tensor = backed(tensor)
         if not (tensor.is_conj() or tensor.is_neg()):
             if tensor.stride() == strides:
                 return tensor
-            if tensor.permute(spec["order"]).is_contiguous():
+            if tensor.permute(order).is_contiguous():
                 return tensor.as_strided(tensor.shape, strides)
         written = {torch_private.storage_identity(given[other]) for other in self._spec["written_arguments"]}
         if torch_private.storage_identity(tensor) in written:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -13,7 +13,6 @@ from sferic.ir.proxies import Proxy
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 
-# It is in the program, and not among the loader's names, so that every loader of format 1 can run it.
 _KEEPING = '''_preparations = []
 
 
@@ -57,25 +56,39 @@ class Preparations:
         printer_for: Callable[[Trace], ProgramPrinter],
     ) -> list[str]:
         """The lines that fetch an example's copies. What another example changes is prepared every time."""
-        printer, lines = printer_for(preparation), []
+        printer, functions, sources = printer_for(preparation), [], dict[str, None]()
         for copy, recipe in zip(preparation.output, recipes(preparation, weights)):
+            part = part_for(preparation, [copy])
+            sources |= dict.fromkeys(own := _sources(part, weights, printer))
             if recipe not in self._by_recipe:
-                part = part_for(preparation, [copy])
-                # With an underscore, which no variable of a trace begins with.
-                self._by_recipe[recipe] = name = "_" + self._names.like(f"prepare_{copy.name}")
-                decorator = _decorator(part, weights, printer) if changing.isdisjoint(part.args) else ""
+                self._by_recipe[recipe] = name = self._new_name(copy.name)
+                decorator = _decorator(own) if changing.isdisjoint(part.args) else ""
                 self._functions.append(decorator + _source(name, part, weights, printer_for(part)))
-            lines.append(f"{printer.value(copy)} = {self._by_recipe[recipe]}(weights)  # {copy.describe()}")
-        return lines
+            functions.append(self._by_recipe[recipe])
+        # One look at all the weights is quicker than one for each copy.
+        name, calls = (
+            self._new_name("all"),
+            "".join(f"        {function}(weights),\n" for function in functions),
+        )
+        decorator = "" if changing else _decorator(sources)
+        self._functions.append(f"{decorator}def {name}(weights):\n    return (\n{calls}    )\n")
+        copies = (f"    {printer.value(copy)},  # {copy.describe()}" for copy in preparation.output)
+        return ["(", *copies, f") = {name}(weights)"]
+
+    def _new_name(self, hint: str) -> str:
+        return "_" + self._names.like(f"prepare_{hint}")  # no variable of a trace begins with an underscore
 
     def definitions(self) -> list[str]:
         return [_KEEPING, *self._functions] if self._functions else []
 
 
-def _decorator(part: Trace, weights: Mapping[Proxy, str], printer: ProgramPrinter) -> str:
+def _sources(part: Trace, weights: Mapping[Proxy, str], printer: ProgramPrinter) -> list[str]:
     constants = leaves([(op.args, op.kwargs) for op in part.bound_symbols], torch.Tensor)
-    names = [*(weights[arg] for arg in part.args), *map(printer.constant_name, constants)]
-    return f"@_once_for({printer.arguments(names)})\n"
+    return [*(weights[arg] for arg in part.args), *map(printer.constant_name, constants)]
+
+
+def _decorator(names: Iterable[str]) -> str:
+    return f"@_once_for({', '.join(map(repr, names))})\n"
 
 
 def _source(name: str, part: Trace, weights: Mapping[Proxy, str], printer: ProgramPrinter) -> str:

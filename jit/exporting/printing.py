@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from sferic.exporting.folder import ExportError
+from sferic.exporting.kernels import Kernels
 from sferic.exporting.weights import Weights
 from sferic.ir import prims
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.passes.old_values import saves_old_values
 from sferic.ir.printer import Printer
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
-from sferic.ir.proxies import Proxy, SubclassTensorProxy
+from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy
 from sferic.ir.runtime import exits
 from sferic.ir.symbols import DELETE, BoundSymbol, Level
 from sferic.ir.trace import Trace
@@ -35,6 +36,7 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 '''
 _GLOBALS = {"named_tuple", "math", "kernels", "weights", "result", "restride", "Mismatch", "Record"}
+_GLOBALS |= {"code", "instance"}
 
 
 class _Unprintable(Exception):
@@ -42,16 +44,14 @@ class _Unprintable(Exception):
 
 
 class ProgramPrinter(Printer):
-    """`kernel_name` gives the name in the export of a kernel that an executor has made, or None."""
-
-    def __init__(self, trace: Trace, weights: Weights, kernel_name: Callable[[BoundSymbol], Any]) -> None:
+    def __init__(self, trace: Trace, weights: Weights, kernels: Kernels) -> None:
         super().__init__(trace.names)
         self.operators: set[str] = set()
-        self._trace, self._weights, self._kernel_name = trace, weights, kernel_name
+        self._trace, self._weights, self._kernels = trace, weights, kernels
 
     def for_trace(self, trace: Trace) -> ProgramPrinter:
         """A printer for another function of the same example."""
-        printer = ProgramPrinter(trace, self._weights, self._kernel_name)
+        printer = ProgramPrinter(trace, self._weights, self._kernels)
         printer.operators = self.operators
         return printer
 
@@ -88,29 +88,44 @@ class ProgramPrinter(Printer):
             raise ExportError(f"{place} cannot be exported, since {error}") from None
 
     def size_checks(self, guards: list[Source], inputs: dict[Source, Any]) -> list[str]:
-        """The lines that check what the trace assumes about symbolic sizes."""
+        """The lines that check what the trace assumes about symbolic sizes and numbers."""
+        numbers = {str(source): proxy for source, proxy in inputs.items() if type(proxy) is NumberProxy}
+
+        def is_symbolic(operand: Any) -> bool:
+            """A second read of a number has another source, which is spelled alike."""
+            if type(operand) is not Source:
+                return False
+            is_size = operand.template in ("{}.shape[{}]", "{}.stride({})")
+            return (
+                is_size
+                or bool(numbers and str(operand) in numbers)
+                or any(map(is_symbolic, operand.operands))
+            )
 
         def spell(operand: Any) -> str:
+            if numbers and type(operand) is Source and str(operand) in numbers:
+                return self.value(numbers[str(operand)])
             if type(operand) is not Source or operand in inputs:
                 return self.literal(inputs[operand] if type(operand) is Source else operand, "a size")
             return operand.template.format(*map(spell, operand.operands))
 
         # The loader sees to the strides.
-        wanted = (g for g in guards if _reads_size(g) and not g.template.startswith("{}.stride()"))
+        wanted = (g for g in guards if is_symbolic(g) and not g.template.startswith("{}.stride()"))
         conditions = dict.fromkeys(map(spell, wanted))
         return [line for condition in conditions for line in _check(condition, "the sizes").split("\n")]
 
     def body(self, as_operators: bool) -> list[str]:
         """The statements, without the last. `as_operators` spells out every call in ATen's operators."""
-        *body, final = (bound for bound in self._trace.bound_symbols if bound.sym is not DELETE)
-        body = [bound for bound in body if not saves_old_values(bound)]  # the loader sees to that
+        lines = (bound for bound in self._trace.bound_symbols if bound.sym is not DELETE)
+        # The loader sees to old values.
+        *body, final = self._kernels.linked([bound for bound in lines if not saves_old_values(bound)])
         portable = [part for bound in body for part in self._portable(bound, as_operators)]
         trace = delete_after_last_use(self._trace.derive([*portable, final], self._trace.origin))
         return [line for bound in trace.bound_symbols[:-1] for line in self.statement(bound).split("\n")]
 
     def _portable(self, bound: BoundSymbol, as_operators: bool) -> Iterator[BoundSymbol]:
         """A public call is kept as it was written, and so picks the best operator for each machine."""
-        is_call = bound.sym.level is Level.CALL and bound.subsymbols and not self._kernel_name(bound)
+        is_call = bound.sym.level is Level.CALL and bound.subsymbols and not self._kernels.name_of(bound)
         is_private = bound.sym.name.startswith("_") and not bound.sym.name.endswith("__")
         is_librarys = (bound.sym.path or "").startswith("torch.ops.")  # which may be made of torch's own
         if not (
@@ -131,7 +146,7 @@ class ProgramPrinter(Printer):
 
     def expression(self, bound: BoundSymbol) -> str:
         fn, args = bound.sym.fn, bound.args
-        if kernel := self._kernel_name(bound):
+        if kernel := self._kernels.name_of(bound):
             return f"kernels.{kernel}({self.arguments(args)})"
         if fn is exits.guard:
             return self._guard(bound)
@@ -164,9 +179,3 @@ def _place(bound: BoundSymbol) -> str:
 
 def _check(condition: str, subject: str) -> str:
     return f"if not ({condition}):\n    raise Mismatch({f'{subject} must satisfy `{condition}`'!r})"
-
-
-def _reads_size(operand: Any) -> bool:
-    if type(operand) is not Source:
-        return False
-    return operand.template in ("{}.shape[{}]", "{}.stride({})") or any(map(_reads_size, operand.operands))

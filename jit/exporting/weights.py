@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import operator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sferic.executors.results import conform
 from sferic.exporting.arguments import memory_order
 from sferic.exporting.folder import ExportError
 from sferic.ir.layout import Layout
@@ -139,3 +141,39 @@ def load_weights(path: Path, specs: dict[str, Any]) -> dict[str, torch.Tensor]:
             weights[name] = tensor.set_(memories[key], spec["offset"], spec["shape"], spec["strides"])
             torch_private.set_lazy_bits(tensor, spec.get("conj", False), spec.get("neg", False))
     return weights
+
+
+class WeightLayouts:
+    """Loaded weights are the user's to change, and the programs rely on their layouts."""
+
+    def __init__(self, weights: dict[str, torch.Tensor]) -> None:
+        self._weights = weights
+        self._layouts = [Layout.of(weight) for weight in weights.values()]
+        self._remember()
+
+    def enforce(self) -> None:
+        """While each is as it was, that takes no line of Python for any one of them."""
+        aliases, storages, marks = self._known
+        weights = self._weights.values()
+        if _marks(weights, storages) == marks and all(map(torch.Tensor.is_set_to, weights, aliases)):
+            return
+        for (name, weight), layout in zip(self._weights.items(), self._layouts):
+            if (fitting := conform(weight, layout, f"the weight {name!r}")) is not weight:
+                weight.data = fitting
+        self._remember()
+
+    def _remember(self) -> None:
+        weights = self._weights.values()
+        storages = [weight.untyped_storage() for weight in weights]
+        self._known = [weight.detach() for weight in weights], storages, _marks(weights, storages)
+
+
+def _marks(weights: Any, storages: list[torch.UntypedStorage]) -> list[list[Any]]:
+    """What `is_set_to` does not compare."""
+    readers = (
+        operator.attrgetter("dtype"),
+        operator.attrgetter("device"),
+        torch.Tensor.is_neg,
+        torch.Tensor.is_conj,
+    )
+    return [list(map(torch.UntypedStorage.nbytes, storages)), *(list(map(read, weights)) for read in readers)]

@@ -56,6 +56,14 @@ class PastCalls:
     varying: set[Hashable] = dataclasses.field(default_factory=set)
     gradients: SeenGradients = dataclasses.field(default_factory=SeenGradients)
 
+    def expect_number(self, place: str, value: float) -> None:
+        """Have the number be symbolic from the start. `place` is its source, as that prints."""
+        self.varying.add((place, type(value).__name__))
+
+    def expect_sizes(self, place: str, rank: int, dims: Iterable[int]) -> None:
+        """Take these sizes to have changed together with all equal ones along the same dimension."""
+        self.values |= {(place, rank, SIZE.name, dim): ("expected", dim) for dim in dims}
+
 
 @dataclasses.dataclass
 class FixedVariables:

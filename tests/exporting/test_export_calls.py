@@ -160,8 +160,6 @@ def test_python_state_is_refused(folder):
 
     with pytest.raises(sferic.ExportError, match=r"changes Python state .*calls == 0"):
         sferic.export(counting, (randn(3),), folder)
-    with pytest.raises(sferic.ExportError, match="changes a list or a dict among its arguments"):
-        sferic.export(lambda x, log: log.append(x.exp()), (randn(3), []), folder)
     assert calls == 0 and not folder.exists()
 
 

@@ -30,5 +30,5 @@ def test_a_quantized_gpt2_generates_eagers_text_without_transformers(tmp_path):
     for length in (1, 70):
         tokens = torch.randint(50000, (1, length))
         with torch.no_grad():
-            got, expected = loaded(tokens, use_cache=False).logits, model(tokens).logits
+            got, expected = loaded(tokens, logits_to_keep=1).logits, model(tokens).logits[:, -1:]
         assert (got - expected).norm() <= 1e-5 * expected.norm()
