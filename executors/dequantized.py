@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -105,20 +105,32 @@ def _is_streamed(product: BoundSymbol, weight: TensorProxy) -> bool:
     return is_single and is_one(weight.strides[along]) and hint(weight.shape[across]) >= _FEWEST_STREAMED_ROWS
 
 
-def _is_expanded(weight: TensorProxy, producer: dict[Proxy, BoundSymbol]) -> bool:
-    """Whether fusible operations make the weight from tensors that take less memory than it does."""
-    seen, waiting, source_bytes, is_computed = {weight}, [weight], 0, False
+class Computation(NamedTuple):
+    operators: set[BoundSymbol]
+    sources: list[TensorProxy]
+
+
+def computation_of(weight: TensorProxy, producer: dict[Proxy, BoundSymbol]) -> Computation | None:
+    """The fusible operations that lead to a weight, unless they are too many."""
+    seen, waiting, found = {weight}, [weight], Computation(set(), [])
     while waiting and len(seen) < _MOST_STEPS:
         tensor = waiting.pop()
         op = producer.get(tensor)
         if op is not None and (op.sym.level is Level.PRIM or (op.sym.level is Level.ATEN and decompose(op))):
-            is_computed |= not op.is_view
+            found.operators.add(op)
             fresh = [p for p in op.operands if isinstance(p, TensorProxy) and p not in seen]
             seen.update(fresh)
             waiting += fresh
         else:
-            source_bytes += _distinct_bytes(tensor)
-    return is_computed and not waiting and _LEAST_COMPRESSION * source_bytes <= _distinct_bytes(weight)
+            found.sources.append(tensor)
+    return None if waiting else found
+
+
+def _is_expanded(weight: TensorProxy, producer: dict[Proxy, BoundSymbol]) -> bool:
+    """Whether fusible operations make the weight from tensors that take less memory than it does."""
+    if (found := computation_of(weight, producer)) is None or all(op.is_view for op in found.operators):
+        return False
+    return _LEAST_COMPRESSION * sum(map(_distinct_bytes, found.sources)) <= _distinct_bytes(weight)
 
 
 def _distinct_bytes(tensor: TensorProxy) -> int:

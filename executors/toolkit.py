@@ -3,6 +3,7 @@
 from sferic.executors.api import ClaimAgain
 from sferic.executors.dequantized import open_dequantized_products
 from sferic.executors.launchers import Launcher
+from sferic.executors.packed_codes import with_packed_codes
 from sferic.executors.products import open_products
 from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.executors.torch_executor import torch_executor
@@ -49,4 +50,5 @@ __all__ = [
     "torch_executor",
     "traits",
     "version_steps",
+    "with_packed_codes",
 ]

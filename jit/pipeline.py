@@ -91,7 +91,9 @@ def _refuse_frozen_gradients(recorded: Recorded) -> None:
 def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
     written = trace.written_storages()  # a transform may have added writes
     inputs = (p for p in trace.args if p in state.witnesses and getattr(p, "storage", None) not in written)
-    marked = dataclasses.replace(trace, frozen=frozenset(inputs), origin="Made by marking the frozen inputs")
+    frozen = frozenset(inputs)
+    ranges = {proxy: found for proxy, found in state.ranges.items() if proxy in frozen}
+    marked = dataclasses.replace(trace, frozen=frozen, ranges=ranges, origin="Made by marking the frozen inputs")
     return fold_batch_norms(marked, options.is_replaced, options.is_fused)
 
 

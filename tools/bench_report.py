@@ -35,6 +35,12 @@ def _each(row, names, key, unit=1):
     return " / ".join(f"{row[name][key] / unit:.2f}" for name in names) if key in row[OURS] else ""
 
 
+def print_table(heading, titles, lines):
+    print(f"\n## {heading[0].upper()}{heading[1:]}\n")
+    for cells in (titles, ["---"] * len(titles), *lines):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def print_group(group, results):
     first = next(iter(results.values()))
     peers = _peers(first)
@@ -52,15 +58,15 @@ def print_group(group, results):
         "peak MB (eager / torch.compile / Sferic)": lambda row: _each(row, COMPARED, "peak", 2**20),
     }
     columns = {title: cell for title, cell in columns.items() if any(map(cell, results.values()))}
-    print(f"\n## {group.capitalize()}\n\n| work | {' | '.join(columns)} |\n{'| --- ' * (len(columns) + 1)}|")
-    for name, row in results.items():
-        print(f"| {name} | {' | '.join(cell(row) for cell in columns.values())} |")
+    lines = [[name, *(cell(row) for cell in columns.values())] for name, row in results.items()]
     if len(results) > 1:
         means = {
             title: f"{statistics.geometric_mean(map(ratio, results.values())):.2f}x"
             for title, ratio in (ratios | symbolic).items()
         }
-        print(f"| geometric mean | {' | '.join(means.get(title, '') for title in columns)} |")
+        lines.append(["geometric mean", *(means.get(title, "") for title in columns)])
+    print_table(group, ["work", *columns], lines)
+    if len(results) > 1:
         worst = min(results, key=lambda name: over_best_peer(results[name]))
         print(f"\nThe worst line is {worst}, at {over_best_peer(results[worst]):.2f}x {over_peers}.")
     for name, row in results.items():

@@ -24,7 +24,7 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.toolkit import ClaimAgain, open_products
+from sferic.executors.toolkit import ClaimAgain, open_products, with_packed_codes
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import can_rely_on
@@ -75,7 +75,8 @@ class CExecutor(KernelExecutor):
                 return choosing.chosen_among(free, find_compiler)
             return []
 
-        return open_products(attention.prepare(super().prepare(trace), self), choose)
+        trace = with_packed_codes(super().prepare(trace), self.most_product_rows)
+        return open_products(attention.prepare(trace, self), choose)
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
         return attention.claim(bound, self)

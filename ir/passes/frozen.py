@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sferic.ir.codes import UNPACK
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol, Effect, Level, variables_of
 from sferic.ir.trace import Trace
@@ -38,6 +39,8 @@ def frozen_operators(trace: Trace) -> list[BoundSymbol]:
 def _is_repeatable(op: BoundSymbol) -> bool:
     """Whether torch gives the same results for the same operands, whenever it is asked."""
     if op.sym.level is Level.CALL or op.sym.executor is not None or not op.results:
+        return False
+    if op.sym is UNPACK:  # which would undo the packing
         return False
     has_effects = op.writes or op.differentiable or op.effects & ~Effect.RAISES
     return not (has_effects or op.nested_traces or variables_of([op]))

@@ -27,6 +27,10 @@ class ConditionExit(Exit):
         self.number, self.values = number, values
 
 
+class CodesExit(Exit):
+    """Frozen codes have values that the trace has no room for. It has not begun."""
+
+
 def branch(holds: bool, number: int, *values: Any) -> None:
     """If the condition does not hold, the program takes another path."""
     if not holds:

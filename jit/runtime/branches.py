@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from sferic.ir.codes import PACK
 from sferic.ir.control import DEFINITION
 from sferic.ir.errors import has_plain_message
 from sferic.ir.location import Location
 from sferic.ir.passes.conditions import checked_condition
 from sferic.ir.runtime import exits
-from sferic.ir.runtime.exits import ConditionExit, Exit, GuardExit, outcome_key
+from sferic.ir.runtime.exits import CodesExit, ConditionExit, Exit, GuardExit, outcome_key
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.trace import Trace
 
@@ -39,10 +40,18 @@ class Branches:
             elif (number := checked_condition(bound)) is not None:
                 key = hash((key, conditions[number].spelling.fill(lambda variable: variable.hint)))
                 self.checks[number] = _Check(conditions[number], len(self.guard_locations), key)
-        self.keys = frozenset(check.key for check in self.checks.values())
+        self.packing_key = _packing_key(trace)
+        self.keys = frozenset([self.packing_key, *(check.key for check in self.checks.values())])
 
     def __bool__(self) -> bool:
         return bool(self.outcomes or self.checks)
+
+
+def _packing_key(trace: Trace) -> int:
+    """The same in every trace that assumes the same of its frozen codes."""
+    position = {arg: i for i, arg in enumerate(trace.args)}
+    packings = (op for op in trace.preparation.bound_symbols if op.sym is PACK) if trace.preparation else ()
+    return hash((-1, *(position.get(arg, arg) for op in packings for arg in op.args)))
 
 
 @dataclasses.dataclass
@@ -66,6 +75,9 @@ class Path:
             self.location = branches.guard_locations[exit_.position]
             self.reason = f"a tensor's value read at {self.location} was {exit_.value!r:.60}"
             return True
+        if isinstance(exit_, CodesExit):
+            self.reason, self.location = "frozen codes no longer fit in four bits, or have zero points", None
+            return self._note_failure(branches.packing_key)
         assert isinstance(exit_, ConditionExit)
         condition, guards_before, key = branches.checks[exit_.number]
         pairs = list(zip(condition.variables, exit_.values))
@@ -78,6 +90,9 @@ class Path:
             )
         self.outcomes = branches.outcomes[:guards_before]
         self.numbers |= {variable.hint: value for variable, value in pairs if variable.is_from_data}  # type: ignore[misc]
+        return self._note_failure(key)
+
+    def _note_failure(self, key: int) -> bool:
         is_new = key not in self._failed
         self._failed.add(key)
         return is_new

@@ -1,0 +1,169 @@
+"""Time generation beside llama.cpp, for a Llama of SmolLM2-135M's shape with random weights.
+
+Both sides generate greedily. The time of a prompt is that of an answer of one token, and the time of a token
+is what each further one adds to it.
+"""
+
+import functools
+import pathlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import hardware
+import llama_cpp_peer
+import torch
+from bench_report import print_table
+
+import sferic
+
+GROUP = "decoding beside llama.cpp"
+SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, CHECKED_TOKENS = 16, 256, 64, 4
+MOST_TURNS = 9
+SHAPE = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+
+
+def _quantize(choose):
+    def convert(model):
+        from torchao import quantization
+
+        quantization.quantize_(model, choose(quantization))
+
+    return convert
+
+
+class Format(NamedTuple):
+    name: str
+    theirs: str
+    convert: Callable
+    bits: float  # that Sferic reads for a weight, with its share of a scale
+    # On the logits, as a share of their norm. One activation that rounds the other way moves them.
+    tolerance: float
+    their_tolerance: float  # against the weights in float32, since llama.cpp quantizes in its own way
+    is_extra: bool = False  # llama.cpp always quantizes the activations too
+
+
+FORMATS = [
+    Format("float32", "F32", lambda model: None, 32, 1e-4, 0.01),
+    Format("bfloat16", "BF16", lambda model: model.bfloat16(), 16, 0.05, 0.05),
+    Format("int8", "Q8_0", _quantize(lambda q: q.Int8DynamicActivationInt8WeightConfig()), 8, 0.1, 0.1),
+    Format(
+        "int4",
+        "Q4_0",
+        _quantize(lambda q: q.Int8DynamicActivationIntxWeightConfig(torch.int4, q.PerGroup(32))),
+        5,
+        0.1,
+        0.6,
+    ),
+    Format("int8, weights alone", "Q8_0", _quantize(lambda q: q.Int8WeightOnlyConfig()), 8, 1e-4, 0.1, True),
+    Format(
+        "int4, weights alone",
+        "Q4_0",
+        _quantize(lambda q: q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(32))),
+        5,
+        1e-4,
+        0.6,
+        True,
+    ),
+]
+
+
+def llama():
+    import transformers
+
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)).eval()
+
+
+def _answer(generate, prompt, count, **options):
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    return generate(torch.tensor([prompt]), **lengths, do_sample=False, pad_token_id=0, **options)
+
+
+def _check(name, logits, expected, tolerance):
+    error = ((logits.float() - expected.float()).norm() / expected.float().norm()).item()
+    assert error < tolerance, f"{name}: the logits are off by {error:.1e} of their norm"
+
+
+def _check_ours(form, model, generate, prompt):
+    """Eager is given our tokens, since random weights leave near ties."""
+    answer = _answer(generate, prompt, CHECKED_TOKENS, output_logits=True, return_dict_in_generate=True)
+    expected = model(answer.sequences[:, :-1], logits_to_keep=CHECKED_TOKENS).logits[0]
+    _check(f"Sferic in {form.name}", torch.cat(answer.logits), expected, form.tolerance)
+
+
+def _seconds(call):
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _rates(contenders, short, long, turns, take_over_cores):
+    """For each, tokens per second in decoding and in the long prompt."""
+    samples = {name: [] for name in contenders}
+    for turn in range(turns):
+        for name, answer in list(contenders.items())[:: -1 if turn % 2 else 1]:
+            take_over_cores(functools.partial(answer, short, 2))
+            calls = [(short, 1), (short, 1 + NEW_TOKENS), (long, 1)]
+            first, whole, prompt = (_seconds(functools.partial(answer, *call)) for call in calls)
+            samples[name].append((NEW_TOKENS / (whole - first), len(long) / prompt))
+    return [[*map(statistics.median, zip(*own))] for own in samples.values()]
+
+
+def _measure(form, folder, turns, take_over_cores):
+    model = llama()
+    short, long = (torch.randint(SHAPE["vocab_size"], (n,)).tolist() for n in (SHORT_PROMPT, LONG_PROMPT))
+    llama_cpp_peer.write(model, form.theirs, path := folder / f"{form.theirs}.gguf")
+    peer, weights = llama_cpp_peer.Model(path), model.num_parameters()
+    expected = model(torch.tensor([short])).logits[0, -1]
+    _check(form.theirs, torch.from_numpy(peer.logits_after(short)), expected, form.their_tolerance)
+    form.convert(model)
+    generate = sferic.jit(model.generate, strict=True, frozen=True)
+    for prompt in (short, long):
+        _check_ours(form, model, generate, prompt)
+    ours = functools.partial(_answer, generate)
+    for call in [(short, 1), (short, 1 + NEW_TOKENS), (long, 1), (short, 2)]:
+        ours(*call)
+    (decoding, prompt), theirs = _rates(
+        {"ours": ours, "theirs": peer.generate}, short, long, turns, take_over_cores
+    )
+    peer.close()
+    share = hardware.seconds_to_stream(int(weights * form.bits / 8), 0) * decoding
+    return {"decoding": (decoding, theirs[0]), "prompt": (prompt, theirs[1]), "share": share}
+
+
+def compare(turns, take_over_cores):
+    """Prints the table, and returns each line's speed in decoding over llama.cpp's."""
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        turns = min(turns, MOST_TURNS)
+        results = {form: _measure(form, pathlib.Path(folder), turns, take_over_cores) for form in FORMATS}
+
+    def ratio(row, phase):
+        return row[phase][0] / row[phase][1]
+
+    def cells(row, phase):
+        return [*(f"{rate:,.0f}" for rate in row[phase]), f"{ratio(row, phase):.2f}x"]
+
+    def mean(phase):
+        ratios = [ratio(row, phase) for form, row in results.items() if not form.is_extra]
+        return f"{statistics.geometric_mean(ratios):.2f}x"
+
+    lines = [
+        [form.name, form.theirs, *cells(row, "decoding"), f"{row['share']:.0%}", *cells(row, "prompt")]
+        for form, row in results.items()
+    ]
+    means = ["geometric mean", "", "", "", mean("decoding"), "", "", "", mean("prompt")]
+    lines.insert(sum(not form.is_extra for form in FORMATS), means)
+    titles = ["weights", "llama.cpp's", "decoding: Sferic", "llama.cpp", "ratio", "share of the memory's speed"]
+    print_table(GROUP, [*titles, f"prompt of {LONG_PROMPT}: Sferic", "llama.cpp", "ratio"], lines)
+    return {form.name: ratio(row, "decoding") for form, row in results.items()}
