@@ -18,6 +18,7 @@ from sferic.entry import Entry, Guarded, Miss
 from sferic.executors.registry import default_executors, resolve_executors
 from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides.table import tracing_lookaside
+from sferic.interpreter.suspension import Site, Suspended, passes_result_on
 from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import Abort, InternalErrorWarning, UnsupportedError
 from sferic.ir.location import Location
@@ -26,12 +27,14 @@ from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.options import Options
+from sferic.pieces import DUE_TO_A_CUT, Pieces
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
 from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
+from sferic.tracing.cuts import Cuts
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.prologue import Guards
@@ -63,6 +66,7 @@ class Compilation:
     location: Location | None  # of the assumption that the call broke
     seconds: dict[str, float]  # by stage
     fixed_because: tuple[str, ...] = ()  # why numbers that vary are not symbolic
+    site: Site | None = None  # from which it resumes a call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +95,7 @@ class JittedFunction(Transparent):
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
         self._copies = Copies()
+        self.pieces = Pieces(Cuts(is_enabled=not options.transforms))  # a transform is given the whole call
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
@@ -116,10 +121,13 @@ class JittedFunction(Transparent):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(self.__wrapped__, args, kwargs)
 
-    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Guards check `fn` like any argument, so a module and its `forward` can share a cache."""
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], begun: Any = None) -> Any:
+        """Guards check `fn` like any argument, so a module and its `forward` can share a cache.
+
+        `begun` is the log of a call that has been suspended. This then runs only one piece of it.
+        """
         path: Path | None = None
-        log: operator_log.Log = {}
+        log: operator_log.Log = {} if begun is None else begun
         is_hit = True
         while True:
             entry, loaded = self._find(fn, args, kwargs, path)
@@ -155,10 +163,18 @@ class JittedFunction(Transparent):
             except RunEagerly as error:
                 reason = error.args[0]
                 break
-            self.stats.hits += is_hit
+            if type(result) is Suspended:
+                if log:
+                    operator_log.forget(log, entry.unit.traces[-1].bound_symbols)
+                if begun is None:
+                    return self.pieces.finish(self, result, log, is_hit)
+            self.stats.hits += is_hit and begun is None
             return result
         eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
         return self._run_after_operator_error(reason, eagerly)
+
+    def forget_traces(self) -> None:
+        self._entries, self.last = (), None
 
     def _find(self, fn: Any, args: Any, kwargs: Any, path: Path | None) -> tuple[Entry | None, Any]:
         for entry in self._entries:
@@ -189,7 +205,7 @@ class JittedFunction(Transparent):
                 entry, loaded = self._find(fn, args, kwargs, path)
             if entry is not None:
                 return entry, loaded
-            if (refusal := self._refusal(path)) is not None:
+            if (refusal := self._refusal(path, site := fn if type(fn) is Site else None)) is not None:
                 self._fall_back(refusal, None)
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
@@ -200,6 +216,11 @@ class JittedFunction(Transparent):
             if isinstance(result, _Crashed):
                 self._fall_back_after_bug("compiling", result.error)
                 self._eager_entries += (Guarded(result.guards),)
+                return None, eagerly
+            if isinstance(result, Untraceable) and site and result.cause.reason in DUE_TO_A_CUT:
+                self.pieces.cuts.is_enabled = False
+                self.forget_traces()
+                self._fall_back(Abort(Reason.LOOP_CUT, result.cause), result.location, even_if_strict=True)
                 return None, eagerly
             if isinstance(result, Untraceable):
                 self._fall_back(result.cause, result.location)
@@ -214,7 +235,7 @@ class JittedFunction(Transparent):
                 self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
-            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons)))
+            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
             observing.observer.compiled(self, entry)
             self.stats.compiles += 1
             self._entries = (entry, *self._entries)
@@ -229,6 +250,7 @@ class JittedFunction(Transparent):
             frozen=self.options.frozen,
             new_recorder=self.options.recorder(),
             executors=self.options.executors,
+            cuts=self.pieces.cuts,
         )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
@@ -260,13 +282,13 @@ class JittedFunction(Transparent):
             self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
         return entry, fixed
 
-    def _refusal(self, path: Path) -> Abort | None:
+    def _refusal(self, path: Path, site: Site | None) -> Abort | None:
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
             return Abort(Reason.PYTHON_VERSION, known, sys.version.split()[0])
-        if len(self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
+        if sum(each.site is site for each in self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
             return None
-        if path.reason and not self.options.strict:
+        if path.reason and not self.options.strict and site is None:
             # These would run as far as their exit on every call, for nothing.
             self._entries = tuple(entry for entry in self._entries if not entry.branches)
         cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
@@ -283,6 +305,8 @@ class JittedFunction(Transparent):
                 return 0
             return result if type(result) is int else -1
 
+        if type(fn) is Site and not any(each.site is fn for each in self.compilations):
+            return Miss(f"a loop was cut at {fn.location}", fn.location)
         if path.reason:
             return Miss(path.reason, path.location)
         if not (versions := self._entries or self._eager_entries):
@@ -349,7 +373,7 @@ def _derivatives_jit(options: Options) -> Jit:
 
 
 # Traced code that reaches a jitted module's `forward` carries on into the original.
-tracing_lookaside(JittedFunction.call)(lambda m, jitted, fn, args, kwargs: m.call(fn, args, kwargs))
+tracing_lookaside(JittedFunction.call)(passes_result_on(lambda m, jitted, fn, args, kwargs: m.call(fn, args, kwargs)))
 
 
 def saved_options(options: Options) -> Options:

@@ -33,7 +33,7 @@ LAYERS = [
     "interpreter",
     "tracing",
     "checking turns",
-    "entry function module api",
+    "entry pieces function module api",
     "diagnostics exporting testing",
     "__init__ __main__",
 ]

@@ -254,6 +254,13 @@ def has_logged_operators(bound: BoundSymbol) -> bool:
     return Effect.OPAQUE in bound.effects and any(is_logged(op.sym.fn) for op in _parts(bound))
 
 
+def forget(log: Log, completed: Sequence[BoundSymbol]) -> None:
+    """These lines will not run again. What an earlier attempt did beyond them is left for the next lines."""
+    for op in (op.sym.fn for bound in completed if has_logged_operators(bound) for op in _parts(bound)):
+        if is_logged(op) and (rest := log.pop(op, [])[1:]):
+            log[op] = rest
+
+
 def logging(bound_symbols: Sequence[BoundSymbol], count: int, exposed: set[Storage]) -> list[BoundSymbol]:
     """All of these take from the log, and the first `count` add to it. Callers may overwrite `exposed`."""
     written = {tensor.storage for bound in bound_symbols for tensor in bound.writes}

@@ -44,6 +44,7 @@ def explanation(function: JittedFunction) -> list[str]:
 def _accounts(function: JittedFunction) -> list[str]:
     """Who runs what in each trace. Traces that do the same are described once."""
     executors, lines = function.options.executors, []
+    runs = {} if function.last is None else function.pieces.runs_up_to(function.last)
     first_with: dict[tuple[str, ...], int] = {}
     for number, compilation in enumerate(function.compilations, 1):
         entry = compilation.entry
@@ -56,10 +57,19 @@ def _accounts(function: JittedFunction) -> list[str]:
         )
         if len(function.compilations) > 1:
             cause = f", forced by {compilation.location.in_full()}" if compilation.location else ""
-            lines += ["", f"Trace {number}{', which ran last' if entry is function.last else ''}{cause}"]
+            start = f", from the loop at {compilation.site.location}" if compilation.site else ""
+            lines += ["", f"Trace {number}{start}{_when_run(runs, entry)}{cause}"]
         first = first_with.setdefault(account, number)
         lines += account if first == number or entry.unit.graphed else [f"It runs the same as trace {first}."]
     return lines
+
+
+def _when_run(runs: dict[Entry, int], entry: Entry) -> str:
+    if entry not in runs:
+        return ""
+    if len(runs) == 1:
+        return ", which ran last"
+    return f", which ran {'once' if runs[entry] == 1 else f'{runs[entry]} times'} in the last call"
 
 
 def _derivatives_of(entry: Entry) -> Iterator[str]:

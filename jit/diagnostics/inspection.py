@@ -22,23 +22,28 @@ def _function(jitted: Any) -> JittedFunction:
     return target
 
 
-def _last(jitted: Any) -> Entry:
+def _last(jitted: Any) -> list[Entry]:
+    """Several if the call ran in pieces. The one that ran most often comes last."""
     function = _function(jitted)
     if function.last is None:
         fallbacks = function.stats.fallbacks
         why = f"it ran eagerly: {fallbacks[-1]}" if fallbacks else "no call to it has finished tracing"
         raise ValueError(f"the jitted function has no trace, because {why}")
-    return function.last
+    runs = function.pieces.runs_up_to(function.last)
+    return sorted(runs, key=lambda entry: (runs[entry], len(entry.unit.traces[0].bound_symbols)))
 
 
 def last_traces(jitted: Any) -> list[Trace]:
-    """The computation of the last compiled call after each pass: first as interpreted, last as executed."""
-    return list(_last(jitted).unit.traces)
+    """The computation of the last compiled call after each pass: first as interpreted, last as executed.
+
+    The pieces of a call with a loop follow each other in the list, and the one that ran most often comes last.
+    """
+    return [trace for entry in _last(jitted) for trace in entry.unit.traces]
 
 
 def last_prologue_traces(jitted: Any) -> list[Trace]:
     """The guards of the last compiled call. Many print as a summary, and `format()` gives them all."""
-    return [_last(jitted).guards.prologue]
+    return [entry.guards.prologue for entry in _last(jitted)]
 
 
 def last_backward_traces(jitted: Any) -> list[Trace]:
@@ -47,17 +52,15 @@ def last_backward_traces(jitted: Any) -> list[Trace]:
     A call with several results, or under autocast, may have several backward traces. They follow each other
     in the list, and the one that has the most work comes last.
     """
-    training = _last(jitted).unit.training
-    groups = sorted(
-        training.plan.backward_traces if training else [], key=lambda traces: len(traces[0].bound_symbols)
-    )
+    plans = [entry.unit.training.plan for entry in _last(jitted) if entry.unit.training]
+    groups = [traces for plan in plans for traces in plan.backward_traces]
+    groups.sort(key=lambda traces: len(traces[0].bound_symbols))
     return [trace for traces in groups for trace in traces]
 
 
 def last_epilogue_traces(jitted: Any) -> list[Trace]:
     """The Python effects of the last compiled call. Empty if the computation's result is all there is."""
-    epilogue = _last(jitted).epilogue_trace
-    return [] if epilogue is None else [epilogue]
+    return [entry.epilogue_trace for entry in _last(jitted) if entry.epilogue_trace is not None]
 
 
 def stats(jitted: Any) -> Stats:

@@ -137,6 +137,9 @@ class Machine:
     def class_created(self, cls: Any) -> None:
         pass
 
+    def handlers_for(self, frame: Frame) -> Any:
+        return opcodes.HANDLERS
+
     # ----- Built on those
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
@@ -246,7 +249,7 @@ class Machine:
         """An uncatchable exception is passing through the frame."""
 
     def _run_instructions(self, frame: Frame) -> tuple[bool, Any]:
-        instructions, handlers = frame.instructions, opcodes.HANDLERS
+        instructions, handlers = frame.instructions, self.handlers_for(frame)
         while self.swallowed is None:
             instruction = instructions[frame.position]
             frame.position += 1

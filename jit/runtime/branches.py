@@ -65,8 +65,9 @@ class Path:
     _failed: set[int] = dataclasses.field(default_factory=set)
 
     def rules_out(self, branches: Branches) -> bool:
-        keys = [outcome_key(outcome) for outcome in self.outcomes]
-        return branches.outcome_keys[: len(keys)] != keys or not self._failed.isdisjoint(branches.keys)
+        """A trace that suspends the call may end before the last of the branches that are known."""
+        differs = any(outcome_key(mine) != its for mine, its in zip(self.outcomes, branches.outcome_keys))
+        return differs or not self._failed.isdisjoint(branches.keys)
 
     def leave(self, branches: Branches, exit_: Exit) -> bool:
         """False if this has taught nothing, so that another trace would end in the same way."""

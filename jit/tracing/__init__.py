@@ -8,6 +8,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     checkpoints,
     distributed,
     flex_attention,
+    inference_mode,
     jagged,
     misc,
     module_hooks,

@@ -46,9 +46,11 @@ class Setting(NamedTuple):
 
 
 ATTENTION = tuple(Setting(*pair) for pair in modes_private.ATTENTION_SETTINGS)
+GRAD = Setting(torch.is_grad_enabled, torch_private.set_grad_enabled)
+AUTOCAST = Setting(torch.is_autocast_enabled, torch.set_autocast_enabled)
 SETTINGS = (
-    Setting(torch.is_grad_enabled, torch_private.set_grad_enabled),
-    Setting(torch.is_autocast_enabled, torch.set_autocast_enabled),
+    GRAD,
+    AUTOCAST,
     Setting(torch.get_autocast_dtype, torch.set_autocast_dtype),
     Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
     *ATTENTION,
@@ -74,7 +76,7 @@ class Ambient:
         self._originals: dict[tuple[Setting, tuple[Any, ...]], Any] = {}
         self._tracer = tracer
         self._trackers: dict[type, Any] = {}
-        self._entered: list[Any] = []
+        self._entered: dict[Any, bool] = {}  # whether each may still be open when the trace ends
         self._autocast_nesting = 0
         self.mode = Mode.current()
 
@@ -99,10 +101,9 @@ class Ambient:
             raise Abort(Reason.UNDER_TRANSFORM)
         self._journal.on_undo(self._undo)
         # Torch itself changes these around a custom function or a backward pass, so they are noted up front.
-        grad, autocast = SETTINGS[:2]
-        self._originals[grad, ()] = self.mode.grad
+        self._originals[GRAD, ()] = self.mode.grad
         self._originals |= {
-            (autocast, (device,)): torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES
+            (AUTOCAST, (device,)): torch.is_autocast_enabled(device) for device in AUTOCAST_DEVICES
         }
 
     def tracker(self, cls: type[_Tracker]) -> _Tracker:
@@ -135,34 +136,46 @@ class Ambient:
         self._autocast_nesting += step
         return (torch.autocast_increment_nesting if step > 0 else torch.autocast_decrement_nesting)()
 
-    def enter(self, guard: Any) -> None:
+    def enter(self, guard: Any, may_stay: bool = False) -> None:
         """Enter a context manager written in C, which must be left however tracing ends."""
         guard.__enter__()
-        self._entered.append(guard)
+        self._entered[guard] = may_stay
 
     def leave(self, guard: Any) -> None:
-        self._entered.remove(guard)
+        del self._entered[guard]
         guard.__exit__(None, None, None)
 
-    def finish(self) -> None:
-        """A setting that the program leaves changed is an effect like any other."""
+    def finish(self, is_piece: bool) -> None:
+        """A setting that the program leaves changed is an effect like any other.
+
+        One piece of a call may enter autocast, and another leave it.
+        """
         self._tracer.function_modes.finish()
         for tracker in list(self._trackers.values()):
             tracker.finish()
-        if self._entered or self._autocast_nesting:
+        if not all(self._entered.values()) or (self._autocast_nesting and not is_piece):
             raise Abort(Reason.MODE_LEFT_OPEN)
+        if self._autocast_nesting:
+            self._journal.record(nest_autocast, self._autocast_nesting)
         for (setting, args), original in self._originals.items():
             if (value := setting.getter(*args)) != original:
                 self._journal.record(setting.setter, *args, value)
 
     def _undo(self) -> None:
         while self._entered:
-            self._entered.pop().__exit__(None, None, None)
-        while self._autocast_nesting > 0:
-            self.nest_autocast(-1)
+            self._entered.popitem()[0].__exit__(None, None, None)
+        nest_autocast(-self._autocast_nesting)
         torch.clear_autocast_cache()  # it may hold casts of stand-ins
         for (setting, args), original in self._originals.items():
             setting.setter(*args, original)
+
+
+def nest_autocast(steps: int) -> None:
+    for _ in range(steps):
+        torch.autocast_increment_nesting()
+    for _ in range(-steps):
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()
 
 
 def _follow(setting: Setting) -> None:
@@ -173,17 +186,6 @@ def _follow(setting: Setting) -> None:
 for _setting in SETTINGS:
     _follow(_setting)
 
-
-@lookaside(torch_private.InferenceMode)
-def _start_inference_mode(m: Tracer, enabled: bool) -> Any:
-    """This guard takes effect when it is made, and tracing may stop before the program enters it."""
-    m.ambient.enter(guard := torch_private.InferenceMode(enabled))
-    return guard
-
-
-lookaside(torch_private.InferenceMode.__enter__.__func__)(lambda m, guard: None)
-lookaside(torch_private.InferenceMode.__exit__.__func__)(lambda m, guard, *error: m.ambient.leave(guard))
-lookaside(torch.is_inference_mode_enabled)(lambda m: torch.is_inference_mode_enabled())
 lookaside(torch_private.is_any_autocast_enabled)(lambda m: torch_private.is_any_autocast_enabled())
 lookaside(torch.autocast_increment_nesting)(lambda m: m.ambient.nest_autocast(1))
 lookaside(torch.autocast_decrement_nesting)(lambda m: m.ambient.nest_autocast(-1))

@@ -13,6 +13,7 @@ import torch
 
 from sferic.interpreter.attributes import CELL_CONTENTS, filled_slots, is_empty, real_dict, set_field
 from sferic.interpreter.native import is_builtin_class, mro
+from sferic.interpreter.suspension import Suspended
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort
 from sferic.ir.names import Names
@@ -33,6 +34,7 @@ from sferic.tracing.lookasides.stdlib import weak_references
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source, template_symbol
+from sferic.tracing.unread import Growing
 
 _REBUILDABLE_BASES = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS[:-2])
 _ANNOTATIONS = "__annotate__" if hasattr(types.FunctionType, "__annotate__") else "__annotations__"
@@ -86,6 +88,9 @@ class EpilogueBuilder:
         args = (*self.tensors, *self.numbers, *self.sources.values())
         return Trace("epilogue", args, [*self._bound_symbols, final], origin, None, names)
 
+    def rebuilds(self, value: Any) -> bool:
+        return id(value) in self._rebuilt
+
     def _call(self, fn: Any, /, *args: Any, _has_result: bool = True, **kwargs: Any) -> Any:
         args, kwargs = tuple(map(self.value, args)), {key: self.value(arg) for key, arg in kwargs.items()}
         output = Proxy() if _has_result else None
@@ -102,17 +107,15 @@ class EpilogueBuilder:
             return value
         if id(value) in self._rebuilt:
             return self._rebuilt[id(value)][1]
+        if type(value) is Source:
+            return self.sources.setdefault(value, Proxy("_".join(value.path[-2:]) or None))
         if is_traced(value):
             self.numbers[self._remember(value, Proxy("number"))] = from_torch(value)
             return self.value(value)
         if type(value) is tuple:
             return tuple(map(self.value, value))
         if (outside := self._provenance.find(value)) is not None:
-            if type(outside.source) is Source:
-                return self.sources.setdefault(
-                    outside.source, Proxy("_".join(outside.source.path[-2:]) or None)
-                )
-            return outside.source
+            return self.value(outside.source) if type(outside.source) is Source else outside.source
         if kinds.is_tensor(value) and (real := self._traced.visible(value)) is not value:
             return self.value(real)
         if kinds.is_tensor(value) and self._traced.is_made_here(value):
@@ -128,6 +131,8 @@ class EpilogueBuilder:
         cls = type(value)
         if collectives.is_work(value):
             raise Abort(Reason.WORK_OUTLIVES)
+        if cls is Growing:
+            return self._remember(value, self._call(*value.recipe()))
         if cls in _IMMUTABLE:
             return self._remember(value, self._call(cls, *_IMMUTABLE[cls](value)))
         if cls is functools.partial:
@@ -203,6 +208,7 @@ def set_attributes(value: Any, items: Any) -> None:
 
 _IMMUTABLE: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     slice: lambda value: (value.start, value.stop, value.step),
+    Suspended: lambda value: (value.site, value.values),
     frozenset: lambda value: (tuple(value),),
     types.MethodType: lambda value: (value.__func__, value.__self__),
 }

@@ -55,6 +55,7 @@ class Exposure:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._provenance = tracer, tracer.provenance
         self.tripwire = Tripwire(tracer.lookasides.modules_in_c)
+        self.addressed: list[Any] = []  # objects made during the call whose addresses the program has seen
         self._rehearsed: dict[tuple[int, str], Any] = {}
 
     def shallowly(self, values: Any) -> None:
@@ -122,8 +123,15 @@ class Exposure:
         if type(value) is tuple:
             for part in value:
                 self.address(part)
-        elif not kinds.is_value(value) and not kinds.is_pinned(value) and self._provenance.find(value):
-            self._provenance.poll(id, (value,), {})
+        elif not kinds.is_value(value) and not kinds.is_pinned(value):
+            self.address_of(value)
+
+    def address_of(self, value: Any) -> int:
+        if self._provenance.find(value) is not None:
+            return self._provenance.poll(id, (value,), {})
+        self._tracer.type_of(value)  # which refuses what only stands for an object
+        self.addressed.append(value)
+        return id(value)
 
     def _state_of(self, value: Any, formats: bool) -> list[Any]:
         if kinds.is_tensor(value) or kinds.is_array(value):

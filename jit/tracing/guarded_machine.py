@@ -24,6 +24,7 @@ from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.journal import Journal
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
+from sferic.tracing.unread import Growing
 
 _APPARENT_CLASSES = {StandIn: torch.Tensor, TracedInt: int, TracedFloat: float}
 
@@ -45,6 +46,8 @@ class GuardedMachine(Machine):
     def type_of(self, value: Any) -> type:
         if id(value) in self.new_parameters:
             return torch.nn.Parameter
+        if type(value) is Growing:
+            value.refuse()
         return _APPARENT_CLASSES.get(type(value)) or type(value)
 
     def class_entry(self, cls: type, name: str) -> Any:
@@ -116,6 +119,8 @@ class GuardedMachine(Machine):
             self.provenance.read_key(self.provenance.pin(sys.modules, "modules").value, name)
 
     def compare_identity(self, a: Any, b: Any) -> bool:
+        if a is not b and Growing in (kinds := {type(a), type(b)}) and kinds <= {Growing, tuple}:
+            (a if type(a) is Growing else b).refuse()
         if a is not b and type(a) is type(b):
             first, second = self.provenance.find(a), self.provenance.find(b)
             if first and second and Source in (type(first.source), type(second.source)):

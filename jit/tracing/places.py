@@ -57,7 +57,7 @@ def _module_path(innermost: Frame, provenance: Provenance) -> str | None:
     """A module is named by the way to it from the jitted one. That one has no path, and goes by its class."""
     for frame in frames_from(innermost):
         if frame.code.co_name == "forward" and frame.code.co_argcount and frame.variables:
-            first = frame.variables[0]
+            first = list.__getitem__(frame.variables, 0)  # which a resumed frame would take for a read
             module = first.cell_contents if type(first) is types.CellType else first
             if issubclass(type(module), torch.nn.Module):
                 source = getattr(provenance.find(module), "source", None)

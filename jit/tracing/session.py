@@ -11,6 +11,7 @@ import torch
 
 from sferic.executors.api import Executor
 from sferic.interpreter.machine import room_to_recurse
+from sferic.interpreter.suspension import Site
 from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
@@ -27,6 +28,7 @@ from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import places
+from sferic.tracing.cuts import Cuts, CutsChanged
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
@@ -86,8 +88,12 @@ def trace_call(
     frozen: bool = False,
     new_recorder: Callable[..., Recorder] = Recorder,
     executors: Sequence[Executor] = (),
+    cuts: Cuts | None = None,
 ) -> Traced | Untraceable | Raised:
-    """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`."""
+    """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`.
+
+    Without `cuts` every loop is unrolled. With them `fn` may be a Site, and the result may be Suspended.
+    """
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
     symbolic_failure = None
@@ -96,12 +102,12 @@ def trace_call(
         while True:
             tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed, new_recorder)
             tracer.recorder.numbers.known_values = known_numbers or {}
-            tracer.executors = executors
+            tracer.executors, tracer.cutter.cuts = executors, cuts or tracer.cutter.cuts
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
                     result = _Session(tracer, frozen).run(fn, args, kwargs)
-            except Interrupted:
+            except (Interrupted, CutsChanged):
                 continue
             except UntraceableBackward as untraceable:
                 opaque_backwards.add(untraceable.function)
@@ -114,6 +120,8 @@ def trace_call(
                 tracer.variation.remember()
                 result.symbolic_failure = symbolic_failure
                 return result
+            if tracer.cutter.refuse():
+                continue
             if all(key in fixed for key in tracer.recorder.numbers.keys.values()):
                 return result
             fixed.covers_all = True
@@ -134,10 +142,10 @@ class _Session:
             tracer.ambient.guard()
             args, kwargs = self._adopt_arguments(fn, args, kwargs)
             with tracer.recorder.recording():
-                result = tracer.call(fn, args, kwargs)
+                result = tracer.cutter.run(fn, args, kwargs, self._parameters[1])
                 tracer.stopped_at = _definition_of(fn)
                 return self._finish(result)
-        except (UntraceableBackward, NeedsConcrete, Interrupted, KeyboardInterrupt, MemoryError):
+        except (UntraceableBackward, NeedsConcrete, Interrupted, CutsChanged, KeyboardInterrupt, MemoryError):
             raise
         except Refusal as refusal:
             raise refusal.error from None
@@ -157,6 +165,9 @@ class _Session:
     def _adopt_arguments(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         provenance = self._tracer.provenance
         fn_source, args_source, kwargs_source = self._parameters
+        if type(fn) is Site:  # which comes with the one argument that it expects
+            provenance.check("{} is {}", fn_source, provenance.pin(fn, "site").source)
+            return args, kwargs
         provenance.check("len({}) == {}", args_source, len(args))
         if kwargs:
             provenance.check("tuple({}) == {}", kwargs_source, tuple(kwargs), label="the keywords are {1}")
@@ -203,6 +214,8 @@ class _Session:
             for position, call in enumerate(tracer.journal.calls):
                 builder.add_effect(call, tracer.ambient.tracker(Hooks).handles.get(position))
             result = builder.value(result)
+            if tracer.cutter.cut and any(map(builder.rebuilds, tracer.exposure.addressed)):
+                raise Abort(Reason.OUTLIVES, "an object whose address is known")
             results, output = list(builder.tensors.values()), (*builder.tensors, *builder.numbers.values())
         self._check_may_leave(result, results)
         recorded = self._recorded(results, output, names)
@@ -256,7 +269,7 @@ class _Session:
         tracer = self._tracer
         if tracer.recorder.failure is not None:
             raise tracer.recorder.failure
-        tracer.ambient.finish()
+        tracer.ambient.finish(is_piece=tracer.cutter.is_resumed or tracer.cutter.cut is not None)
         tracer.recorder.runners.check_at_end()
 
 

@@ -17,6 +17,7 @@ from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, lookaside, tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
+from sferic.interpreter.suspension import passes_result_on
 from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
@@ -36,6 +37,7 @@ from sferic.tracing import function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.apart import guard_apart
 from sferic.tracing.counts import Counts
+from sferic.tracing.cuts import CutsChanged, Cutter, Suspending
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
@@ -55,12 +57,14 @@ class Transparent:
 
 
 @tracing_lookaside(of_class=Transparent)
+@passes_result_on
 def _see_through(fn: Transparent, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
 
 
 class Tracer(GuardedMachine, Host):
     uncatchable = (Abort, Crash, DeferredError, Interrupted, KeyboardInterrupt, MemoryError)
+    uncatchable += (CutsChanged, Suspending)
     tables = (lookaside, tracing_lookaside)
 
     def __init__(
@@ -83,6 +87,7 @@ class Tracer(GuardedMachine, Host):
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
+        self.cutter = Cutter(self)
         self.roles: dict[Proxy, str] = {}
         self.opaque_backwards = opaque_backwards
         self.catches_operator_errors = False
@@ -231,6 +236,9 @@ class Tracer(GuardedMachine, Host):
             value.sferic_proxy.hint = value.sferic_proxy.hint or (name if name != "_" else None)
 
     # ----- Calls
+
+    def handlers_for(self, frame: Frame) -> Any:
+        return self.cutter.handlers_for(frame)
 
     def is_hidden_from_c(self, iterable: Any) -> bool:
         is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None

@@ -104,6 +104,9 @@ class Variation:
             self._varying.add(key)
         return (key in self._varying or key in past.varying) and key not in self._fixed
 
+    def has_changed(self, key: Hashable, value: Any) -> bool:
+        return self._past.is_enabled and self._varies(key, value)
+
     def _is_dynamic_argument(self, source: Source) -> bool:
         """A number that is an argument, or in a tuple that is. One deeper down is usually a setting."""
         while source.template == "{}[{}]" and type(source.operands[0]) is Source and source.label is None:

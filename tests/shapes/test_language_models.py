@@ -75,6 +75,55 @@ def test_generation_gives_eagers_tokens(make, cache, is_sampled):
     assert ran_by(jitted, "c")
 
 
+def generate_both(jitted, model, shape, **options):
+    """A batch has padding on the left of its first row."""
+    ids, outputs = torch.randint(1, 97, shape), []
+    mask = torch.ones_like(ids)
+    mask[0, :1] = len(ids) == 1
+    for generate in (jitted, model.generate):
+        torch.manual_seed(shape[1])
+        outputs.append(generate(ids, attention_mask=mask, **options))
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("make", "batch", "options", "most"),
+    [
+        (llama, 1, {}, 8),
+        (llama, 2, {"cache_implementation": "static", "do_sample": True, "top_p": 0.9}, 10),
+        (gpt2, 3, {"do_sample": True, "eos_token_id": list(range(12)), "pad_token_id": 0}, 8),
+    ],
+    ids=["greedy", "static cache", "until the end of each text"],
+)
+def test_all_of_generate_compiles_a_few_times_for_any_lengths(make, batch, options, most):
+    model, is_cut_short = make(), False
+    jitted = sferic.jit(model.generate, strict=True, executors=None if not options else [])
+    for prompt, new in ((3, 6), (5, 9), (30, 50), (9, 70), (4, 5)):
+        got, expected = generate_both(jitted, model, (batch, prompt), max_new_tokens=new, **options)
+        assert got.tolist() == expected.tolist()
+        is_cut_short |= got.shape[1] < prompt + new
+    count, why = compilations(jitted)
+    assert count <= most and is_cut_short == ("eos_token_id" in options), why
+    assert options or len(ran_by(jitted, "c")) >= 8
+
+
+def test_all_of_generate_gives_the_scores_of_a_frozen_quantized_model():
+    quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model := llama(), quantization.Int8WeightOnlyConfig())
+    jitted = sferic.jit(model.generate, strict=True, frozen=True, executors=[])
+    options = {"max_new_tokens": 20, "return_dict_in_generate": True, "output_scores": True}
+    got, expected = generate_both(jitted, model, (1, 4), **options)
+    torch.testing.assert_close((got.sequences, got.scores), (expected.sequences, expected.scores))
+    count, why = compilations(jitted)
+    assert count <= 5, why
+
+
+def test_all_of_generate_searches_eagers_beams():
+    jitted = sferic.jit((model := llama()).generate, strict=True, executors=[])
+    got, expected = generate_both(jitted, model, (2, 4), max_new_tokens=12, num_beams=3, eos_token_id=5)
+    assert got.tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("experts", ["eager", None], ids=["loop over experts", "default"])
 def test_mixtral_trains_on_fresh_data(experts):
     options = {} if experts is None else {"experts_implementation": experts}

@@ -180,13 +180,13 @@ def test_branches_on_numbers_grow_a_tree_and_repeat_nothing():
     assert "`u0 > 1`" in str(sferic.explain(jitted))
 
 
-def test_a_loop_count_from_data_grows_one_trace_for_each_count():
+def test_a_loop_count_from_data_needs_no_trace_for_each_count():
     def fn(x, steps):
         for _ in range(steps.item()):
             x = x * 2 + 1
         return x
 
     jitted, x = sferic.jit(fn, strict=True), torch.randn(3)
-    for steps in (1, 3, 1, 2, 3, 2, 0):
+    for steps in (1, 3, 1, 2, 3, 2, 0, *range(4, 20)):
         assert_same(jitted(x, torch.tensor(steps)), fn(x, torch.tensor(steps)))
-    assert sferic.stats(jitted).compiles == 4
+    assert sferic.stats(jitted).compiles <= 5

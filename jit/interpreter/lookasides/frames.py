@@ -33,7 +33,8 @@ def _super(m: Machine, *args: Any) -> Any:
         raise RuntimeError("super(): __class__ cell not found")
     first = frame.variables[0]
     first = m.read_cell(first) if frame.names[0] in frame.code.co_cellvars else first
-    cls = m.read_cell(frame.closure[frame.code.co_freevars.index("__class__")])
+    free = frame.code.co_freevars
+    cls = m.read_cell(frame.variables[free.index("__class__") - len(free)])
     if first is MISSING or cls is MISSING:
         raise RuntimeError("super(): arg[0] deleted" if first is MISSING else "super(): empty __class__ cell")
     return super(cls, first)

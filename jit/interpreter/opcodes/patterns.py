@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 _IS_SEQUENCE, _IS_MAPPING, _MATCHES_SELF = 1 << 5, 1 << 6, 1 << 22
 
 opcode("GET_LEN")(lambda f, i: f.stack.append(operations.length(f.machine, f.stack[-1])))
-opcode("MATCH_SEQUENCE")(lambda f, i: f.stack.append(bool(class_flags(type(f.stack[-1])) & _IS_SEQUENCE)))
-opcode("MATCH_MAPPING")(lambda f, i: f.stack.append(bool(class_flags(type(f.stack[-1])) & _IS_MAPPING)))
+
+@opcode("MATCH_SEQUENCE", "MATCH_MAPPING")
+def match_kind(f: Frame, i: Instruction) -> None:
+    flag = _IS_SEQUENCE if i.name == "MATCH_SEQUENCE" else _IS_MAPPING
+    f.stack.append(bool(class_flags(f.machine.type_of(f.stack[-1])) & flag))
 
 
 @opcode("MATCH_KEYS")

@@ -53,6 +53,7 @@ class Evidence:
         elif sferic.stats(compiled).fallbacks:
             self.found.add("an eager call after a handled error")
         elif compiled.last is not None:
+            self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward
             )

@@ -232,6 +232,18 @@ BRANCHES = rows(
     "{a} * ids[0, -1].item()",
     "{a}[:, : sum((ids[0, -1] + i).item() % 2 for i in range(12))]",
 )
+# `ids` decide how often each goes round. The bodies keep the shape, and bring any error back towards zero.
+_MIXED = "{v} = ({v} + {b}.mean(1, True)).tanh() * {bias}.sigmoid()"
+LOOPS = rows(
+    "loops",
+    f"{{v}}, left = {{a}}, ids[0, -1] % 4\nwhile left > 0:\n    {_MIXED}\n    left = left - 1",
+    f"{{v}} = {{a}}\nfor i in range(9):\n    {_MIXED}\n    if (ids[0, -1] + i) % 5 == 0:\n        break",
+    f"{{v}} = {{a}}\nfor i in range(ids[0, 0].item() % 4):\n    {_MIXED}",
+    "{v} = {a}[:, :1]\nwhile ({v}.shape[1] + ids[0, 0]) % 4:\n    {v} = torch.cat([{v}, {v}[:, -1:].sin()], 1)",
+    "{v} = {a} * 1\nfor i in range({a}.shape[1] % 5):\n    {v}[:, i].mul_(0.5).add_({b}[:, -1])",
+    "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, 1:2]",
+    "{v} = again(lambda t: {of_t}, {a}, ids[0, -1] % 3)",
+)
 # These raise on the calls that have a label of 16 or more.
 RAISING = [
     "F.embedding(labels, {table})[:, :1]",
@@ -248,7 +260,7 @@ ERRORS = [
     *rows("try", *(f"try:\n    {risk}\n    {{v}} = {{a}} + 1\n{_HANDLER}" for risk in RAISING)),
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
-STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, ERRORS, SCOPES] * 2
+STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
@@ -264,7 +276,7 @@ ON_WEIGHTS = rows(
     "({bias} * 2).expand_as({a})",
 )
 # An export covers one path, and one value of `n`.
-NOT_EXPORTED = {"branches", "try", "offsets", "integers past 64 bits", *(row.feature for row in WRITES)}
+NOT_EXPORTED = {"branches", "loops", "try", "offsets", "integers past 64 bits", *(row.feature for row in WRITES)}
 
 
 def draw_row(rng: random.Random, mode):

@@ -78,7 +78,7 @@ def _id(m: Tracer, value: Any) -> int:
     if m.frame is not None and m.frame.globals.get("__name__") in ("copy", "json.encoder"):
         m.provenance.distinguish(value)  # these only ask whether they have seen the object
         return id(value)
-    return id(value) if m.provenance.find(value) is None else m.provenance.poll(id, (value,), {})
+    return m.exposure.address_of(value)
 
 
 @lookaside(os.fspath, arity=ONE)

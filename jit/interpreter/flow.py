@@ -1,0 +1,115 @@
+"""What bytecode shows without being run: its loops, and where its values go."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+from sferic.interpreter.bytecode import Instruction, decode
+
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_FORGETS = ("STORE_FAST", "DELETE_FAST")
+_LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
+_READS_BY_NAME = frozenset({"locals", "vars", "eval", "exec"})
+
+
+class Loop(NamedTuple):
+    head: int  # the position to which each iteration jumps back
+    end: int  # the first one after the loop
+    is_for: bool
+    leaves_early: bool  # by `break` or `return`
+
+    def holds(self, position: int) -> bool:
+        return self.head <= position < self.end
+
+
+def _target(instruction: Instruction) -> int | None:
+    is_jump = "JUMP" in instruction.name or instruction.name in ("FOR_ITER", "SEND")
+    return instruction.value if is_jump else None
+
+
+def _from(instructions: list[Instruction], position: int) -> Instruction:
+    """A long jump's argument begins in an instruction of its own."""
+    return next(step for step in instructions[position:] if step.name != "EXTENDED_ARG")
+
+
+@functools.lru_cache(maxsize=4096)
+def loops(code: CodeType) -> dict[int, Loop]:
+    """By the position of each jump back."""
+    instructions, found = decode(code).instructions, {}
+    for position, jump in enumerate(instructions):
+        if (head := _target(jump)) is None or head > position or jump.name.endswith("NO_INTERRUPT"):
+            continue
+        first = _from(instructions, head)
+        is_for = first.name == "FOR_ITER"
+        end = first.value if is_for else position + 1
+        leaves_early = any(
+            step.name.startswith("RETURN") or not (_target(step) is None or head <= step.value < end)
+            for step in instructions[head:end]
+            if step is not first
+        )
+        found[position] = Loop(head, end, is_for, leaves_early)
+    return found
+
+
+def loop_over_result(code: CodeType, position: int) -> int | None:
+    """The head of the `for` loop that iterates over what the instruction before `position` gives."""
+    instructions = decode(code).instructions
+    is_iterated = instructions[position].name == "GET_ITER"
+    return position + 1 if is_iterated and _from(instructions, position + 1).name == "FOR_ITER" else None
+
+
+def _successors(instruction: Instruction, position: int) -> Iterator[int]:
+    if instruction.name not in (*_ENDS, *_ALWAYS_JUMPS):
+        yield position + 1
+    if (target := _target(instruction)) is not None:
+        yield target
+    if instruction.handler is not None:
+        yield instruction.handler.target
+
+
+def may_read(code: CodeType, position: int, name: str) -> bool:
+    """Whether the code, from `position` on, could read what a local variable holds now."""
+    is_read_by_super = name == code.co_varnames[0] and "super" in code.co_names
+    if is_read_by_super or not _READS_BY_NAME.isdisjoint(code.co_names):
+        return True
+    instructions, waiting, seen = decode(code).instructions, [position], {position}
+    while waiting:
+        step = instructions[position := waiting.pop()]
+        if "FAST" in step.name and name in (step.value if type(step.value) is tuple else [step.value]):
+            if step.name in _FORGETS:
+                continue
+            return True
+        ahead = {after for after in _successors(step, position) if after < len(instructions)} - seen
+        seen |= ahead
+        waiting += ahead
+    return False
+
+
+class StoredText(NamedTuple):
+    parts_before: int  # of the f-string, which are on the stack already
+    is_added: bool  # to the value below those
+
+
+def text_to_variable(code: CodeType, position: int) -> StoredText | None:
+    """If the instruction formats a part of an f-string whose other parts are simple, and that is stored."""
+    steps = [step for step in decode(code).instructions[position:] if step.name != "EXTENDED_ARG"]
+    if not steps[0].name.startswith("FORMAT"):
+        return None
+    later = list(itertools.takewhile(_makes_simple_part, steps[1:]))
+    count = sum(step.name in _LOADS for step in later)
+    join, *rest = steps[1 + len(later) :]
+    if join.name != "BUILD_STRING" or join.arg <= count or (later and later[0].name not in _LOADS):
+        return None
+    is_added = rest[0].name == "BINARY_OP" and rest[0].value in ("+", "+=")
+    return StoredText(join.arg - 1 - count, is_added) if rest[is_added].name == "STORE_FAST" else None
+
+
+def _makes_simple_part(step: Instruction) -> bool:
+    """None of these looks below the part that it works on, as formatting with a computed width would."""
+    is_plain_format = step.name == "FORMAT_SIMPLE" or (step.name == "FORMAT_VALUE" and not step.arg)
+    return is_plain_format or step.name in (*_LOADS, "LOAD_ATTR")

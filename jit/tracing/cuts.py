@@ -1,0 +1,215 @@
+"""Keep a loop a loop: find where to cut it, and end the trace there by suspending the call.
+
+The rest of the call is traced as a function of its own, a piece, whose argument is the suspended call. A
+piece that runs from a cut round the loop to the same cut serves every iteration. The cut lies just before
+the loop's last branch on data, so a piece that has guessed that branch wrong has hardly begun.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from sferic.interpreter import flow, generators, opcodes
+from sferic.interpreter.bytecode import Instruction
+from sferic.interpreter.frame import Frame
+from sferic.interpreter.iterators import RANGE_ITERATOR, Counting
+from sferic.interpreter.lookasides.table import DECLINED
+from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.interpreter.suspension import Place, Site, Suspended, frames_are_whole, passes_result_on, resume
+from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced
+from sferic.tracing import places, resuming
+from sferic.tracing.sources import Source
+from sferic.tracing.unread import Growing
+
+if TYPE_CHECKING:
+    from sferic.tracing.tracer import Tracer
+
+_BACKWARD_PASSES = frozenset({"backward", "grad"})
+
+
+class Cut(NamedTuple):
+    code: CodeType
+    position: int  # of the instruction before which calls are suspended
+
+
+@dataclasses.dataclass
+class Cuts:
+    """What one function's traces have found out about its loops."""
+
+    verdicts: dict[Cut, bool] = dataclasses.field(default_factory=dict)  # False where a cut was no use
+    unrolled: set[CodeType] = dataclasses.field(default_factory=set)  # whose loops are not to be cut
+    is_enabled: bool = True
+    _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
+
+    def may_cut(self, code: CodeType) -> bool:
+        if not self.is_enabled or generators.suspends(code):
+            return False
+        has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
+        return has_loops and code not in self.unrolled
+
+    def site(self, frames: list[Frame]) -> Site:
+        """The same object for the same places, since a guard compares it by identity."""
+        found = [Place.of(frame) for frame in frames]
+        key = tuple((id(place.code), id(place.globals), id(place.builtins), place.position) for place in found)
+        return self._sites.setdefault(key, Site(found))
+
+
+class CutsChanged(BaseException):
+    """Tracing begins again."""
+
+
+class Suspending(BaseException):
+    """Leaves the interpreter's frames as they are."""
+
+    def __init__(self, frames: list[Frame]) -> None:
+        self.frames = frames
+
+
+class Cutter:
+    """Runs one traced call, as far as its end or a cut."""
+
+    def __init__(self, m: Tracer) -> None:
+        self.cuts = Cuts(is_enabled=False)
+        self.cut: Cut | None = None  # at which the trace ends
+        self.is_resumed = False
+        self._m = m
+        self._watches: dict[Frame, _Watch] = {}
+        self._first: Frame | None = None  # whose next instruction is the cut that the piece begins at
+        self._root: Any = None
+
+    def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], args_source: Source) -> Any:
+        m = self._m
+        self._root = sys._getframe()
+        try:
+            if type(fn) is not Site:
+                return m.call(fn, args, kwargs)
+            frames = resuming.resumed_frames(m, fn, args[0], Source("{}[{}]", args_source, 0))
+            self.is_resumed, self._first = True, frames[-1]
+            return resume(m, frames)
+        except Suspending as suspending:
+            frames = suspending.frames
+            site = m.provenance.pin(self.cuts.site(frames), "site").value
+            return Suspended(site, resuming.suspended_values(m, frames))
+        finally:
+            self._root = None
+
+    def refuse(self) -> bool:
+        """The call cannot be suspended after all. False if it was not."""
+        if self.cut is not None:
+            self.cuts.verdicts[self.cut] = False
+        return self.cut is not None
+
+    def handlers_for(self, frame: Frame) -> Any:
+        if frame not in self._watches:
+            if not self.cuts.may_cut(frame.code):
+                return opcodes.HANDLERS
+            self._watches[frame] = _Watch(self._m, frame.code)
+        return self._watches[frame]
+
+    def can_suspend(self) -> bool:
+        """To be called by a method of `_Watch` that its `step` has called, or as far from a call."""
+        m = self._m
+        frames = list(places.frames_from(m.frame))
+        names = {name for frame in frames for name in frame.code.co_names}
+        # A backward pass inside the call needs the whole graph in one trace.
+        if self._root is None or (torch.is_grad_enabled() and not names.isdisjoint(_BACKWARD_PASSES)):
+            return False
+        return frames_are_whole(self._root, skipped=2) and all(
+            frame.handling is None and not frame.shared_locals and m.provenance.find(frame.globals)
+            for frame in frames
+        )
+
+    def suspend_unless_first(self, frame: Frame) -> None:
+        if frame is not self._first and self.can_suspend():
+            frame.position -= 1
+            self.cut = Cut(frame.code, frame.position)
+            raise Suspending(list(places.frames_from(frame))[::-1])
+        self._first = None
+
+
+class _Watch:
+    """Takes the place of the table of opcodes for a frame with loops, and sees each instruction run."""
+
+    def __init__(self, m: Tracer, code: CodeType) -> None:
+        self._m, self._code, self._loops = m, code, flow.loops(code)
+        self._verdicts = m.cutter.cuts.verdicts
+        self._cuts = {cut.position for cut, is_cut in self._verdicts.items() if is_cut and cut.code == code}
+        self._branches: list[int] = []  # the positions that have branched on data, in the order of time
+        self._comparisons: list[int] = []  # and those that have compared a symbolic number
+        self._operations: dict[int, int] = {}  # how many the trace had when each position last ran
+        self._repeated: set[int] = set()  # the heads of the loops that have gone round
+
+    def __getitem__(self, name: str) -> Any:
+        return self.step
+
+    @passes_result_on
+    def step(self, f: Frame, i: Instruction) -> Any:
+        position, recorder = f.position - 1, self._m.recorder
+        if position in self._cuts:
+            self._m.cutter.suspend_unless_first(f)
+        if i.name == "BINARY_OP" and i.value in ("+", "+=") and [*map(type, f.stack[-2:])] == [Growing, tuple]:
+            return f.stack.append(Growing.plus(*f.pop(2)))
+        if i.name.startswith("COMPARE") and any(map(is_traced, f.stack[-2:])):
+            self._comparisons.append(position)
+        self._operations[position] = len(recorder.bound_symbols)
+        outcomes, conditions = len(recorder.outcomes), len(self._conditions())
+        outcome = opcodes.HANDLERS[i.name](f, i)
+        on_data = any(c.depends_on_data and c.defines is None for c in self._conditions()[conditions:])
+        if on_data or len(recorder.outcomes) > outcomes:
+            self._branches.append(position)
+        if (loop := self._loops.get(position)) is not None and f.position == loop.head:
+            self._go_round(f, loop)
+        return outcome
+
+    def _conditions(self) -> Any:
+        numbers = self._m.recorder.numbers
+        return numbers.solver.conditions if numbers.keys else ()
+
+    def _go_round(self, f: Frame, loop: flow.Loop) -> None:
+        m, is_first = self._m, loop.head not in self._repeated
+        self._repeated.add(loop.head)
+        if is_first and any(map(loop.holds, self._cuts)):
+            return  # the piece is on its way to that cut
+        wanted = (Cut(self._code, position) for position in self._where_to_cut(f, loop))
+        cut = next((cut for cut in wanted if cut not in self._verdicts), None)
+        if cut is not None and m.cutter.can_suspend():
+            self._verdicts[cut] = True
+            raise CutsChanged
+        if loop.is_for and type(counting := f.stack[-1]) is Counting:  # or each iteration would add a guard
+            for name in ("count", "stop"):
+                concrete(m.attribute(counting, name))
+
+    def _where_to_cut(self, f: Frame, loop: flow.Loop) -> list[int]:
+        """The best place first. None for a loop that runs equally often in all calls that pass the guards."""
+        kind = type(f.stack[-1]) if loop.is_for else None
+        may_end_on_data = not loop.is_for or (kind in (RANGE_ITERATOR, Counting) and loop.leaves_early)
+        if may_end_on_data and (branches := list(filter(loop.holds, self._branches))):
+            return [branches[-1], loop.head]
+        is_symbolic = kind is Counting or (not loop.is_for and any(map(loop.holds, self._comparisons)))
+        has_work = len(self._m.recorder.bound_symbols) > self._operations.get(loop.head, -1)
+        return [loop.head] if is_symbolic and has_work else []
+
+
+@lookaside(range, arity=range(1, 4))
+@passes_result_on
+def _count(m: Tracer, *args: Any) -> Any:
+    """A real range would fix its bounds."""
+    is_symbolic = TracedInt in map(type, args[:2]) and all(type(arg) in (int, TracedInt) for arg in args)
+    if not is_symbolic or not _begins_a_loop(m) or (step := concrete(args[2]) if args[2:] else 1) == 0:
+        return DECLINED
+    return Counting(args[0], args[1], step) if args[1:] else Counting(0, args[0], step)
+
+
+def _begins_a_loop(m: Tracer) -> bool:
+    frame, cuts = m.frame, m.cutter.cuts
+    if frame is None or not cuts.may_cut(frame.code):
+        return False
+    head = flow.loop_over_result(frame.code, frame.position)
+    return head is not None and cuts.verdicts.get(Cut(frame.code, head), True) and m.cutter.can_suspend()
+
+
