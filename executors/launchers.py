@@ -46,6 +46,9 @@ class Launcher:
         self._closing: list[str] = []
         self._not_exported: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"namespace": {k: v for k, v in self.namespace.items() if k != "__builtins__"}}
+
     def spell(self, number: Size) -> str:
         """A symbolic number becomes a parameter."""
         number = simplified(number)

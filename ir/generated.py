@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import itertools
 import linecache
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 _serial_numbers = itertools.count()
+_sources: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def define_function(source: str, title: str, namespace: dict[str, Any]) -> Callable[..., Any]:
@@ -20,6 +23,28 @@ def define_function(source: str, title: str, namespace: dict[str, Any]) -> Calla
     defined: dict[str, Callable[..., Any]] = {}
     exec(compile(source, filename, "exec", dont_inherit=True), namespace, defined)
     (function,) = defined.values()
+    return _registered(function, source)
+
+
+def source_of(function: types.FunctionType) -> str | None:
+    """None unless the function is a generated one."""
+    return _sources.get(function)
+
+
+def restore_function(code: types.CodeType, source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """A function that another process has defined. Its file gets a number of this process's."""
+    filename = f"{code.co_filename.rpartition(' ')[0]} {next(_serial_numbers)}>"
+    namespace["__builtins__"] = builtins
+    return _registered(types.FunctionType(_moved(code, filename), namespace), source)
+
+
+def _moved(code: types.CodeType, filename: str) -> types.CodeType:
+    constants = tuple(_moved(c, filename) if type(c) is types.CodeType else c for c in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)
+
+
+def _registered(function: Callable[..., Any], source: str) -> Callable[..., Any]:
+    filename, _sources[function] = function.__code__.co_filename, source
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function

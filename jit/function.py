@@ -34,6 +34,7 @@ from sferic.runtime.branches import Path
 from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
+from sferic.storing.store import Store
 from sferic.tracing.cuts import Cuts
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
@@ -50,6 +51,7 @@ MOST_VERSIONS = 64
 class Stats:
     """`compiles` counts traces made, and `hits` calls that needed none. `fallbacks` has each reason once.
 
+    `loads` counts traces read from disk. A call that reads one is a hit.
     `internal_errors` has each of Sferic's own bugs that the function has met.
     """
 
@@ -57,6 +59,7 @@ class Stats:
     hits: int = 0
     fallbacks: list[str] = dataclasses.field(default_factory=list)
     internal_errors: list[str] = dataclasses.field(default_factory=list)
+    loads: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +97,9 @@ class JittedFunction(Transparent):
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
-        self._copies = Copies()
         self.pieces = Pieces(Cuts(is_enabled=not options.transforms))  # a transform is given the whole call
+        self._copies, self._jit = Copies(), _derivatives_jit(options)
+        self.store = Store(options, self._past, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
@@ -132,8 +136,9 @@ class JittedFunction(Transparent):
         while True:
             entry, loaded = self._find(fn, args, kwargs, path)
             if entry is None:
-                is_hit, path = False, path or Path()
+                path = path or Path()
                 entry, loaded = self._compile(fn, args, kwargs, path, log)
+                is_hit &= entry in self.store.loaded
                 if self.agreement is not None and torch.is_grad_enabled():
                     self.agreement.abstain()  # other ranks may be waiting for a plan
                 if entry is None:
@@ -210,6 +215,11 @@ class JittedFunction(Transparent):
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
             with progress.compiling(self.name) as stopwatch:
+                if stored := self.store.load((fn, args, kwargs), path):
+                    self.compilations.append(Compilation(stored[0], *miss, stopwatch.seconds))
+                    self.stats.loads += 1
+                    self._entries = (stored[0], *self._entries)
+                    return stored
                 result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
                 return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
@@ -238,6 +248,7 @@ class JittedFunction(Transparent):
             self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
             observing.observer.compiled(self, entry)
             self.stats.compiles += 1
+            self.store.save_later(fn, entry)
             self._entries = (entry, *self._entries)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
 
@@ -265,7 +276,7 @@ class JittedFunction(Transparent):
             try:
                 with without_callers_modes():
                     compiled = compile_traces(result.recorded, self.options, self.agreement)
-                    entry = Entry(result, compiled, self._copies, _derivatives_jit(self.options))
+                    entry = Entry(result, compiled, self._copies, self._jit)
                 break
             except Exception as error:
                 pass_on_if_from_signal(error)

@@ -8,9 +8,10 @@ import sferic.diagnostics.internal_errors
 
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
-    """Every run of the tests really compiles its kernels."""
+    """Every run of the tests really compiles its kernels, and makes its traces."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SFERIC_CACHE_DIR", str(tmp_path_factory.mktemp("sferic")))
+        patch.setenv("SFERIC_STORE_TRACES", "0")
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         if "PYTEST_XDIST_WORKER" in os.environ:
             torch.set_num_threads(1)  # the workers already fill the cores

@@ -33,7 +33,9 @@ LAYERS = [
     "interpreter",
     "tracing",
     "checking turns",
-    "entry pieces function module api",
+    "entry",
+    "storing",
+    "pieces function module api",
     "diagnostics exporting testing",
     "__init__ __main__",
 ]

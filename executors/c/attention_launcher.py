@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import torch
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.attention_holes import BLOCK_SIZES, Holes
 from sferic.executors.c.compiler import header
+from sferic.executors.c.libraries import Address, Library
 from sferic.executors.c.steps import NativeStep, as_word
 from sferic.executors.kernels.attention_problem import LEADS, Problem
 from sferic.executors.kernels.form import Kernel
@@ -61,9 +61,9 @@ class AttentionLauncher(KernelLauncher):
     def _functions(self) -> list[str]:
         return [word.name for word in self._words if isinstance(word, _Function)]
 
-    def load(self, libraries: Mapping[str, ctypes.CDLL]) -> None:
+    def load(self, libraries: Mapping[str, Library]) -> None:
         self.native_step, holes = libraries[self.sources[0]].step, libraries[self.sources[-1]]
-        self.namespace |= {name: ctypes.cast(holes[name], ctypes.c_void_p).value for name in self._functions}
+        self.namespace |= {name: Address(holes[name]) for name in self._functions}
         self.namespace |= {
             "native": self.native_step,
             "pack": struct.Struct(self._format).pack,

@@ -18,7 +18,7 @@ import torch
 
 from sferic.executors.c import sanitizer
 from sferic.executors.c.compiler import Compiler
-from sferic.executors.c.steps import words_to_bytes
+from sferic.executors.c.steps import Words
 from sferic.executors.c.templates import MOST_DOT_ROWS, Template
 from sferic.executors.kernels import choices
 from sferic.ir.sizes import hint, is_one, surely
@@ -145,7 +145,7 @@ def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:
     weight = torch.ones(columns, length, dtype=dtype if dtype.is_floating_point else torch.int8, device="cpu")
     factors = [x.data_ptr(), weight.data_ptr(), 0, 0]
     strides = [0, length, 1, 0, 1, length]
-    problem = words_to_bytes([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 23])
+    problem = Words([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 23])
     multiply = torch.ops.aten.mm if dtype.is_floating_point else torch.ops.aten._int_mm
 
     def timed(fn: Callable[..., Any], *args: Any) -> float:

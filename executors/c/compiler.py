@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -19,9 +18,8 @@ import time
 import weakref
 from pathlib import Path
 
-import torch
-
 from sferic.executors.c import sanitizer
+from sferic.executors.c.libraries import Library, is_intact, with_digest
 from sferic.executors.kernels.cache import mark_as_used
 
 _BUILD_FLAGS = ("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-shared", "-pipe")
@@ -30,10 +28,8 @@ _ARITHMETIC_FLAGS = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off
 _FLAGS = _BUILD_FLAGS + _ARITHMETIC_FLAGS
 # Peeling unrolls a vectorized loop over lanes, which keeps a reduction's partial results in registers.
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-tree-loop-distribute-patterns", "-fpeel-loops")
-_DIGEST_SIZE = hashlib.sha256().digest_size
 _SCRATCH_PREFIX = "building-"
 _LONGEST_BUILD = 3600  # seconds
-_SOFT_PAUSE = 1
 
 # A thread waits for a library that another is building. In a forked child that other does not exist.
 _builds: weakref.WeakValueDictionary[Path, threading.Lock] = weakref.WeakValueDictionary()
@@ -57,31 +53,28 @@ class Compiler:
     command: tuple[str, ...]  # with its flags
     identity: str  # its predefined macros, which name its version and the processor's features
 
-    def load(self, source: str, folder: Path) -> ctypes.CDLL:
+    def load(self, source: str, folder: Path) -> Library:
         return self.load_whole(f"{header('prelude.h')}\n{source}", folder)
 
-    def load_whole(self, text: str, folder: Path) -> ctypes.CDLL:
+    def load_whole(self, text: str, folder: Path) -> Library:
         """`text` has a prelude of its own, as in an export."""
         key = hashlib.sha256(repr((text, self.command, self.identity)).encode()).hexdigest()[:32]
         path = folder / f"{key}.so"
         mark_as_used(path)
         try:
             with _builds.setdefault(path, threading.Lock()):
-                if not _is_intact(path):
+                if not is_intact(path):
                     self._build(text, path)
-            library = ctypes.CDLL(str(path))
+            return Library(path)
         except OSError as error:
             raise CompilerError(f"a kernel could not be built and loaded: {error}") from error
-        (ctypes.c_void_p * 3).in_dll(library, "openmp")[:] = [*_openmp_functions()]
-        return library
 
     def _build(self, text: str, path: Path) -> None:
         # Built aside and then renamed, so that no other process sees half a file.
         with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=path.parent) as scratch:
             built = Path(scratch) / path.name
             _run([*self.command, "-x", "c", "-", "-o", str(built), "-lm"], text)
-            content = built.read_bytes()
-            built.write_bytes(content + hashlib.sha256(content).digest())
+            built.write_bytes(with_digest(built.read_bytes()))
             built.replace(path)
         _remove_abandoned_builds(path.parent)
 
@@ -92,12 +85,6 @@ def _remove_abandoned_builds(folder: Path) -> None:
         with contextlib.suppress(OSError):  # another process may have got there first
             if time.time() - scratch.stat().st_mtime > _LONGEST_BUILD:
                 shutil.rmtree(scratch)
-
-
-def _is_intact(path: Path) -> bool:
-    """Loading a truncated library would crash the process, so each ends in a digest of itself."""
-    content = path.read_bytes() if path.exists() else b""
-    return hashlib.sha256(content[:-_DIGEST_SIZE]).digest() == content[-_DIGEST_SIZE:]
 
 
 def _run(command: list[str], text: str = "") -> str:
@@ -143,22 +130,3 @@ def describe_compiler(program: list[str], target_flag: str) -> Compiler:
         macros, flags = _run([*program, *list_macros]), []
     own_flags = () if "__clang__" in macros else _GCC_FLAGS
     return Compiler((*program, *_FLAGS, *own_flags, *flags), "\n".join(sorted(macros.splitlines())))
-
-
-@functools.cache
-def _openmp_functions() -> list[int | None]:
-    """From whichever runtime torch calls: GNU's, LLVM's and Intel's all have these three.
-
-    As for torch, one that the whole process sees, such as a preloaded one, comes before its own.
-    """
-    for path in [None, *sorted(map(str, (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")))]:
-        try:
-            library = ctypes.CDLL(path)
-            functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
-        except (OSError, AttributeError):
-            continue
-        # GNU's runtime would wait forever in a child for the parent's threads, so it lets them go first.
-        if hasattr(library, "omp_pause_resource_all") and not hasattr(library, "__kmpc_fork_call"):
-            os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _SOFT_PAUSE))
-        return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    return [None] * 3

@@ -10,6 +10,7 @@ import torch
 
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import header
+from sferic.executors.c.libraries import Library
 from sferic.executors.c.steps import NativeStep
 from sferic.executors.c.templates import template_for
 from sferic.executors.kernels.form import Kernel
@@ -37,11 +38,10 @@ class CLauncher(KernelLauncher):
         self.template = template_for(kernel.product) if kernel.product and kernel.product.weights else None
         self.sources = [source, self.template.source] if self.template else [source]
 
-    def load(self, libraries: Mapping[str, ctypes.CDLL]) -> None:
+    def load(self, libraries: Mapping[str, Library]) -> None:
         library = libraries[self.source]
         for template in self.sources[1:]:
-            multiply = ctypes.cast(libraries[template].multiply, ctypes.c_void_p)
-            ctypes.c_void_p.in_dll(library, "template").value = multiply.value
+            library.point("template", libraries[template].multiply)
         library.kernel.argtypes = [getattr(ctypes, kind) for kind in self._parameters]
         self.namespace |= {"native": library.kernel, "threads": torch.get_num_threads}
         self.native_step = library.step

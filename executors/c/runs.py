@@ -7,7 +7,6 @@ tensor that nothing else reads is a place in one buffer, which later tensors use
 from __future__ import annotations
 
 import collections
-import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Iterable
@@ -19,8 +18,9 @@ from sferic.executors.c import fences
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.footprints import Footprints
 from sferic.executors.c.launcher import CLauncher
+from sferic.executors.c.libraries import Address
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
-from sferic.executors.c.steps import NativeStep, as_word, words_to_bytes
+from sferic.executors.c.steps import NativeStep, Words, as_word
 from sferic.executors.kernels.batches import in_batches
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.toolkit import Launcher, Views, composite, shares_version, torch_executor
@@ -179,8 +179,7 @@ class _RunLauncher(Launcher):
     ) -> None:
         """A `Batch` of driver.h. An error in it is laid to `line`."""
         step = calls[0]
-        address: Any = ctypes.cast(step.native, ctypes.c_void_p).value
-        self._table += [address, len(calls), len(step.words), threads_of_one, threads_of_all]
+        self._table += [Address(step.native), len(calls), len(step.words), threads_of_one, threads_of_all]
         for expression, constant in (self._word(word) for call in calls for word in call.words):
             self._table += [self._bases.setdefault(expression, len(self._bases)), constant]
         self._errors.append((step.errors, line))
@@ -215,7 +214,7 @@ class _RunLauncher(Launcher):
         formats = "".join("d" if base in self._floats else "q" for base in self._bases)
         self.namespace |= {
             "driver": driver,
-            "table": words_to_bytes([*self._table, 0]),
+            "table": Words([*self._table, 0]),
             "pack": struct.Struct(formats).pack,
             "threads": torch.get_num_threads,
             "fail": _fail,

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from sferic.executors.c.libraries import Address
+
 
 class NativeStep(NamedTuple):
     """`native` is `int step(const i64 *words, int threads)`.
@@ -20,9 +22,21 @@ class NativeStep(NamedTuple):
 
 
 def as_word(value: float | None) -> int:
-    return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value or 0)
+    if isinstance(value, float):
+        return struct.unpack("q", struct.pack("d", value))[0]
+    return value if isinstance(value, Address) else int(value or 0)
 
 
-def words_to_bytes(values: Iterable[float | None]) -> bytes:
-    words = list(map(as_word, values))
-    return struct.pack(f"{len(words)}q", *words)
+class Words(bytes):
+    """A table for native code. It is pickled as its words, since an `Address` among them will differ."""
+
+    words: list[int]
+
+    def __new__(cls, values: Iterable[float | None]) -> Words:
+        words = list(map(as_word, values))
+        self = super().__new__(cls, struct.pack(f"{len(words)}q", *words))
+        self.words = words
+        return self
+
+    def __reduce__(self) -> Any:
+        return Words, (self.words,)

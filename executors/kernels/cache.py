@@ -1,4 +1,4 @@
-"""The folder of compiled kernels. Anything in it may be deleted at any time."""
+"""The folder of compiled kernels and stored traces. Anything in it may be deleted at any time."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _MINUTE = 60
 _OWN_NAMES = {
     "c": re.compile(r"[0-9a-f]{32}\.(so|choice)|tmp\w{8}"),
     "triton": re.compile(r"[0-9a-f]{32}\.choice|tmp\w{8}"),
+    "traces": re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.trace|tmp\w{8}"),
     "verify": re.compile(r"tmp\w{8}"),
 }
 
@@ -45,6 +46,13 @@ def mark_as_used(path: Path) -> None:
     """Call it before reading the file, which no process then removes for a minute."""
     with contextlib.suppress(OSError):
         os.utime(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Written aside and then renamed, so that no other process sees half a file."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(content)
+    os.replace(draft.name, path)
 
 
 def _trim_once_a_minute(root: Path) -> None:

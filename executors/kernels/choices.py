@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 import torch
 
-from sferic.executors.kernels.cache import cache_folder, mark_as_used
+from sferic.executors.kernels.cache import cache_folder, mark_as_used, write_whole
 
 
 def may_measure() -> bool:
@@ -31,6 +30,4 @@ def recall(record: Path) -> bytes | None:
 
 def remember(record: Path, choice: bytes) -> None:
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=record.parent, delete=False) as draft:
-            draft.write(choice)
-        os.replace(draft.name, record)
+        write_whole(record, choice)

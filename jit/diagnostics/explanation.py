@@ -21,11 +21,13 @@ _INSTALLED = re.compile(r"\S*[/\\](?:site|dist)-packages[/\\]")  # the start of 
 def explanation(function: JittedFunction) -> list[str]:
     counts = function.stats
     lines = [f"{counts.compiles} compiled, {counts.hits} cache hits, {len(counts.fallbacks)} fallbacks"]
+    lines[0] += f", {counts.loads} loaded from disk" if counts.loads else ""
     stages: collections.Counter[str] = collections.Counter()
     for number, compilation in enumerate(function.compilations, 1):
-        lines.append(
-            f"Compilation {number} ({sum(compilation.seconds.values()):.2f} s): {compilation.reason}"
-        )
+        origin = ", loaded from disk" if compilation.entry in function.store.loaded else ""
+        seconds = sum(compilation.seconds.values())
+        lines.append(f"Compilation {number} ({seconds:.2f} s{origin}): {compilation.reason}")
+        lines += [f"  {remark}" for remark in function.store.remarks_on(compilation.entry)]
         lines += [f"  Fixed, though it varies: {reason}" for reason in compilation.fixed_because]
         stages.update(compilation.seconds)
     if stages:

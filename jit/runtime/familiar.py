@@ -24,6 +24,9 @@ class Familiar:
     def __init__(self) -> None:
         self._lesson: _Lesson | None = None
 
+    def __reduce__(self) -> Any:
+        return Familiar, ()  # a lesson holds native objects, and is soon learnt again
+
     def convert(self, values: Sequence[Any], numbers: list[Any]) -> Sequence[Any] | None:
         if (lesson := self._lesson) is None or lesson.numbers != numbers or not lesson.is_alike(*values):
             return None

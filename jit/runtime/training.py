@@ -88,6 +88,9 @@ class Training:
         self._serves = {(): True}  # by the state of autocast
         self._plain = PlainCalls(self) if is_plain(self) else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_evaluators": {}, "_serves": {(): True}}  # which calls add to
+
     def use_cuda_graphs(self) -> list[GraphedTrace]:
         backwards = (backward for node in self.nodes for backward in node.alternatives)
         return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]

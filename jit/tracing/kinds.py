@@ -68,7 +68,7 @@ def is_value(value: Any) -> bool:
         or kind in SINGLETONS
         or is_numpy_scalar(value)
         or is_description(kind)
-        or _is_numpy_dtype(kind)
+        or is_numpy_dtype(kind)
         or (kind is torch.SymInt and adapter_of_size([value]) is not None)
     )
 
@@ -82,7 +82,7 @@ def is_numpy_scalar_class(kind: Any) -> bool:
     return is_numpys and any(cls.__name__ in ("number", "bool") for cls in mro(kind))
 
 
-def _is_numpy_dtype(kind: type) -> bool:
+def is_numpy_dtype(kind: type) -> bool:
     return type(kind).__name__ == "_DTypeMeta"
 
 
