@@ -29,7 +29,8 @@ def with_packed_codes(trace: Trace, most_rows: int) -> Trace:
     if not trace.ranges:
         return trace
     waiting = {p: weight for weight in _weights(trace, most_rows) for p in (weight.codes, *weight.zeros)}
-    lines, substitution, done = [], Substitution(), set()
+    lines: list[BoundSymbol] = []
+    substitution, done = Substitution(), set()
     for bound in trace.bound_symbols:
         for weight in (waiting[operand] for operand in bound.operands if operand in waiting):
             if weight.codes not in done:
@@ -48,15 +49,22 @@ def _weights(trace: Trace, most_rows: int) -> Iterator[_Weight]:
         for operand in op.operands:
             readers[getattr(operand, "storage", None)].add(op)
     for op in operators:
-        if not any(part.sym.fn is prims.product and hint(part.args[0].shape[0]) <= most_rows for part in op.subsymbols):
+        if not any(
+            part.sym.fn is prims.product and hint(part.args[0].shape[0]) <= most_rows
+            for part in op.subsymbols
+        ):
             continue
         weight: Any = op.args[-1]
-        if weight.ndim < 2 or not is_one(weight.strides[-2]) or not (found := computation_of(weight, producer)):
+        if (
+            weight.ndim < 2
+            or not is_one(weight.strides[-2])
+            or not (found := computation_of(weight, producer))
+        ):
             continue
         # Whatever else looks at an input must see the input itself.
         own = [p for p in found.sources if p in trace.ranges and readers[p.storage] <= found.operators]
         if len(packable := [p for p in own if _can_pack(p, weight)]) == 1:
-            yield _Weight(*packable, [p for p in own if trace.ranges[p] == codes.ZERO and p not in packable])
+            yield _Weight(packable[0], [p for p in own if trace.ranges[p] == codes.ZERO and p not in packable])
 
 
 def _can_pack(tensor: TensorProxy, weight: TensorProxy) -> bool:

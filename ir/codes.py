@@ -26,7 +26,9 @@ def narrow_range(tensor: torch.Tensor) -> Range | None:
     if tensor.dtype not in (torch.int8, torch.uint8) or tensor.device.type != "cpu" or not tensor.numel():
         return None
     least, greatest = map(int, torch.aminmax(tensor))
-    return next(((low, high) for low, high in (ZERO, UNSIGNED, SIGNED) if low <= least <= greatest <= high), None)
+    return next(
+        ((low, high) for low, high in (ZERO, UNSIGNED, SIGNED) if low <= least <= greatest <= high), None
+    )
 
 
 def _pack(codes: torch.Tensor, assumed: Range, *zeros: torch.Tensor) -> torch.Tensor:
@@ -43,7 +45,11 @@ def _unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
 
 def unpack_in_prims(out: Layout, packed: Value, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
     is_signed = packed.dtype is torch.int8
-    first = elementwise(prims.shift_right, elementwise(prims.shift_left, packed, 4), 4) if is_signed else packed & 15
+    first = (
+        elementwise(prims.shift_right, elementwise(prims.shift_left, packed, 4), 4)
+        if is_signed
+        else packed & 15
+    )
     return apply(prims.cat, [first, elementwise(prims.shift_right, packed, 4)], 1)
 
 

@@ -410,7 +410,8 @@ class Reason(enum.Enum):
         "Make such a call before `sferic.set_compiling(False)`.",
     )
     LOOP_CUT = _limit(
-        "after a loop was cut, {}", "That holds for the rest of this call only. Later calls unroll their loops."
+        "after a loop was cut, {}",
+        "That holds for the rest of this call only. Later calls unroll their loops.",
     )
     TOO_MANY_TRACES = _limit(
         "the function was traced {} times, which is the limit; the last time, {}",

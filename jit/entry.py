@@ -43,7 +43,9 @@ class Guarded:
 
     def __getstate__(self) -> dict[str, Any]:
         """The quick prologue holds addresses in this process."""
-        return {name: value for name, value in vars(self).copy().items() if name != "prologue"} | {"_walks": 0}
+        return {name: value for name, value in vars(self).copy().items() if name != "prologue"} | {
+            "_walks": 0
+        }
 
     def prologue(self, *call: Any) -> Any:
         """Making the quick one costs as much as a few walks. It then hides this method."""

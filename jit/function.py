@@ -51,7 +51,7 @@ MOST_VERSIONS = 64
 class Stats:
     """`compiles` counts traces made, and `hits` calls that needed none. `fallbacks` has each reason once.
 
-    `loads` counts traces read from disk. A call that reads one is a hit.
+    `loads` says how many of those traces an earlier process has made, and this one has read from disk.
     `internal_errors` has each of Sferic's own bugs that the function has met.
     """
 
@@ -99,7 +99,7 @@ class JittedFunction(Transparent):
         self.agreement = None if group is False else Agreement(None if group is True else group)
         self.pieces = Pieces(Cuts(is_enabled=not options.transforms))  # a transform is given the whole call
         self._copies, self._jit = Copies(), _derivatives_jit(options)
-        self.store = Store(options, self._past, [self._copies, self._jit])
+        self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
@@ -136,9 +136,8 @@ class JittedFunction(Transparent):
         while True:
             entry, loaded = self._find(fn, args, kwargs, path)
             if entry is None:
-                path = path or Path()
+                is_hit, path = False, path or Path()
                 entry, loaded = self._compile(fn, args, kwargs, path, log)
-                is_hit &= entry in self.store.loaded
                 if self.agreement is not None and torch.is_grad_enabled():
                     self.agreement.abstain()  # other ranks may be waiting for a plan
                 if entry is None:
@@ -216,9 +215,8 @@ class JittedFunction(Transparent):
             miss = self._why_compile(fn, args, kwargs, path)
             with progress.compiling(self.name) as stopwatch:
                 if stored := self.store.load((fn, args, kwargs), path):
-                    self.compilations.append(Compilation(stored[0], *miss, stopwatch.seconds))
+                    self._add(Compilation(stored[0], *miss, stopwatch.seconds, site=site))
                     self.stats.loads += 1
-                    self._entries = (stored[0], *self._entries)
                     return stored
                 result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
@@ -245,12 +243,15 @@ class JittedFunction(Transparent):
                 self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
-            self.compilations.append(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
-            observing.observer.compiled(self, entry)
-            self.stats.compiles += 1
+            self._add(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
             self.store.save_later(fn, entry)
-            self._entries = (entry, *self._entries)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
+
+    def _add(self, compilation: Compilation) -> None:
+        self.compilations.append(compilation)
+        observing.observer.compiled(self, compilation.entry)
+        self.stats.compiles += 1
+        self._entries = (compilation.entry, *self._entries)
 
     def _trace_and_compile(
         self, fn: Any, args: Any, kwargs: Any, path: Path, log: operator_log.Log
@@ -384,7 +385,9 @@ def _derivatives_jit(options: Options) -> Jit:
 
 
 # Traced code that reaches a jitted module's `forward` carries on into the original.
-tracing_lookaside(JittedFunction.call)(passes_result_on(lambda m, jitted, fn, args, kwargs: m.call(fn, args, kwargs)))
+tracing_lookaside(JittedFunction.call)(
+    passes_result_on(lambda m, jitted, fn, args, kwargs: m.call(fn, args, kwargs))
+)
 
 
 def saved_options(options: Options) -> Options:

@@ -93,7 +93,9 @@ def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
     inputs = (p for p in trace.args if p in state.witnesses and getattr(p, "storage", None) not in written)
     frozen = frozenset(inputs)
     ranges = {proxy: found for proxy, found in state.ranges.items() if proxy in frozen}
-    marked = dataclasses.replace(trace, frozen=frozen, ranges=ranges, origin="Made by marking the frozen inputs")
+    marked = dataclasses.replace(
+        trace, frozen=frozen, ranges=ranges, origin="Made by marking the frozen inputs"
+    )
     return fold_batch_norms(marked, options.is_replaced, options.is_fused)
 
 

@@ -91,6 +91,11 @@ class Batch:
                     function.native = built if isinstance(built, CompilerError) else built[f"{name}_{key}"]
 
 
+def suspended():
+    """Meanwhile each kernel gets a file of its own, as a stored trace needs."""
+    return mock.patch.object(Compiler, "load", _load)
+
+
 class _PostponingBatch(Batch):
     def _new_library(self):
         return types.SimpleNamespace(kernel=_Function(self._postpone), step=None)  # so it is never linked

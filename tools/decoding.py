@@ -164,6 +164,13 @@ def compare(turns, take_over_cores):
     ]
     means = ["geometric mean", "", "", "", mean("decoding"), "", "", "", mean("prompt")]
     lines.insert(sum(not form.is_extra for form in FORMATS), means)
-    titles = ["weights", "llama.cpp's", "decoding: Sferic", "llama.cpp", "ratio", "share of the memory's speed"]
+    titles = [
+        "weights",
+        "llama.cpp's",
+        "decoding: Sferic",
+        "llama.cpp",
+        "ratio",
+        "share of the memory's speed",
+    ]
     print_table(GROUP, [*titles, f"prompt of {LONG_PROMPT}: Sferic", "llama.cpp", "ratio"], lines)
     return {form.name: ratio(row, "decoding") for form, row in results.items()}

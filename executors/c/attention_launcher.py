@@ -79,7 +79,7 @@ class AttentionLauncher(KernelLauncher):
     def exported_functions(self) -> dict[Any, str]:
         """How to find each function that a step names in the exported file's globals, by its address."""
         holes = {self.namespace[name]: f'["holes"].{name}' for name in self._functions}
-        return {ctypes.cast(self.native_step, ctypes.c_void_p).value: '["native"]', **holes}
+        return {Address(self.native_step): '["native"]', **holes}
 
     def export(self, name: str) -> dict[str, str]:
         """Kernels of other sizes share the template's file."""

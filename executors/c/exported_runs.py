@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import struct
 import textwrap
 from collections.abc import Sequence
 
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import header
+from sferic.executors.c.libraries import Address
 from sferic.ir import BoundSymbol
 
 _OPENING = f"""import ctypes
@@ -44,7 +44,7 @@ def export_run(run: BoundSymbol, name: str, members: Sequence[str]) -> dict[str,
     }
     variables = {address: f"f{number}" for number, address in enumerate(functions)}
     words = [
-        variables.get(word, str(word)) for (word,) in struct.iter_unpack("q", launcher.namespace["table"])
+        variables[word] if isinstance(word, Address) else str(word) for word in launcher.namespace["table"].words
     ]
     errors = (f"[{', '.join(error.__name__ for error in own)}]" for own, _ in launcher.namespace["errors"])
     lines = [

@@ -1,4 +1,4 @@
-"""Load built kernels, and remember where each address comes from, so that another process can find its own."""
+"""Load built kernels, and note where each address comes from, so that another process can find its own."""
 
 from __future__ import annotations
 

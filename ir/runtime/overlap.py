@@ -38,6 +38,9 @@ class LieApart:
         self._written, self._has_fixed_sizes = written, has_fixed_sizes
         self._passed: list[int] | None = None
 
+    def __reduce__(self) -> tuple[type, tuple[int, bool]]:
+        return LieApart, (self._written, self._has_fixed_sizes)
+
     def __call__(self, *tensors: torch.Tensor) -> bool:
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if addresses == self._passed:

@@ -21,7 +21,6 @@ _INSTALLED = re.compile(r"\S*[/\\](?:site|dist)-packages[/\\]")  # the start of 
 def explanation(function: JittedFunction) -> list[str]:
     counts = function.stats
     lines = [f"{counts.compiles} compiled, {counts.hits} cache hits, {len(counts.fallbacks)} fallbacks"]
-    lines[0] += f", {counts.loads} loaded from disk" if counts.loads else ""
     stages: collections.Counter[str] = collections.Counter()
     for number, compilation in enumerate(function.compilations, 1):
         origin = ", loaded from disk" if compilation.entry in function.store.loaded else ""

@@ -36,7 +36,7 @@ def _last(jitted: Any) -> list[Entry]:
 def last_traces(jitted: Any) -> list[Trace]:
     """The computation of the last compiled call after each pass: first as interpreted, last as executed.
 
-    The pieces of a call with a loop follow each other in the list, and the one that ran most often comes last.
+    The pieces of a call with a loop follow each other, and the one that ran most often comes last.
     """
     return [trace for entry in _last(jitted) for trace in entry.unit.traces]
 

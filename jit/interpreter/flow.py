@@ -14,6 +14,7 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _FORGETS = ("STORE_FAST", "DELETE_FAST")
 _LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
+_IDLE = ("EXTENDED_ARG", "PRECALL", "NOP")  # a long jump's argument begins in an instruction of its own
 _READS_BY_NAME = frozenset({"locals", "vars", "eval", "exec"})
 
 
@@ -33,8 +34,7 @@ def _target(instruction: Instruction) -> int | None:
 
 
 def _from(instructions: list[Instruction], position: int) -> Instruction:
-    """A long jump's argument begins in an instruction of its own."""
-    return next(step for step in instructions[position:] if step.name != "EXTENDED_ARG")
+    return next(step for step in instructions[position:] if step.name not in _IDLE)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -88,6 +88,17 @@ def may_read(code: CodeType, position: int, name: str) -> bool:
         seen |= ahead
         waiting += ahead
     return False
+
+
+def use_of_address(code: CodeType, position: int) -> Instruction | None:
+    """If `position` follows a call such as `id(self.x)`: the instruction that gets the result."""
+    instructions = decode(code).instructions
+    before = (step for step in reversed(instructions[: position - 1]) if step.name not in _IDLE)
+    variable = next((step for step in before if step.name != "LOAD_ATTR"), None)
+    callee = next((step for step in before if step.name != "PUSH_NULL"), None)
+    if not (variable and callee) or not (variable.name in _LOADS and callee.name == "LOAD_GLOBAL"):
+        return None
+    return _from(instructions, position) if callee.value == "id" else None
 
 
 class StoredText(NamedTuple):

@@ -39,7 +39,7 @@ def _start() -> None:
 
 
 def _work() -> None:
-    """Python waits for this thread on exit, also in a worker of multiprocessing, where atexit does not run."""
+    """Python waits for this thread on exit, also in a multiprocessing worker, which skips atexit."""
     try:
         threading.main_thread().join(_SECONDS_OF_DELAY)
         finish()

@@ -11,6 +11,7 @@ import functools
 import gc
 import importlib
 import inspect
+import itertools
 import marshal
 import sys
 import types
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.interpreter.native import class_dict, class_flags, describe, is_builtin_class, mro
+from sferic.interpreter.suspension import Site
 from sferic.ir.private.torch_private import OpOverload, OpOverloadPacket
 from sferic.storing.stamps import digest, file_stamp, package_stamp
 from sferic.tracing import kinds
@@ -41,15 +43,30 @@ class Kind(NamedTuple):
 
 
 def _class_fingerprint(cls: Any) -> Any:
-    module, name, size = (type.__dict__[key].__get__(cls) for key in ("__module__", "__qualname__", "__basicsize__"))
+    module, name, size = (
+        type.__dict__[key].__get__(cls) for key in ("__module__", "__qualname__", "__basicsize__")
+    )
     file = None if is_builtin_class(cls) else _module_stamp(module)
     fields = class_dict(cls).get("_fields") if tuple in mro(cls) else None  # no guard reads their order
-    return str(module), name, size, class_flags(cls) & inspect.TPFLAGS_IS_ABSTRACT, len(mro(cls)), fields, file
+    return (
+        str(module),
+        name,
+        size,
+        class_flags(cls) & inspect.TPFLAGS_IS_ABSTRACT,
+        len(mro(cls)),
+        fields,
+        file,
+    )
 
 
 def _class_parts(cls: type) -> list[Part]:
     bases = [(f"type.__dict__['__mro__'].__get__({{}})[{i}]", base) for i, base in enumerate(mro(cls))]
     return bases[1:]
+
+
+def _site_parts(site: Site) -> list[Part]:
+    fields = itertools.product(range(len(site.places)), ("code", "globals", "builtins"))
+    return [(f"{{}}.places[{i}].{name}", getattr(site.places[i], name)) for i, name in fields]
 
 
 def _module_stamp(name: Any) -> Any:
@@ -91,11 +108,14 @@ _KINDS: dict[Any, Kind] = {
     ),
     types.ModuleType: Kind(lambda module: None, lambda module: [("vars({})", vars(module))]),
     types.BuiltinFunctionType: Kind(_native_fingerprint),
+    Site: Kind(lambda site: [(p.position, p.keyword_names, p.depth) for p in site.places], _site_parts),
     OpOverload: Kind(_operator_fingerprint),
     OpOverloadPacket: Kind(_operator_fingerprint),
     enum.Enum: Kind(lambda member: (member._name_, repr(member._value_))),
     torch.Generator: Kind(lambda generator: (generator.device, generator is torch.default_generator)),
-    **dict.fromkeys(_DESCRIPTORS, Kind(lambda d: d.__name__, lambda d: [("{}.__objclass__", d.__objclass__)])),
+    **dict.fromkeys(
+        _DESCRIPTORS, Kind(lambda d: d.__name__, lambda d: [("{}.__objclass__", d.__objclass__)])
+    ),
     **dict.fromkeys(
         (types.GenericAlias, types.UnionType),
         Kind(repr, lambda alias: [(f"{{}}.__args__[{i}]", arg) for i, arg in enumerate(alias.__args__)]),

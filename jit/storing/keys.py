@@ -17,6 +17,7 @@ from sferic.executors.c import CExecutor
 from sferic.executors.c.compiler import CompilerError, find_compiler
 from sferic.executors.kernels.choices import may_measure
 from sferic.interpreter.native import describe
+from sferic.interpreter.suspension import Site
 from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.private.torch_private import FUNCTION_MODULES
 from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
@@ -40,6 +41,8 @@ def key_for(fn: Any, options: Options) -> str:
 
 def _name(fn: Any) -> Any:
     """Only to keep the candidates few."""
+    if type(fn) is Site:
+        return [(place.code.co_qualname, place.position) for place in fn.places]
     owner, function = getattr(fn, "__self__", fn), getattr(fn, "__func__", fn)
     return describe(function), describe(type(owner))
 
@@ -56,7 +59,7 @@ def _software() -> Any:
 
 
 def _processor(options: Options) -> Any:
-    """The compiler's macros name the processor's features. Torch's kernels choose strides by the other two."""
+    """The compiler's macros name the processor's features. Torch chooses strides by the other two."""
     compiler = None
     with contextlib.suppress(CompilerError):
         compiler = find_compiler() if any(type(e) is CExecutor for e in options.executors) else None

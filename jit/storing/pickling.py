@@ -20,6 +20,7 @@ import torch
 
 from sferic.executors.c.libraries import Library, NativeFunction
 from sferic.interpreter.native import class_dict, mro
+from sferic.interpreter.suspension import Site
 from sferic.ir import caching, generated
 from sferic.ir.layout import Layout
 from sferic.ir.printer import Constant
@@ -87,6 +88,7 @@ class _Pickler(pickle.Pickler):
             struct.Struct: lambda packer: (struct.Struct, (packer.format,)),
             torch.Tensor: _constant_tensor,
             Library: self._library,
+            Site: self._found,
         }
         kind = type(value)
         if kind in rules:
@@ -106,7 +108,7 @@ class _Pickler(pickle.Pickler):
         return _found, (self._survey.slot(value),)
 
     def _pinned(self, value: Any) -> Any:
-        return value if is_literal(value) else _Slot(self._survey.slot(value))
+        return value if is_literal(value) and not self._survey.knows(value) else _Slot(self._survey.slot(value))
 
     def _named(self, value: Any) -> Any:
         """A class, a function or the like."""
@@ -143,7 +145,10 @@ class _Pickler(pickle.Pickler):
 
     def _library(self, library: Library) -> Any:
         """The survey opens it, so that a missing file is a miss, also if only a later tier needs it."""
-        return _linked_library, (_Slot(self._survey.call(Library.cached, library.file_name)), library.pointers)
+        return _linked_library, (
+            _Slot(self._survey.call(Library.cached, library.file_name)),
+            library.pointers,
+        )
 
 
 class _Unpickler(pickle.Unpickler):
@@ -191,9 +196,11 @@ def _state(value: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _cached_properties(cls: type) -> set[str]:
+def _cached_properties(cls: Any) -> set[str]:
     entries = (entry for base in mro(cls) for entry in class_dict(base).items())
-    return {name for name, entry in entries if type(entry) in (caching.cached_property, functools.cached_property)}
+    return {
+        name for name, entry in entries if type(entry) in (caching.cached_property, functools.cached_property)
+    }
 
 
 # ----- Functions

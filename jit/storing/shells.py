@@ -24,7 +24,6 @@ EARLY_FIELDS: dict[type, tuple[str, ...]] = {Guards: ("find_locks",)}
 _REST = "_sferic_rest"
 
 
-@functools.lru_cache(maxsize=1024)
 def tier_of(cls: type) -> int:
     """Which of an entry's pickles has the state of an instance."""
     return next((tier for base, tier in _TIERS.items() if issubclass(cls, base)), 0)

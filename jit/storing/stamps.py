@@ -1,4 +1,4 @@
-"""Tell whether a file or a package has changed, by sizes and times, since reading them would take too long."""
+"""Tell by sizes and times whether a file or a package has changed, since reading it would take too long."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from sferic.runtime import branches, observing
 from sferic.storing import background, files, keys, pickling
 from sferic.storing.identities import NotStorable
 from sferic.storing.survey import Findings, Survey
+from sferic.tracing.cuts import Cuts
 from sferic.tracing.variation import PastCalls
 from sferic.turns import tracing_lock
 
@@ -30,8 +31,8 @@ def is_on() -> bool:
 class Store:
     """`shared` is what all entries of the function hold, and a loaded one must hold too."""
 
-    def __init__(self, options: Options, past: PastCalls, shared: list[Any]) -> None:
-        self._options, self._past, self._shared = options, past, shared
+    def __init__(self, options: Options, past: PastCalls, cuts: Cuts, shared: list[Any]) -> None:
+        self._options, self._past, self._cuts, self._shared = options, past, cuts, shared
         self.loaded: set[Entry] = set()
         self._in_memory: set[Path] = set()
         self._closest: tuple[int, Path] | None = None  # of the entries that did not fit the last call
@@ -59,7 +60,7 @@ class Store:
     def _load(self, path: Path, call: Any, way: branches.Path) -> tuple[Entry, Any] | None:
         table = pickle.loads(files.read(path, "table"))
         with tracing_lock:  # a trace changes outside objects for a moment
-            findings = table.walk(*call)
+            findings = table.walk(*call, self._cuts)
         if not isinstance(findings, Findings):
             self._closest = max(self._closest or (-1, path), (findings, path))
             return None
@@ -106,6 +107,9 @@ class Store:
         if refusal := keys.refusal_of_entry(entry):
             raise NotStorable(refusal)
         survey = Survey(entry.guards)
+        printed = f"{entry.unit.traces[0]}{entry.epilogue_trace}" if survey.addresses else ""
+        if any(str(address) in printed for address in survey.addresses):
+            raise NotStorable("it leaves the address of an object behind")
         pickled = pickling.dumps(content, survey, self._shared)
         table = survey.finish()
         wording = {need: str(need) for need in set(survey.needs)}

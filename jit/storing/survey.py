@@ -16,18 +16,21 @@ import torch
 
 from sferic.checking.walking import as_function
 from sferic.interpreter.native import class_dict, describe
+from sferic.interpreter.suspension import Site
 from sferic.ir.printer import Constant
 from sferic.ir.private import torch_private
+from sferic.ir.runtime.overlap import LieApart
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.storing import identities
 from sferic.storing.identities import class_behind, fingerprint, kind_of, route_to, unfindable
 from sferic.tracing import kinds
+from sferic.tracing.guard_list import KEY_ADDRESS
 from sferic.tracing.prologue import Guards
 from sferic.tracing.sources import Source
 
 _CHECK = -1  # in place of the slot for a row's result
 _LITERALS = {*kinds.VALUES, bool, type(None), type(...), type(NotImplemented)}
-_LITERALS |= {torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
+_LITERALS |= {LieApart, torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
 
 
 class Findings(NamedTuple):
@@ -40,7 +43,7 @@ class Table:
     """A row has a template's number, the slot for its result, and the slots of its operands."""
 
     reads_subclasses: bool
-    slots: list[Any]  # the prologue's parameters come first. Only those of constants are filled.
+    slots: list[Any]  # the prologue's parameters come first, and then the function's `Cuts`. Only those of constants are filled.
     templates: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)
     rows: list[tuple[int, int, tuple[int, ...]]] = dataclasses.field(default_factory=list)
     results: list[int] = dataclasses.field(default_factory=list)
@@ -68,8 +71,10 @@ class Survey:
     """Builds the table. `needs` has, for each row, the guard that it serves or words for it."""
 
     def __init__(self, guards: Guards) -> None:
-        self.table = Table(guards.reads_subclasses, [None] * len(guards.parameters))
+        self.table = Table(guards.reads_subclasses, [None] * (len(guards.parameters) + 1))
+        self._cuts = len(guards.parameters)
         self.needs: list[Source | str] = []
+        self.addresses: set[int] = set()  # which the other process replaces in the guards, and nowhere else
         self._need: Source | str = ""
         self._sources = {source: slot for slot, source in enumerate(guards.parameters)}
         self._constants: dict[int, int] = {}
@@ -139,6 +144,10 @@ class Survey:
     # ----- Objects
 
     def _bind(self, guard: Source) -> None:
+        if guard.template == KEY_ADDRESS:
+            subject, address = guard.operands
+            self.addresses.add(address.value)
+            return self._identify(address.value, self._compute("id({})", self.slot(subject)))
         pins_class = guard.template.startswith("type({}) is {}")
         if not pins_class and guard.template not in ("{} is {}", "{}.__globals__ is {}"):
             return
@@ -148,6 +157,10 @@ class Survey:
             self._identify(value, self._compute(guard.template.partition(" is ")[0], self.slot(subject)))
 
     def _find(self, value: Any) -> int:
+        if type(value) is Site:
+            return self._compute("{}.stored_site({})", self._cuts, self.slot(tuple(map(tuple, value.places))))
+        if type(value) is types.CodeType and (place := self._place_among_constants(value)) is not None:
+            return self._compute("{}.co_consts[{}]", self.slot(place[0]), self._constant(place[1]))
         if type(value) is types.MappingProxyType and class_behind(value) in self._classes:
             return self._compute("{}({})", self._constant(_attributes), self._classes[class_behind(value)])
         if (owner := getattr(value, "__objclass__", None)) and class_dict(owner).get(value.__name__) is value:
@@ -156,6 +169,17 @@ class Survey:
         if (route := self._own.get(id(value)) or (kind_of(value) and route_to(value))) is None:
             raise unfindable(value)
         return self.call(identities.follow, *route)
+
+    def _place_among_constants(self, code: types.CodeType) -> tuple[types.CodeType, int] | None:
+        """For a function that the call has defined: the code that did, and an index."""
+        outers = [value for _, value in self._objects.values() if type(value) is types.CodeType]
+        for outer in outers:
+            for index, constant in enumerate(outer.co_consts):
+                if constant is code:
+                    return outer, index
+                if type(constant) is types.CodeType:
+                    outers.append(constant)
+        return None
 
     def _identify(self, value: Any, slot: int) -> None:
         if id(value) in self._objects:
@@ -186,6 +210,8 @@ def is_literal(value: Any) -> bool:
 def _name(value: Any) -> str:
     if type(value) is types.CodeType:
         return f"the code of {value.co_qualname}"
+    if type(value) is Site:
+        return f"the loop at {value.location}"
     if type(value) is dict:
         return f"the module {value.get('__name__')}"
     return f"the module {value.__name__}" if isinstance(value, types.ModuleType) else describe(value)

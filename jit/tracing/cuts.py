@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -52,11 +53,19 @@ class Cuts:
         has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
         return has_loops and code not in self.unrolled
 
-    def site(self, frames: list[Frame]) -> Site:
+    def site(self, found: Sequence[Place]) -> Site:
         """The same object for the same places, since a guard compares it by identity."""
-        found = [Place.of(frame) for frame in frames]
-        key = tuple((id(place.code), id(place.globals), id(place.builtins), place.position) for place in found)
+        key = tuple(
+            (id(place.code), id(place.globals), id(place.builtins), place.position) for place in found
+        )
         return self._sites.setdefault(key, Site(found))
+
+    def stored_site(self, fields: Sequence[tuple[Any, ...]]) -> Site:
+        """The one at which a trace from disk ends. Traces that are made here will end there too."""
+        last = (found := [Place(*place) for place in fields])[-1]
+        if not self.may_cut(last.code) or not self.verdicts.setdefault(Cut(last.code, last.position), True):
+            raise LookupError("this process does not cut that loop")
+        return self.site(found)
 
 
 class CutsChanged(BaseException):
@@ -93,7 +102,7 @@ class Cutter:
             return resume(m, frames)
         except Suspending as suspending:
             frames = suspending.frames
-            site = m.provenance.pin(self.cuts.site(frames), "site").value
+            site = m.provenance.pin(self.cuts.site([*map(Place.of, frames)]), "site").value
             return Suspended(site, resuming.suspended_values(m, frames))
         finally:
             self._root = None
@@ -152,7 +161,11 @@ class _Watch:
         position, recorder = f.position - 1, self._m.recorder
         if position in self._cuts:
             self._m.cutter.suspend_unless_first(f)
-        if i.name == "BINARY_OP" and i.value in ("+", "+=") and [*map(type, f.stack[-2:])] == [Growing, tuple]:
+        if (
+            i.name == "BINARY_OP"
+            and i.value in ("+", "+=")
+            and [*map(type, f.stack[-2:])] == [Growing, tuple]
+        ):
             return f.stack.append(Growing.plus(*f.pop(2)))
         if i.name.startswith("COMPARE") and any(map(is_traced, f.stack[-2:])):
             self._comparisons.append(position)
@@ -211,5 +224,3 @@ def _begins_a_loop(m: Tracer) -> bool:
         return False
     head = flow.loop_over_result(frame.code, frame.position)
     return head is not None and cuts.verdicts.get(Cut(frame.code, head), True) and m.cutter.can_suspend()
-
-

@@ -14,6 +14,8 @@ from sferic.tracing import kinds
 from sferic.tracing.sources import Source
 
 _HAS_TYPE = "type({}) is {}"
+# For an address that only tells objects apart. A process that loads the trace puts in its own.
+KEY_ADDRESS = "id({}) == {}"
 
 
 class GuardList:

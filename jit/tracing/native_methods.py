@@ -129,7 +129,9 @@ def _call_on_container(
 ) -> Any:
     if name == "__len__":
         m.provenance.read_length(container)
-    elif fn is set.__contains__ and container.original is None and m.provenance.operand(args[1]) is not MISSING:
+    elif (
+        fn is set.__contains__ and container.original is None and m.provenance.operand(args[1]) is not MISSING
+    ):
         return m.provenance.poll(fn, args, {})  # the other members and their order may change
     elif name in _APPENDING and len(args) == 2:
         # Needs no guard on the contents, so a growing log causes no recompilation.

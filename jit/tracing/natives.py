@@ -19,6 +19,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from sferic.interpreter import mirrors
+from sferic.interpreter.frame import MISSING
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, ONE, tracing_lookaside
 from sferic.interpreter.native import describe
 from sferic.interpreter.operations import each
@@ -158,7 +159,10 @@ def _join_or_repeat(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 @rule(hash, arity=ONE)
 def _hash(m: Tracer, value: Any) -> Any:
     m.exposure.address(value)
-    return _pure(hash, m, value)
+    result = _pure(hash, m, value)
+    if type(value) not in (int, float) and (operand := m.provenance.operand(value)) is not MISSING:
+        m.provenance.check("{}({}) == {}", hash, operand, result)  # it differs in a process that loads the trace
+    return result
 
 
 @rule(when=_is_pure)

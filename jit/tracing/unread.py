@@ -79,7 +79,7 @@ class Growing:
 
 @lookaside(str, format, stage=BEFORE_C, arity=range(1, 3), with_original=True)
 def _spell_for_later(fn: Any, m: Tracer, number: Any, spec: Any = "") -> Any:
-    """A message is often put together before it is known to be needed. Its numbers stay symbolic till then."""
+    """A message is often made before it is known to be needed. Its numbers stay symbolic till then."""
     if not is_traced(number) or spec != "" or m.frame is None or not _is_only_stored(m.frame):
         return DECLINED
     if type(m.frame.variables) is not Variables:

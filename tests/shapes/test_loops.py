@@ -36,7 +36,9 @@ def compare(fn, arguments, most, is_cut=True, **options):
         assert_same(jitted(*given), fn(*copies))
         assert_same(list(given), copies)
     verify_traces(jitted)
-    assert sferic.stats(jitted).compiles <= most and not sferic.stats(jitted).fallbacks, sferic.explain(jitted)
+    assert sferic.stats(jitted).compiles <= most and not sferic.stats(jitted).fallbacks, sferic.explain(
+        jitted
+    )
     assert any(compilation.site for compilation in jitted.compilations) == is_cut
     return jitted
 
@@ -160,7 +162,9 @@ def test_the_body_is_one_fused_trace_for_all_sizes():
     calls = [reaching(power, size) for power, size in ((3, 4), (5, 7), (30, 5000), (9, 2))]
     jitted = compare(halve, calls, most=6, executors=None)
     assert ran_by(jitted, "c") and "s0" in str(sferic.last_traces(jitted)[-1])
-    assert "from the loop at" in sferic.explain(jitted) and "ran 8 times in the last call" in sferic.explain(jitted)
+    assert "from the loop at" in sferic.explain(jitted) and "ran 8 times in the last call" in sferic.explain(
+        jitted
+    )
 
 
 def over_rows(x):
@@ -256,7 +260,15 @@ def while_handling(x):
 
 @pytest.mark.parametrize(
     "fn",
-    [under_lock, under_generator, with_shared_iterator, with_address, in_property, with_fixed_count, while_handling],
+    [
+        under_lock,
+        under_generator,
+        with_shared_iterator,
+        with_address,
+        in_property,
+        with_fixed_count,
+        while_handling,
+    ],
 )
 def test_other_loops_are_unrolled(fn):
     compare(fn, map(reaching, (2, 4, 2)), most=2, is_cut=False)
@@ -278,7 +290,16 @@ def test_a_loop_that_differs_in_each_iteration_is_unrolled_after_a_while():
 
 @pytest.mark.parametrize(
     "use",
-    [len, list, sum, lambda t: t[-1], lambda t: isinstance(t, tuple), lambda t: t == (), lambda t: (0, *t), bool],
+    [
+        len,
+        list,
+        sum,
+        lambda t: t[-1],
+        lambda t: isinstance(t, tuple),
+        lambda t: t == (),
+        lambda t: (0, *t),
+        bool,
+    ],
 )
 def test_a_growing_tuple_can_be_read(use):
     def fn(x):

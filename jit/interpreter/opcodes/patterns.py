@@ -18,6 +18,7 @@ _IS_SEQUENCE, _IS_MAPPING, _MATCHES_SELF = 1 << 5, 1 << 6, 1 << 22
 
 opcode("GET_LEN")(lambda f, i: f.stack.append(operations.length(f.machine, f.stack[-1])))
 
+
 @opcode("MATCH_SEQUENCE", "MATCH_MAPPING")
 def match_kind(f: Frame, i: Instruction) -> None:
     flag = _IS_SEQUENCE if i.name == "MATCH_SEQUENCE" else _IS_MAPPING

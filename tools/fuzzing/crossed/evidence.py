@@ -34,6 +34,7 @@ SIGNS = {
     "product templates": _has_prim(prims.matmul),
     "convolution templates": _has_prim(prims.convolution, prims.stencil, prims.correlation),
     "prepared copies": lambda trace: trace.preparation is not None,
+    "repacked codes": lambda trace: "pack_codes(" in str(trace.preparation),
     "attention templates": lambda trace: any(
         "c_attention" in bound.sym.name for bound in trace.bound_symbols
     ),
@@ -53,6 +54,7 @@ class Evidence:
         elif sferic.stats(compiled).fallbacks:
             self.found.add("an eager call after a handled error")
         elif compiled.last is not None:
+            self._note("a trace from disk", sferic.stats(compiled).loads)
             self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward

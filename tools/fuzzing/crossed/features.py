@@ -239,9 +239,10 @@ LOOPS = rows(
     f"{{v}}, left = {{a}}, ids[0, -1] % 4\nwhile left > 0:\n    {_MIXED}\n    left = left - 1",
     f"{{v}} = {{a}}\nfor i in range(9):\n    {_MIXED}\n    if (ids[0, -1] + i) % 5 == 0:\n        break",
     f"{{v}} = {{a}}\nfor i in range(ids[0, 0].item() % 4):\n    {_MIXED}",
-    "{v} = {a}[:, :1]\nwhile ({v}.shape[1] + ids[0, 0]) % 4:\n    {v} = torch.cat([{v}, {v}[:, -1:].sin()], 1)",
+    "{v} = {a}[:, :1]\nwhile ({v}.shape[1] + ids[0, 0]) % 4:\n"
+    "    {v} = torch.cat([{v}, {v}[:, -1:].sin()], 1)",
     "{v} = {a} * 1\nfor i in range({a}.shape[1] % 5):\n    {v}[:, i].mul_(0.5).add_({b}[:, -1])",
-    "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, 1:2]",
+    "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, :1]",
     "{v} = again(lambda t: {of_t}, {a}, ids[0, -1] % 3)",
 )
 # These raise on the calls that have a label of 16 or more.
@@ -276,7 +277,14 @@ ON_WEIGHTS = rows(
     "({bias} * 2).expand_as({a})",
 )
 # An export covers one path, and one value of `n`.
-NOT_EXPORTED = {"branches", "loops", "try", "offsets", "integers past 64 bits", *(row.feature for row in WRITES)}
+NOT_EXPORTED = {
+    "branches",
+    "loops",
+    "try",
+    "offsets",
+    "integers past 64 bits",
+    *(row.feature for row in WRITES),
+}
 
 
 def draw_row(rng: random.Random, mode):
@@ -344,4 +352,5 @@ def draw_extras(rng: random.Random, settings):
         "order": 2
         if settings.mode == "gradients" and settings.saved == "as they are" and rng.random() < 0.25
         else 1,
+        "stored": rng.random() < 0.15,
     }

@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
+import batching
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -12,6 +16,7 @@ from fuzzing.inputs import Input
 from sferic.executors.c import choosing
 from sferic.ir.autograd import stages
 from sferic.runtime import unit
+from sferic.storing import background, files
 
 ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache", "count", "state")
 
@@ -35,6 +40,7 @@ class Settings:
     frozen: bool = False  # then the weights are changed before the third call
     stages: bool = False  # a backward trace hands over each weight's gradient as soon as it can
     order: int = 1  # with 2, the gradients are those of a penalty on the first ones
+    stored: bool = False  # all calls are made again by another jitted function, which finds the traces on disk
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
@@ -64,6 +70,20 @@ class Settings:
             mock.patch.object(stages, "LEAST_BYTES", 1),
         ):
             yield
+
+    @contextlib.contextmanager
+    def choice_of_store(self):
+        """Each program has its own, since the other choices are no part of a stored trace's key."""
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, SFERIC_STORE_TRACES=str(int(self.stored))),
+            mock.patch.object(files, "cache_folder", lambda kind: Path(folder)),
+            batching.suspended() if self.stored else contextlib.nullcontext(),
+        ):
+            try:
+                yield
+            finally:
+                background.finish()
 
     @contextlib.contextmanager
     def scope(self):

@@ -22,6 +22,7 @@ from fuzzing.crossed.settings import Settings
 from fuzzing.crossed.transforms import TRANSFORMS
 from fuzzing.disturbing import Disturbed
 from fuzzing.reference import plain_parts
+from sferic.storing import background
 
 # What `saved_tensors_hooks` give back. No value is lost, so the gradients must be eager's.
 _UNPACKING = {
@@ -127,6 +128,15 @@ def _change_weights(program):
 def check(program, **options):
     """Raises unless every call matches eager. Returns words for what really ran."""
     settings = Settings(**options)
+    with settings.choice_of_store():
+        covered = _check_calls(program, settings)
+        if settings.stored:
+            background.finish()
+            covered |= _check_calls(program, settings)
+    return covered
+
+
+def _check_calls(program, settings):
     dynamic = {"all": True, "as they change": None}.get(settings.sizes, False)
     jitted = sferic.jit(
         program,

@@ -15,6 +15,7 @@ from subclass_zoo import PackedInt4, ScaleTensorSubclass
 __all__ = [
     "F",
     "Steeper",
+    "again",
     "as_image",
     "attend",
     "attend_by_hand",
@@ -102,6 +103,13 @@ def band(queries, keys, reach):
 def rows_of(x, ids):
     """A position along the length for each one there, of which some may be equal."""
     return torch.arange(x.shape[1]) * ids[0, 0] % x.shape[1]
+
+
+def again(fn, x, count):
+    """The loop is in another frame than the program, and `fn` is traced in its body."""
+    while count > 0:
+        x, count = (x + fn(x).mean(-1, True)).tanh(), count - 1
+    return x
 
 
 def tower(x, weights):

@@ -21,13 +21,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.interpreter import attributes, operations
+from sferic.interpreter import attributes, flow, operations
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.lookasides.iteration import callback
 from sferic.interpreter.lookasides.table import ONE, Lookaside
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.native import is_native
 from sferic.ir.errors import Abort
+from sferic.ir.printer import Constant
+from sferic.tracing.guard_list import KEY_ADDRESS
 from sferic.ir.mode import Mode
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
@@ -78,7 +80,23 @@ def _id(m: Tracer, value: Any) -> int:
     if m.frame is not None and m.frame.globals.get("__name__") in ("copy", "json.encoder"):
         m.provenance.distinguish(value)  # these only ask whether they have seen the object
         return id(value)
+    if (outside := m.provenance.find(value)) is not None and _is_key_of_new_dict(m):
+        m.provenance.distinguish(value)
+        m.provenance.check(KEY_ADDRESS, outside.source, Constant(id(value), "address"), label="id({0}) is unchanged")
+        return id(value)
     return m.exposure.address_of(value)
+
+
+def _is_key_of_new_dict(m: Tracer) -> bool:
+    """Whether the result of this call to `id` goes straight into a dict that the call has made, as a key."""
+    if (frame := m.frame) is None or (use := flow.use_of_address(frame.code, frame.position)) is None:
+        return False
+    if use.name.endswith("_SUBSCR"):
+        tables = frame.stack[-1:]
+    else:
+        methods = [f for f in frame.stack[-2:] if type(f) is types.BuiltinMethodType and f.__name__ == "get"]
+        tables = [method.__self__ for method in methods if (use.name, use.arg) == ("CALL", 1)]
+    return any(type(table) is dict and m.provenance.find(table) is None for table in tables)
 
 
 @lookaside(os.fspath, arity=ONE)
