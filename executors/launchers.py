@@ -66,7 +66,7 @@ class Launcher:
         """Hold an input to its layout. Native code must get the address of no tensor that may differ."""
         name = self.names[tensor]
         if is_written:
-            self._copy_back(tensor)
+            self.copy_back(tensor)
         if not tensor.storage.is_input:
             self.add(f"{name} = {self.restrided(name, tensor)}")
             return
@@ -83,13 +83,13 @@ class Launcher:
             if tensor not in together:
                 self.check(tensor, tensor in written)
             elif tensor in written:
-                self._copy_back(tensor)
+                self.copy_back(tensor)
         if names := ", ".join(map(self.names.__getitem__, together)):
             self.namespace["all_backed"] = AllBacked(together.values())
             self.add(line := f"{names} = all_backed({names})")
             self._not_exported.add(line)
 
-    def _copy_back(self, written: TensorProxy) -> None:
+    def copy_back(self, written: TensorProxy) -> None:
         """If a check gives the kernel a copy, that goes back."""
         name = self.names[written]
         self.add(f"{name}_given = {name}")

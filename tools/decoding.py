@@ -18,6 +18,7 @@ import torch
 from bench_report import print_table
 
 import sferic
+from sferic.storing import background
 
 GROUP = "decoding beside llama.cpp"
 SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, CHECKED_TOKENS = 16, 256, 64, 4
@@ -134,6 +135,7 @@ def _measure(form, folder, turns, take_over_cores):
     ours = functools.partial(_answer, generate)
     for call in [(short, 1), (short, 1 + NEW_TOKENS), (long, 1), (short, 2)]:
         ours(*call)
+    background.finish()  # or storing the traces would be timed too
     (decoding, prompt), theirs = _rates(
         {"ours": ours, "theirs": peer.generate}, short, long, turns, take_over_cores
     )

@@ -18,6 +18,7 @@ from sferic.executors.c.arrays import LocalArrays
 from sferic.executors.c.compiler import header
 from sferic.executors.c.expressions import is_rounding
 from sferic.executors.c.nests import Body, ByRows
+from sferic.executors.c.nibbles import nibble_taken_by, nibbles_behind
 from sferic.executors.kernels.form import Expr, Kernel, Loop, Nest, Store
 from sferic.executors.kernels.index import Affine, Var
 from sferic.ir.layout import dtype_name
@@ -190,6 +191,7 @@ class InRegisters(_ProductEmitter):
     def _vector_loop(self, loop: Loop) -> None:
         *slow, fast = loop.variables
         stores = [statement for statement in loop.body if isinstance(statement, Store)]
+        nibbles = nibbles_behind([store.value for store in stores], fast)
         # Several vectors share a prefetch and the loop's counting, which compete with the multiplications.
         steps = math.gcd(fast.extent // _widest_vector(self.nest), _MOST_STEPS)
         opening = f"for (i64 first = 0; first < {fast.extent}; first += {steps} * VECTOR_LANES)"
@@ -202,10 +204,13 @@ class InRegisters(_ProductEmitter):
                 for expr in (s for s in (*self.nest.body, *loop.body) if isinstance(s, Expr)):
                     if fast in expr.free:
                         kind = "vector" if expr.dtype.is_floating_point else "integers"
-                        self.lines.add(f"{kind} {self.name(expr)} = {self._vector_value(expr)};")
+                        self.lines.add(f"{kind} {self.name(expr)} = {self._vector_value(expr, bool(nibbles))};")
                     else:
                         self.statement(expr)
-                self.lines.add(*(f"weights[{i}][row] = {self.name(s.value)};" for i, s in enumerate(stores)))
+                values = [self.name(store.value) for store in stores]
+                for i, (byte, is_high) in enumerate(nibbles or ()):
+                    values[i] = f"look_up({values[i]}, {self.name(byte)}{' >> 4' * is_high})"
+                self.lines.add(*(f"weights[{i}][row] = {value};" for i, value in enumerate(values)))
             for i, store in enumerate(stores):
                 with self._unrolled("m", "ROWS"):
                     position = f"{self.length} * (m0 + m) + {self.along_row(store)}"
@@ -224,12 +229,15 @@ class InRegisters(_ProductEmitter):
         ):
             self.lines.add(f"FETCH({start} + (u64)({self.position(loop)}) * {per_tile} + byte);")
 
-    def _vector_value(self, expr: Expr) -> str:
+    def _vector_value(self, expr: Expr, looks_up: bool) -> str:
         if expr.index is not None:
             address = f"{self._tensors[expr.detail]} + {self.address(expr.index)}"
             return f"load_{dtype_name(expr.dtype)}({address})"
         if expr.op != "cast":
-            value = f" {_OPERATORS[expr.op]} ".join(map(self.name, expr.args))
+            operands = list(map(self.name, expr.args))
+            if looks_up and (nibble := nibble_taken_by(expr)):
+                operands[0] = f"each_code({operands[0]}, {4 * nibble.is_high}, {_INTEGERS[expr.dtype]})"
+            value = f" {_OPERATORS[expr.op]} ".join(operands)
             can_overflow = expr.op in ("add", "sub", "mul", "shift_left")
             wrap = _INTEGERS.get(expr.dtype, "") if can_overflow else ""
             return f"{wrap}({value})"

@@ -24,6 +24,10 @@ def address(function):
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
+def addresses_of(*tensors):
+    return struct.pack(f"{{len(tensors)}}q", *map(torch.Tensor.data_ptr, tensors)), tensors
+
+
 def fail(errors, code):
     if code < 0:
         raise MemoryError({NO_MEMORY!r})

@@ -70,6 +70,15 @@ WIDENING_LOAD(u16)
 INLINE vector load_bf16(const u16 *p) { return (vector)(load_u16(p) << 16); }
 INLINE vector load_f32(const float *p) { return *(const vector *)p; }
 
+/* See nibbles.py. Narrower vectors cannot hold the table, so there each lane computes its own weight. */
+#if VECTOR_LANES == 16 && !defined(__clang__)
+#define each_code(bytes, shift, wrap) wrap((integers){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << shift)
+#define look_up(table, codes) __builtin_shuffle(table, codes)
+#else
+#define each_code(bytes, shift, wrap) (bytes)
+#define look_up(table, codes) (table)
+#endif
+
 /* Left alone, the compiler loads it again for each multiplication, and loads become the limit. */
 INLINE vector held(vector x) {
 #ifdef __AVX__

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import itertools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.libraries import Address
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
 from sferic.executors.c.steps import NativeStep, Words, as_word
+from sferic.executors.c.tensor_memory import FEWEST, MOST_DIMS, Addresses
 from sferic.executors.kernels.batches import in_batches
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.toolkit import Launcher, Views, composite, shares_version, torch_executor
@@ -144,6 +145,21 @@ class _RunLauncher(Launcher):
         self._places: dict[TensorProxy, int] = {}  # in the buffer
         self._taken: dict[int, int] = {}  # from the starts of the places in use to their ends
         self._buffer_size = 0
+        self._gathered = 0  # how many of the bases come from `Addresses`
+
+    def check_all(self, tensors: Sequence[TensorProxy], written: Collection[TensorProxy]) -> None:
+        callers = dict.fromkeys(t for t in tensors if t.storage.is_input and t.ndim <= MOST_DIMS)
+        callers = callers if len(callers) >= FEWEST else {}
+        for tensor in tensors:
+            if tensor not in callers:
+                self.check(tensor, tensor in written)
+            elif tensor in written:
+                self.copy_back(tensor)
+        if names := [self.names[tensor] for tensor in callers]:
+            self.namespace["addresses_of"] = Addresses(list(callers), written)
+            self.add(f"addresses, ({', '.join(names)}) = addresses_of({', '.join(names)})")
+            self._bases = {f"{name}.data_ptr()": position for position, name in enumerate(names)}
+            self._gathered = len(names)
 
     def prepare(self, results: list[Any], outputs: list[Proxy]) -> None:
         for tensor in results:
@@ -210,8 +226,10 @@ class _RunLauncher(Launcher):
     def finish(self, outputs: list[Any], driver: Any) -> None:
         if self._places:
             self.add(f"buffer = empty(({self._buffer_size},), (1,), dtype=torch.uint8, device=device)")
-        self.add(f"if error := driver(table, pack({', '.join(self._bases)}), threads()): fail(errors, error)")
-        formats = "".join("d" if base in self._floats else "q" for base in self._bases)
+        others = list(self._bases)[self._gathered :]
+        bases = f"{'addresses + ' if self._gathered else ''}pack({', '.join(others)})"
+        self.add(f"if error := driver(table, {bases}, threads()): fail(errors, error)")
+        formats = "".join("d" if base in self._floats else "q" for base in others)
         self.namespace |= {
             "driver": driver,
             "table": Words([*self._table, 0]),

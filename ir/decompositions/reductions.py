@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ Dims = Sequence[int] | int | None
 
 # A reduction this long with few results is done in two steps, so that the first can run in parallel.
 LONG_REDUCTION = 2**17
+_MOST_WANTED = 8
 _ENOUGH_ROWS = {"cpu": 32, "cuda": 1024}
 _MOST_TASKS, _LEAST_WORK_IN_PIECE, _SHORTEST_RUN = 512, 2**13, 256  # the last two count elements
 
@@ -128,6 +130,17 @@ rule("aminmax.default")(
 rule("mean.default mean.dim")(
     lambda out, x, dims=None, keepdim=False, dtype=None: mean(x.to(out.dtype).widened(), dims)
 )
+
+
+@rule("isin.Tensor_Tensor")
+def isin(out: Layout, x: Value, wanted: Value, assume_unique: bool = False, invert: bool = False) -> Value:
+    """For a few integers, such as the tokens that end a text. Torch sorts a longer list."""
+    count = wanted.proxy.numel()
+    require(x.dtype is wanted.dtype and not x.dtype.is_floating_point and wanted.ndim <= 1)
+    require(is_static(count) and 0 < count <= _MOST_WANTED)
+    items = (wanted.narrow(0, i, 1).reshape(()) for i in range(int(count))) if wanted.ndim else [wanted]
+    is_found = functools.reduce(operator.or_, map(x.eq, items))
+    return ~is_found if invert else is_found
 
 
 @rule("var_mean.correction")

@@ -14,12 +14,13 @@
 #endif
 
 #define MOST_DIMS 5
+#define STEPS_AHEAD 24 /* as in steps.py */
 
 typedef struct {
     uint8_t operation;
     int32_t target;    /* where a value goes */
     int32_t a, b, c;   /* places, or in b and c the start and the length of a list of them */
-    PyObject *found;   /* in a dict, last time. It may be gone by now, unless `version` still holds. */
+    void *found;       /* last time. It may be gone by now, unless it is in a dict whose `version` holds. */
     uint64_t version;  /* of that dict, when the step last succeeded */
 } Step;
 
@@ -66,7 +67,7 @@ static inline int is_unchanged(const Step *step, PyObject *mapping) {
 }
 
 static inline PyObject *item(Step *step, PyObject *container, PyObject *key) {
-    if (is_unchanged(step, container)) return Py_NewRef(step->found);
+    if (is_unchanged(step, container)) return Py_NewRef((PyObject *)step->found);
     uint64_t version = version_for(step, container, key);
     PyObject *value = PyObject_GetItem(container, key);
     step->version = value ? version : 0;
@@ -142,9 +143,10 @@ static int are_distinct(const Run *run, const Step *step) {
 /* ----- Tensors. An earlier guard has checked the class. */
 
 /* Leaves `keys` zero if the layout is not all in these words. */
-static inline void read_layout(PyObject *tensor, Layout *layout) {
+static inline void read_layout(PyObject *tensor, Layout *layout, Step *step) {
     const uint64_t *words = places.implementation ? ((uint64_t **)tensor)[places.implementation] : NULL;
     if (!words || words[places.traits] & places.custom_flags || words[places.ndim] > MOST_DIMS) return;
+    step->found = (void *)(words + places.ndim);
     layout->traits = words[places.traits];
     layout->keys = words[places.traits + 1];
     layout->requires_grad = places.requires_grad(words);
@@ -159,14 +161,14 @@ static inline int are_alike(const Layout *a, const Layout *b) { return a->keys &
 
 /* The tensor is the first operand of the guards' function. After its operands come the number of the layout
  * that last passed those guards, and whether that only counts within a call. */
-static int has_layout(const Run *run, const Step *step) {
+static int has_layout(const Run *run, Step *step) {
     const int32_t *operands = run->lists + step->b, *notes = operands + step->c;
     Layout before = {.call = notes[1] ? run->call : 0}, *passed = run->layouts + notes[0];
-    read_layout(at(run, operands[0]), &before);
+    read_layout(at(run, operands[0]), &before, step);
     if (are_alike(&before, passed)) return 1;
     int holds = truth_of(call(run, step));
     Layout after = {.call = before.call}; /* another thread may have changed the tensor meanwhile */
-    read_layout(at(run, operands[0]), &after);
+    read_layout(at(run, operands[0]), &after, step);
     if (holds > 0 && are_alike(&before, &after)) *passed = after;
     return holds;
 }
@@ -180,6 +182,9 @@ static inline int has_length(PyObject *value, PyObject *expected) {
 
 static PyObject *take_steps(const Run *run) {
     for (Step *step = run->steps;; step++) {
+        /* A large model's weights push all of these objects out of the caches, on every call. */
+        __builtin_prefetch(step[STEPS_AHEAD].found);
+        __builtin_prefetch((const void *)((uintptr_t)step[STEPS_AHEAD].found + 64));
         PyObject *a = at(run, step->a), *value;
         int holds;
 #define B at(run, step->b)
@@ -209,6 +214,7 @@ static PyObject *take_steps(const Run *run) {
     store:
         if (!value) return NULL;
         run->values[step->target] = value;
+        if (step->operation != ITEM) step->found = value;
     }
 }
 

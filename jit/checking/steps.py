@@ -80,6 +80,7 @@ _LAYOUT = {
 }
 
 _STEP = struct.Struct("@B4iPQ")  # a `Step` of native.c
+_STEPS_AHEAD = 24  # how far that looks ahead, also at the end
 
 
 class Steps:
@@ -101,6 +102,7 @@ class Steps:
             else:
                 self._test_layout(tensor, list(group))
         self._add(Operation.RETURN, 0, *self._listed(guards.results))
+        self.packed += bytes(_STEP.size * _STEPS_AHEAD)
 
     def constants(self) -> tuple[Any, ...]:
         return tuple(value for _, value in reversed(self._constants.values()))

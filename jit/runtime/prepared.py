@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sferic.executors.c import tensor_memory
 from sferic.executors.results import backed, conform
 from sferic.ir.errors import Abort
 from sferic.ir.passes.hoisting import part_for, recipes
@@ -33,6 +34,14 @@ class _Record(NamedTuple):
     recipes: list[str]
     storages: dict[int, weakref.ref[Any]]  # of those that it is made from, by identity
     states: dict[int, tuple[int | None, int]]  # by a watched tensor's id: its address and its version
+
+
+class _LastFound(NamedTuple):
+    """A shortcut to a record, for tensors that are in the same `states` as they were then."""
+
+    states: bytes | None
+    key: Any
+    stamp: Any
 
 
 class Copies:
@@ -84,18 +93,29 @@ class Preparation:
         self._positions = [position[proxy] for proxy in self._watched]
         written = final.written_storages()
         self._written = [i for p, i in position.items() if type(p) is TensorProxy and p.storage in written]
+        self._last: _LastFound | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
 
     def __call__(self, loaded: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-        watched = [loaded[position] for position in self._positions]
-        sources = watched[: len(self._watchers)]
         written = {torch_private.storage_identity(loaded[position]) for position in self._written}
         if written:  # another trace may have frozen these, and torch does not count every write
             self._copies.drop_made_from(written)
         if self._trace is None:
             return ()
+        watched = tuple(map(loaded.__getitem__, self._positions))
+        # The first result waits for no further build.
+        states = tensor_memory.states(watched) if self._last and len(watched) >= tensor_memory.FEWEST else None
+        if states and self._last and (last := self._last).states == states:
+            record = self._copies.records.get(last.key)
+            if record is not None and record.stamp is last.stamp:
+                return record.copies
+        sources = watched[: len(self._watchers)]
         key = (self._name, *map(torch.Tensor.data_ptr, sources))
         stamp = list(map(id, watched)), torch_private.versions(watched)
         if (record := self._copies.records.get(key)) is not None and record.stamp == stamp:
+            self._last = _LastFound(states, key, record.stamp)
             return record.copies
         if written and not written.isdisjoint(map(torch_private.storage_identity, sources)):
             raise CannotPrepare(Abort(Reason.FROZEN_MEMORY_WRITTEN))

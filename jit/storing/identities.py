@@ -174,6 +174,7 @@ def _guesses(value: Any) -> Iterator[tuple[Any, Any]]:
     else:
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         yield module, getattr(value, "__qualname__", None)
+        yield module, f"{getattr(value, '__qualname__', None)}.__func__"  # of a class method
         yield module, name
         yield from (("torch", f"{home}.{name}") for home in ("_VF", "Tensor", "nn.functional", "_C"))
         yield from (("types", alias) for alias in types.__all__)

@@ -71,6 +71,8 @@ OTHERS = [
         "torch.std_mean(x, 0)",
         "x.norm(1, 0)",
         "x.all(())",
+        "torch.isin((x > 0) * 2 + (y > 0), torch.arange(1, 3))",
+        "torch.isin((x > 0) * 2, (y > 0).sum() * 0, invert=True)",
     ),
     *("F.layer_norm(x, [8], y[0], y[1])", "F.rms_norm(x, [8], y[0])", "F.group_norm(x, 2, y[0], y[1])"),
     *(
