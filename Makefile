@@ -30,7 +30,9 @@ demo: $(VENV)/has-demo
 bench: $(VENV)/has-bench
 	$(BIN)/python tools/bench.py $(ARGS)
 
-# Installs ONNX Runtime and OpenVINO, which `make bench` then measures too.
+# Installs ONNX Runtime and OpenVINO, and builds llama.cpp for this processor. `make bench` then measures them too.
+engines: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+engines: export PIP_NO_BINARY = llama-cpp-python
 engines: $(VENV)/has-engines
 
 # Torch goes first and alone, so that no extra chooses its version.

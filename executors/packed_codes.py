@@ -64,7 +64,9 @@ def _weights(trace: Trace, most_rows: int) -> Iterator[_Weight]:
         # Whatever else looks at an input must see the input itself.
         own = [p for p in found.sources if p in trace.ranges and readers[p.storage] <= found.operators]
         if len(packable := [p for p in own if _can_pack(p, weight)]) == 1:
-            yield _Weight(packable[0], [p for p in own if trace.ranges[p] == codes.ZERO and p not in packable])
+            yield _Weight(
+                packable[0], [p for p in own if trace.ranges[p] == codes.ZERO and p not in packable]
+            )
 
 
 def _can_pack(tensor: TensorProxy, weight: TensorProxy) -> bool:

@@ -10,6 +10,7 @@ wrong. Each is made once with its result returned, and once with its result unus
 import argparse
 import itertools
 import multiprocessing
+import os
 import sys
 import warnings
 from unittest import mock
@@ -79,6 +80,7 @@ def _report(name, count):
 
 
 def main():
+    os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", default=list(OPERATORS), choices=OPERATORS, metavar="OPERATOR")
     parser.add_argument("--share", default="0/1", help="I/N takes every Nth operator, for one of N processes")

@@ -9,6 +9,7 @@ import ctypes
 import gc
 import hashlib
 import itertools
+import os
 import tempfile
 import types
 from pathlib import Path
@@ -55,8 +56,13 @@ class Batch:
     def __init__(self):
         self._libraries, self._waiting = {}, {}
 
+    @contextlib.contextmanager
     def collecting(self):
-        return mock.patch.object(Compiler, "load", lambda *args: self._load(*args))
+        with (
+            mock.patch.object(Compiler, "load", lambda *args: self._load(*args)),
+            mock.patch.dict(os.environ, SFERIC_STORE_TRACES="0"),  # these kernels have no files of their own
+        ):
+            yield
 
     def _load(self, compiler, source, folder):
         if not source.startswith("NOT_INLINE"):  # it brings a header, which only one source may do

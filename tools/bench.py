@@ -17,18 +17,32 @@ import tempfile
 import time
 from unittest import mock
 
+import decoding
 import engines
 import hardware
+import llama_cpp_peer
 import optimizer_steps
 import torch
-from bench_report import EAGER, OURS, PEER, SYMBOLIC, UNQUANTIZED, draw, over_best_peer, print_group
+from bench_report import (
+    EAGER,
+    OURS,
+    PEER,
+    SYMBOLIC,
+    UNQUANTIZED,
+    draw,
+    over_best_peer,
+    print_group,
+    print_table,
+)
 from torch.profiler import ProfilerActivity, profile
 from workloads import BY_NAME, matching
 
 import sferic
+from sferic.storing import background
 
 CONTENDERS = {EAGER: lambda fn: fn, PEER: torch.compile, OURS: lambda fn: sferic.jit(fn, strict=True)}
 BESIDE_ENGINES = {EAGER: lambda fn: fn, OURS: lambda fn: sferic.jit(fn, strict=True, frozen=True)}
+STARTS = {"GPT-2's first call": ("gpt2", PEER), "the first answer": ("generate", EAGER)}
 SECONDS_PER_TURN = 0.02
 SECONDS_TO_STOP_SPINNING = 0.05
 
@@ -146,6 +160,7 @@ def measure(workload, options):
     for name in calls.keys() - {EAGER, UNQUANTIZED}:
         (check_with_kinks if workload.has_kinks else check)(name, calls[name](), expected, tolerance)
     del expected
+    background.finish()  # or storing the traces would be timed too
     batch = {
         name: max(1, int(SECONDS_PER_TURN / seconds_per_call(c, options.device, 2)))
         for name, c in calls.items()
@@ -186,17 +201,12 @@ def first_calls(workload, contender, options):
     return {"empty caches": cold, "full caches": statistics.median(warm)}
 
 
-def print_first_calls(workload, options):
-    peer, ours = (first_calls(workload, name, options) for name in (PEER, OURS))
-    print(
-        "\n## GPT-2's first call in a new process\n\n| with | torch.compile | Sferic | over torch.compile |"
-    )
-    print("| --- " * 4 + "|")
-    for caches in ours:
-        print(
-            f"| {caches} | {peer[caches]:.1f} s | {ours[caches]:.2f} s | {peer[caches] / ours[caches]:.1f}x |"
-        )
-    return {caches: peer[caches] / ours[caches] for caches in ours}
+def print_first_calls(title, workload, peer_name, options):
+    peer, ours = (first_calls(workload, name, options) for name in (peer_name, OURS))
+    ratios = {caches: peer[caches] / ours[caches] for caches in ours}
+    lines = [[c, f"{peer[c]:.2f} s", f"{ours[c]:.2f} s", f"{ratios[c]:.2f}x"] for c in ours]
+    print_table(f"{title} in a new process", ["with", peer_name, "Sferic", f"over {peer_name}"], lines)
+    return ratios
 
 
 def settle_threads():
@@ -224,9 +234,7 @@ def main():
     )
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--turns", type=int, default=21)
-    parser.add_argument(
-        "--no-cold-start", action="store_true", help="skip GPT-2's first call in new processes"
-    )
+    parser.add_argument("--no-cold-start", action="store_true", help="skip the first calls in new processes")
     parser.add_argument("--chart", help="an SVG file to draw the ratios in")
     parser.add_argument("--first-call", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -235,9 +243,12 @@ def main():
         print(seconds_per_call(prepare(BY_NAME[name], options)[0][contender], options.device))
         return
     chosen = matching(options.k)
-    if not chosen:
-        parser.error(f"no workload matches; the names are {', '.join(BY_NAME)}")
-    if not (chosen := runnable_here(chosen, options.device)):
+    has_decoding = any(word in decoding.GROUP for word in options.k)
+    if not chosen and not has_decoding:
+        parser.error(f"no workload matches; the names are {', '.join(BY_NAME)} and decoding")
+    if has_decoding and not (has_decoding := options.device == "cpu" and llama_cpp_peer.is_installed()):
+        print(f"Skipping llama.cpp: {llama_cpp_peer.HOW_TO_GET}, and it runs with `--device cpu`.")
+    if not (chosen := runnable_here(chosen, options.device)) and not has_decoding:
         return
 
     machine = torch.cuda.get_device_name() if options.device == "cuda" else platform.machine()
@@ -250,8 +261,11 @@ def main():
             results = {workload.name: measure(workload, options) for workload in workloads}
             print_group(group, results)
             ratios[group] = {name: over_best_peer(row) for name, row in results.items()}
-        if BY_NAME["gpt2"] in chosen and not options.no_cold_start:
-            ratios["GPT-2's first call"] = print_first_calls(BY_NAME["gpt2"], options)
+        for title, (name, peer) in STARTS.items():
+            if BY_NAME[name] in chosen and not options.no_cold_start:
+                ratios[title] = print_first_calls(title, BY_NAME[name], peer, options)
+        if has_decoding:
+            ratios[decoding.GROUP] = decoding.compare(options.turns, take_over_cores)
     if options.chart:
         draw(ratios, options.chart)
 

@@ -158,6 +158,7 @@ def results(module, watch=False):
 
 
 def main():
+    os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modules", nargs="*", help="such as `generators`; by default, all the language tests")
     parser.add_argument("-v", "--verbose", action="store_true", help="list the tests that fail")

@@ -1,7 +1,7 @@
 """Time generation beside llama.cpp, for a Llama of SmolLM2-135M's shape with random weights.
 
-Both sides generate greedily. The time of a prompt is that of an answer of one token, and the time of a token
-is what each further one adds to it.
+Both sides generate greedily. The time of a token is what each further one adds to a short answer. The time of
+a prompt is that of an answer of two tokens, less that of one token.
 """
 
 import functools
@@ -20,8 +20,8 @@ from bench_report import print_table
 import sferic
 from sferic.storing import background
 
-GROUP = "decoding beside llama.cpp"
-SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS, CHECKED_TOKENS = 16, 256, 64, 4
+GROUP = "decoding"
+SHORT_PROMPT, LONG_PROMPT, NEW_TOKENS = 16, 256, 64
 MOST_TURNS = 9
 SHAPE = {
     "vocab_size": 49152,
@@ -51,7 +51,8 @@ class Format(NamedTuple):
     # On the logits, as a share of their norm. One activation that rounds the other way moves them.
     tolerance: float
     their_tolerance: float  # against the weights in float32, since llama.cpp quantizes in its own way
-    is_extra: bool = False  # llama.cpp always quantizes the activations too
+    is_extra: bool = False  # not in the mean. llama.cpp always quantizes the activations too.
+    jits_forward: bool = False  # and not all of `generate`
 
 
 FORMATS = [
@@ -76,6 +77,7 @@ FORMATS = [
         0.6,
         True,
     ),
+    Format("bfloat16, `forward` alone", "BF16", lambda model: model.bfloat16(), 16, 0.05, 0.05, True, True),
 ]
 
 
@@ -86,9 +88,11 @@ def llama():
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE)).eval()
 
 
-def _answer(generate, prompt, count, **options):
-    lengths = {"min_new_tokens": count, "max_new_tokens": count}
-    return generate(torch.tensor([prompt]), **lengths, do_sample=False, pad_token_id=0, **options)
+def _answer(generate, prompt, count):
+    options = {"do_sample": False, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    answer = generate(torch.tensor([prompt]), max_new_tokens=count, **options)
+    assert len(answer.logits) == count, "the text has ended early"
+    return answer
 
 
 def _check(name, logits, expected, tolerance):
@@ -96,10 +100,9 @@ def _check(name, logits, expected, tolerance):
     assert error < tolerance, f"{name}: the logits are off by {error:.1e} of their norm"
 
 
-def _check_ours(form, model, generate, prompt):
+def _check_ours(form, eager, answer):
     """Eager is given our tokens, since random weights leave near ties."""
-    answer = _answer(generate, prompt, CHECKED_TOKENS, output_logits=True, return_dict_in_generate=True)
-    expected = model(answer.sequences[:, :-1], logits_to_keep=CHECKED_TOKENS).logits[0]
+    expected = eager(answer.sequences[:, :-1], logits_to_keep=len(answer.logits)).logits[0]
     _check(f"Sferic in {form.name}", torch.cat(answer.logits), expected, form.tolerance)
 
 
@@ -115,9 +118,10 @@ def _rates(contenders, short, long, turns, take_over_cores):
     for turn in range(turns):
         for name, answer in list(contenders.items())[:: -1 if turn % 2 else 1]:
             take_over_cores(functools.partial(answer, short, 2))
-            calls = [(short, 1), (short, 1 + NEW_TOKENS), (long, 1)]
+            calls = [(short, 2), (short, 2 + NEW_TOKENS), (long, 2)]
             first, whole, prompt = (_seconds(functools.partial(answer, *call)) for call in calls)
-            samples[name].append((NEW_TOKENS / (whole - first), len(long) / prompt))
+            token = (whole - first) / NEW_TOKENS
+            samples[name].append((1 / token, len(long) / (prompt - token)))
     return [[*map(statistics.median, zip(*own))] for own in samples.values()]
 
 
@@ -129,12 +133,13 @@ def _measure(form, folder, turns, take_over_cores):
     expected = model(torch.tensor([short])).logits[0, -1]
     _check(form.theirs, torch.from_numpy(peer.logits_after(short)), expected, form.their_tolerance)
     form.convert(model)
-    generate = sferic.jit(model.generate, strict=True, frozen=True)
-    for prompt in (short, long):
-        _check_ours(form, model, generate, prompt)
-    ours = functools.partial(_answer, generate)
-    for call in [(short, 1), (short, 1 + NEW_TOKENS), (long, 1), (short, 2)]:
-        ours(*call)
+    eager, jit = model.forward, functools.partial(sferic.jit, strict=True, frozen=True)
+    if form.jits_forward:
+        model.forward = jit(eager)
+    ours = functools.partial(_answer, model.generate if form.jits_forward else jit(model.generate))
+    for call in [(short, 2 + NEW_TOKENS), (long, 2), (short, 2)]:
+        _check_ours(form, eager, ours(*call))
+    ours(short, 2 + NEW_TOKENS)
     background.finish()  # or storing the traces would be timed too
     (decoding, prompt), theirs = _rates(
         {"ours": ours, "theirs": peer.generate}, short, long, turns, take_over_cores
@@ -174,5 +179,9 @@ def compare(turns, take_over_cores):
         "ratio",
         "share of the memory's speed",
     ]
-    print_table(GROUP, [*titles, f"prompt of {LONG_PROMPT}: Sferic", "llama.cpp", "ratio"], lines)
+    print_table(
+        f"{GROUP} beside llama.cpp",
+        [*titles, f"prompt of {LONG_PROMPT}: Sferic", "llama.cpp", "ratio"],
+        lines,
+    )
     return {form.name: ratio(row, "decoding") for form, row in results.items()}

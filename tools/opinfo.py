@@ -13,6 +13,7 @@ import argparse
 import collections
 import functools
 import itertools
+import os
 import sys
 import traceback
 import warnings
@@ -142,6 +143,7 @@ def check_operator(name, dtype, executor, count, variant="plain", **options):
 
 
 def main():
+    os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--executor", default="c")
     parser.add_argument("--device", default="cpu")

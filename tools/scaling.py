@@ -11,6 +11,7 @@ import argparse
 import concurrent.futures
 import gc
 import multiprocessing
+import os
 import sys
 import time
 import tracemalloc
@@ -182,6 +183,7 @@ def measure(meter, name, layers):
 
 
 def main():
+    os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=20, help="the smaller number")
     parser.add_argument("--repeats", type=int, default=3)

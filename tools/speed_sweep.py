@@ -8,6 +8,7 @@ fuzzer's. The last two are stretched to a small and a large size. Each slow one 
 
 import argparse
 import itertools
+import os
 import sys
 import time
 import zlib
@@ -52,6 +53,7 @@ def _matches(name, options):
 
 
 def main():
+    os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; all by default")
     parser.add_argument("--cpu-time", action="store_true", help="use one thread, as on a busy machine")

@@ -204,7 +204,9 @@ class InRegisters(_ProductEmitter):
                 for expr in (s for s in (*self.nest.body, *loop.body) if isinstance(s, Expr)):
                     if fast in expr.free:
                         kind = "vector" if expr.dtype.is_floating_point else "integers"
-                        self.lines.add(f"{kind} {self.name(expr)} = {self._vector_value(expr, bool(nibbles))};")
+                        self.lines.add(
+                            f"{kind} {self.name(expr)} = {self._vector_value(expr, bool(nibbles))};"
+                        )
                     else:
                         self.statement(expr)
                 values = [self.name(store.value) for store in stores]

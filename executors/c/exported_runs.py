@@ -48,7 +48,8 @@ def export_run(run: BoundSymbol, name: str, members: Sequence[str]) -> dict[str,
     }
     variables = {address: f"f{number}" for number, address in enumerate(functions)}
     words = [
-        variables[word] if isinstance(word, Address) else str(word) for word in launcher.namespace["table"].words
+        variables[word] if isinstance(word, Address) else str(word)
+        for word in launcher.namespace["table"].words
     ]
     errors = (f"[{', '.join(error.__name__ for error in own)}]" for own, _ in launcher.namespace["errors"])
     lines = [

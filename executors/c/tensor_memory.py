@@ -39,7 +39,7 @@ def _functions() -> tuple[Any, Any] | None:
 
 
 class Addresses:
-    """Gives the addresses of a caller's tensors as words, and the tensors, which `backed` may have replaced."""
+    """Gives a caller's tensors' addresses as words, and the tensors, which `backed` may have replaced."""
 
     def __init__(self, tensors: Sequence[TensorProxy], written: Collection[TensorProxy]) -> None:
         self._kinds = bytes(fact for t in tensors for fact in (t.dtype.itemsize, t in written))

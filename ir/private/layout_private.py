@@ -62,7 +62,8 @@ def layout_places() -> LayoutPlaces | None:
 
 @functools.cache
 def memory_places() -> MemoryPlaces | None:
-    return None if (layout := layout_places()) is None else _found_by(lambda: _search_memory(layout.traits))
+    layout = layout_places()
+    return None if layout is None else _found_by(functools.partial(_search_memory, layout.traits))
 
 
 def _found_by(search: Callable[[], _Places | None]) -> _Places | None:

@@ -67,7 +67,7 @@ class Zipping(_Iterator):
         self.inners = inners
 
     def __next__(self) -> Any:
-        return tuple([next(inner) for inner in self.inners])  # noqa: C409  a generator would not pass on the end
+        return tuple([next(inner) for inner in self.inners])
 
 
 Convert = Callable[[Any], Any]

@@ -106,7 +106,9 @@ class Preparation:
             return ()
         watched = tuple(map(loaded.__getitem__, self._positions))
         # The first result waits for no further build.
-        states = tensor_memory.states(watched) if self._last and len(watched) >= tensor_memory.FEWEST else None
+        states = (
+            tensor_memory.states(watched) if self._last and len(watched) >= tensor_memory.FEWEST else None
+        )
         if states and self._last and (last := self._last).states == states:
             record = self._copies.records.get(last.key)
             if record is not None and record.stamp is last.stamp:

@@ -90,7 +90,7 @@ class _Pickler(pickle.Pickler):
             Library: self._library,
             Site: self._found,
         }
-        kind = type(value)
+        kind: type = type(value)
         if kind in rules:
             return rules[kind]
         if kind_of(value) is not None:
@@ -108,7 +108,9 @@ class _Pickler(pickle.Pickler):
         return _found, (self._survey.slot(value),)
 
     def _pinned(self, value: Any) -> Any:
-        return value if is_literal(value) and not self._survey.knows(value) else _Slot(self._survey.slot(value))
+        return (
+            value if is_literal(value) and not self._survey.knows(value) else _Slot(self._survey.slot(value))
+        )
 
     def _named(self, value: Any) -> Any:
         """A class, a function or the like."""
@@ -191,12 +193,13 @@ def _blank(cls: type) -> Any:
 
 
 def _state(value: Any) -> dict[str, Any]:
-    derived = _cached_properties(type(value))
+    kind: type = type(value)
+    derived = _cached_properties(kind)
     return {name: field for name, field in value.__getstate__().copy().items() if name not in derived}
 
 
 @functools.cache
-def _cached_properties(cls: Any) -> set[str]:
+def _cached_properties(cls: type) -> set[str]:
     entries = (entry for base in mro(cls) for entry in class_dict(base).items())
     return {
         name for name, entry in entries if type(entry) in (caching.cached_property, functools.cached_property)

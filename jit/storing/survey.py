@@ -43,7 +43,7 @@ class Table:
     """A row has a template's number, the slot for its result, and the slots of its operands."""
 
     reads_subclasses: bool
-    slots: list[Any]  # the prologue's parameters come first, and then the function's `Cuts`. Only those of constants are filled.
+    slots: list[Any]  # the prologue's parameters and the `Cuts` come first. Only constants are filled in.
     templates: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)
     rows: list[tuple[int, int, tuple[int, ...]]] = dataclasses.field(default_factory=list)
     results: list[int] = dataclasses.field(default_factory=list)

@@ -161,7 +161,9 @@ def _hash(m: Tracer, value: Any) -> Any:
     m.exposure.address(value)
     result = _pure(hash, m, value)
     if type(value) not in (int, float) and (operand := m.provenance.operand(value)) is not MISSING:
-        m.provenance.check("{}({}) == {}", hash, operand, result)  # it differs in a process that loads the trace
+        m.provenance.check(
+            "{}({}) == {}", hash, operand, result
+        )  # it differs in a process that loads the trace
     return result
 
 

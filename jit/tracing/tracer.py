@@ -63,7 +63,16 @@ def _see_through(fn: Transparent, m: Tracer, /, *args: Any, **kwargs: Any) -> An
 
 
 class Tracer(GuardedMachine, Host):
-    uncatchable = (Abort, Crash, DeferredError, Interrupted, CutsChanged, Suspending, KeyboardInterrupt, MemoryError)
+    uncatchable = (
+        Abort,
+        Crash,
+        DeferredError,
+        Interrupted,
+        CutsChanged,
+        Suspending,
+        KeyboardInterrupt,
+        MemoryError,
+    )
     tables = (lookaside, tracing_lookaside)
 
     def __init__(

@@ -14,7 +14,7 @@ from torch import nn, randn
 
 import sferic
 
-VERSION_1 = Path(__file__).with_name("version_1")
+VERSION_1, VERSION_2 = (Path(__file__).with_name(f"version_{number}") for number in (1, 2))
 
 
 def contents(folder):
@@ -163,3 +163,33 @@ def test_an_export_of_version_1_still_loads(kernels):
             results.append([result.scores, result.best.values, result.best.indices, result.calls, log])
         assert_same(*results)
     assert contents(VERSION_1) == before
+
+
+def new_state():
+    return types.SimpleNamespace(rows=torch.zeros(2, 4), total=torch.zeros(4), steps=0)
+
+
+class Stateful(nn.Module):
+    """What version_2 was exported from. It uses what that format adds, and neither may ever change."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors = nn.ParameterList(torch.arange(4.0).add(i).cos() for i in range(8))
+
+    def forward(self, x, state):
+        for factor in self.factors:
+            x = (x * factor).softmax(-1)
+        state.rows, state.steps = torch.cat([state.rows, x]), state.steps + 1
+        state.total.add_(state.rows.sum(0))
+        return state.total / state.steps
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_export_of_version_2_still_loads(kernels):
+    before, states = contents(VERSION_2), (new_state(), new_state())
+    model, loaded = Stateful().requires_grad_(False), sferic.load(VERSION_2, kernels=kernels)
+    assert loaded.uses_kernels == kernels
+    for _ in range(6):
+        assert_same(loaded(x := randn(3, 4), states[0]), model(x, states[1]))
+        assert_same(*map(vars, states))
+    assert contents(VERSION_2) == before

@@ -1,4 +1,4 @@
-"""Traces last on disk. A second jitted function stands for a new process, and the last tests start real ones."""
+"""Traces last on disk. A second jitted function stands for a new process, and one test starts real ones."""
 
 import importlib.util
 import os
@@ -153,7 +153,9 @@ def imported(path, source, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "edit", [None, ("sin", "cos"), ("SCALE = 2", "SCALE = 3"), ("power = 2", "power = 3"), ("=1", "=5")], ids=str
+    "edit",
+    [None, ("sin", "cos"), ("SCALE = 2", "SCALE = 3"), ("power = 2", "power = 3"), ("=1", "=5")],
+    ids=str,
 )
 def test_a_change_to_the_code_is_a_miss(edit, folder, monkeypatch):
     x = torch.randn(4)
@@ -262,7 +264,8 @@ def flipped(content, at):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda c: b"", lambda c: c[: len(c) // 2], lambda c: flipped(c, 200), lambda c: flipped(c, len(c) // 2)]
+    "damage",
+    [lambda c: b"", lambda c: c[: len(c) // 2], lambda c: flipped(c, 200), lambda c: flipped(c, len(c) // 2)],
 )
 def test_a_damaged_entry_is_traced_again_and_replaced(damage, folder):
     x = stored_small()
@@ -310,8 +313,8 @@ model = torch.nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
 jitted, hashing = sferic.jit(model, strict=True, dynamic=True), sferic.jit(lambda: hash("text"), strict=True)
 for length in (5, 300):
     x = torch.randn(2, length, 32)
-    ours, eagers = (torch.autograd.grad(run(x).sin().mean(), [*model.parameters()]) for run in (jitted, model))
-    torch.testing.assert_close(ours, eagers)
+    losses = [run(x).sin().mean() for run in (jitted, model)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in losses))
 assert hashing() == hash("text")
 print(sferic.stats(jitted).compiles - sferic.stats(jitted).loads)
 """

@@ -7,7 +7,6 @@ import weakref
 import pytest
 import torch
 from helpers import assert_same, ran_by, verify_traces
-
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -109,7 +108,7 @@ def with_generator_in_test(x):
 
 
 def with_locals(x):
-    unused = x + 1  # noqa: F841
+    unused = x + 1
     while x.max() > 1:
         x = x * 0.5
     return locals()["unused"]

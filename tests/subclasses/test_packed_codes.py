@@ -88,4 +88,5 @@ def test_torchaos_int4(config):
     model = nn.Sequential(nn.Linear(256, 96))
     quantization.quantize_(model, getattr(quantization, config)(torch.int4, quantization.PerGroup(32)))
     jitted = sferic.jit(model, frozen=True, strict=True)
-    assert all([compare(jitted, model, torch.randn(1, 256)) for _ in range(2)])
+    for _ in range(2):
+        assert compare(jitted, model, torch.randn(1, 256))

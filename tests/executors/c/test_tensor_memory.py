@@ -1,4 +1,4 @@
-"""From the second call on, C reads the addresses and versions of a model's many tensors. It must miss nothing."""
+"""From the second call on, C reads the addresses and versions of many tensors. It must miss nothing."""
 
 import pytest
 import torch

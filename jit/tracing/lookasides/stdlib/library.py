@@ -28,12 +28,12 @@ from sferic.interpreter.lookasides.table import ONE, Lookaside
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.native import is_native
 from sferic.ir.errors import Abort
-from sferic.ir.printer import Constant
-from sferic.tracing.guard_list import KEY_ADDRESS
 from sferic.ir.mode import Mode
+from sferic.ir.printer import Constant
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
+from sferic.tracing.guard_list import KEY_ADDRESS
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -82,7 +82,9 @@ def _id(m: Tracer, value: Any) -> int:
         return id(value)
     if (outside := m.provenance.find(value)) is not None and _is_key_of_new_dict(m):
         m.provenance.distinguish(value)
-        m.provenance.check(KEY_ADDRESS, outside.source, Constant(id(value), "address"), label="id({0}) is unchanged")
+        m.provenance.check(
+            KEY_ADDRESS, outside.source, Constant(id(value), "address"), label="id({0}) is unchanged"
+        )
         return id(value)
     return m.exposure.address_of(value)
 
