@@ -203,7 +203,7 @@ def _sum(first: Any, second: Any) -> Any:
 
 def versions_of(values: Sequence[Any]) -> list[int]:
     try:
-        return torch_private.versions(values)  # type: ignore[arg-type]
+        return torch_private.versions(values)
     except AttributeError:  # there is a number among them
         return list(map(_version, values))
 
