@@ -11,6 +11,7 @@ import torch
 from sferic.executors.dequantized import computation_of
 from sferic.ir import codes, prims
 from sferic.ir.decompositions.registry import decompose_with
+from sferic.ir.decompositions.value import Value, apply, elementwise
 from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -88,6 +89,16 @@ def _unpacking(weight: _Weight, found: codes.Range, substitution: Substitution) 
         return new
 
     line = codes.UNPACK.bind(packed, given.shape, given.dtype, output=replaced(given))
-    yield line.replace(subsymbols=decompose_with(codes.unpack_in_prims, line))
+    yield line.replace(subsymbols=decompose_with(_unpack_in_prims, line))
     for zero in weight.zeros:
         yield prims.full.symbol.bind(zero.shape, 0, zero.dtype, zero.device, output=replaced(zero))
+
+
+def _unpack_in_prims(out: Layout, packed: Value, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
+    is_signed = packed.dtype is torch.int8
+    first = (
+        elementwise(prims.shift_right, elementwise(prims.shift_left, packed, 4), 4)
+        if is_signed
+        else packed & 15
+    )
+    return apply(prims.cat, [first, elementwise(prims.shift_right, packed, 4)], 1)

@@ -16,6 +16,7 @@ from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
 from sferic.ir.passes.frozen import frozen_tensors
 from sferic.ir.passes.views import Views
+from sferic.ir.private.layout_private import tensor_places
 from sferic.ir.proxies import Storage
 from sferic.ir.symbols import composite
 from sferic.ir.tree import leaves, map_leaves, signature
@@ -47,6 +48,7 @@ __all__ = [
     "shares_version",
     "signature",
     "stride_order",
+    "tensor_places",
     "torch_executor",
     "traits",
     "version_steps",

@@ -8,9 +8,6 @@ from __future__ import annotations
 
 import torch
 
-from sferic.ir import prims
-from sferic.ir.decompositions.value import Value, apply, elementwise
-from sferic.ir.layout import Layout
 from sferic.ir.runtime.exits import CodesExit
 from sferic.ir.symbols import Level, Symbol
 
@@ -41,16 +38,6 @@ def _pack(codes: torch.Tensor, assumed: Range, *zeros: torch.Tensor) -> torch.Te
 
 def _unpack(packed: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.cat([packed << 4 >> 4, packed >> 4], 1).view(shape).to(dtype)
-
-
-def unpack_in_prims(out: Layout, packed: Value, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
-    is_signed = packed.dtype is torch.int8
-    first = (
-        elementwise(prims.shift_right, elementwise(prims.shift_left, packed, 4), 4)
-        if is_signed
-        else packed & 15
-    )
-    return apply(prims.cat, [first, elementwise(prims.shift_right, packed, 4)], 1)
 
 
 PACK = Symbol("pack_codes", _pack, Level.ATEN)

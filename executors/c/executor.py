@@ -19,6 +19,7 @@ from sferic.executors.c.launcher import CLauncher
 from sferic.executors.c.runs import Linker
 from sferic.executors.c.steps import NativeStep
 from sferic.executors.kernels.cache import cache_folder
+from sferic.executors.kernels.choices import may_measure
 from sferic.executors.kernels.costs import Prices
 from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
@@ -61,6 +62,12 @@ class CExecutor(KernelExecutor):
             return prim.args[0].dtype is torch.float32  # another back end may have spelled it in a half type
         calls = result.numel() if expressions.calls_library(prim.sym.name, result.dtype) else 0
         return can_rely_on(calls, "<=", _MOST_LIBRARY_CALLS)
+
+    def stamp(self) -> object:
+        """What a stored trace's kernels are for. The compiler's macros name the processor's features."""
+        with contextlib.suppress(CompilerError):
+            return find_compiler(), may_measure()
+        return None
 
     def foresee(self, op: BoundSymbol) -> None:
         foresight.foresee(op)

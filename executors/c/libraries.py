@@ -16,8 +16,6 @@ from sferic.executors.kernels.cache import cache_folder, mark_as_used
 _DIGEST_SIZE = hashlib.sha256().digest_size
 _SOFT_PAUSE = 1
 
-NativeFunction: Any = ctypes.CFUNCTYPE(None).__base__  # the base of all foreign functions' classes
-
 
 class Library(ctypes.CDLL):
     def __init__(self, path: Path) -> None:
@@ -25,6 +23,15 @@ class Library(ctypes.CDLL):
         self.file_name = path.name
         self.pointers: dict[str, Any] = {}
         (ctypes.c_void_p * 3).in_dll(self, "openmp")[:] = [*_openmp_functions()]
+        functions_class: Any = self._FuncPtr  # each library has its own
+        functions_class.__reduce__ = lambda f: (_typed, (f.library, f.__name__, f.argtypes, f.restype))
+
+    def __reduce__(self) -> Any:
+        return Library.cached, (self.file_name,), self.pointers
+
+    def __setstate__(self, pointers: dict[str, Any]) -> None:
+        for variable, function in pointers.items():
+            self.point(variable, function)
 
     @staticmethod
     def cached(file_name: str) -> Library:
@@ -42,6 +49,12 @@ class Library(ctypes.CDLL):
         """Set one of its variables to another library's function."""
         ctypes.c_void_p.in_dll(self, variable).value = Address(function)
         self.pointers[variable] = function
+
+
+def _typed(library: Library, name: str, argtypes: Any, restype: Any) -> Any:
+    function = library[name]
+    function.argtypes, function.restype = argtypes, restype
+    return function
 
 
 class Address(int):

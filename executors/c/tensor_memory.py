@@ -12,8 +12,7 @@ import torch
 
 from sferic.executors.c.compiler import CompilerError, find_compiler, header
 from sferic.executors.kernels.cache import cache_folder
-from sferic.executors.results import backed
-from sferic.ir.private.layout_private import layout_places, memory_places
+from sferic.executors.toolkit import backed, tensor_places
 from sferic.ir.proxies import TensorProxy
 
 Tensors = tuple[torch.Tensor, ...]
@@ -27,13 +26,13 @@ _FIND_STATES = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.
 
 @functools.cache
 def _functions() -> tuple[Any, Any] | None:
-    if (layout := layout_places()) is None or (memory := memory_places()) is None:
+    if (found := tensor_places()) is None:
         return None
     try:
         library = find_compiler().load(header("tensor_memory.h"), cache_folder("c"))
     except CompilerError:
         return None
-    places = [tuple.__basicsize__ // 8, *layout, *memory]
+    places = [tuple.__basicsize__ // 8, *found]
     library.set_places((ctypes.c_uint64 * len(places))(*places))
     return _FIND_ADDRESSES(("find_addresses", library)), _FIND_STATES(("find_states", library))
 

@@ -60,10 +60,11 @@ def layout_places() -> LayoutPlaces | None:
     return _found_by(_search_layout)
 
 
-@functools.cache
-def memory_places() -> MemoryPlaces | None:
+def tensor_places() -> tuple[int, ...] | None:
+    """For native code: the fields of `LayoutPlaces` and then those of `MemoryPlaces`."""
     layout = layout_places()
-    return None if layout is None else _found_by(functools.partial(_search_memory, layout.traits))
+    memory = None if layout is None else _found_by(functools.partial(_search_memory, layout.traits))
+    return None if layout is None or memory is None else (*layout, *memory)
 
 
 def _found_by(search: Callable[[], _Places | None]) -> _Places | None:

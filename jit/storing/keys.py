@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -13,9 +12,6 @@ import torch
 
 from sferic.entry import Entry
 from sferic.executors.api import OperatorExecutor
-from sferic.executors.c import CExecutor
-from sferic.executors.c.compiler import CompilerError, find_compiler
-from sferic.executors.kernels.choices import may_measure
 from sferic.interpreter.native import describe
 from sferic.interpreter.suspension import Site
 from sferic.ir.adapters.registry import adapter_of
@@ -59,18 +55,16 @@ def _software() -> Any:
 
 
 def _processor(options: Options) -> Any:
-    """The compiler's macros name the processor's features. Torch chooses strides by the other two."""
-    compiler = None
-    with contextlib.suppress(CompilerError):
-        compiler = find_compiler() if any(type(e) is CExecutor for e in options.executors) else None
-    return compiler, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    """An executor's kernels suit one processor, and torch chooses strides by the other two."""
+    stamps = [executor.stamp() for executor in options.executors if hasattr(executor, "stamp")]
+    return stamps, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
 
 
 def _switches() -> Any:
     backends = torch.backends
     attention = backends.cuda.flash_sdp_enabled(), backends.cuda.math_sdp_enabled()
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return backends.mkldnn.enabled, attention, deterministic, may_measure(), is_worth_staging()
+    return backends.mkldnn.enabled, attention, deterministic, is_worth_staging()
 
 
 def refusal_of_options(options: Options) -> str | None:
@@ -96,7 +90,7 @@ def refusal_of_entry(entry: Entry) -> str | None:
         "it was made under a torch function mode": entry.guards.has_callers_modes,
         "only traces for the CPU are stored": not claimers <= {"c", "torch"}
         or any(p.device.type not in ("cpu", "meta") for p in values if isinstance(p, TensorProxy)),
-        "it has a DTensor or a jagged tensor, whose code runs without guards": any(
+        "it has a tensor subclass whose code runs without guards": any(
             adapter_of(p.cls).runs_natively for p in values if isinstance(p, SubclassTensorProxy)
         ),
         "it calls a custom backward that could not be traced": any(s.is_opaque for s in segments),

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.c.libraries import Library, NativeFunction
 from sferic.interpreter.native import class_dict, mro
 from sferic.interpreter.suspension import Site
 from sferic.ir import caching, generated
@@ -31,6 +30,7 @@ from sferic.storing.survey import Survey, is_literal
 
 # The key covers these packages, so pickle may find what is in them by name.
 _KEYED_PACKAGES = ("sferic", "sympy")
+_NativeFunction: Any = ctypes.CFUNCTYPE(None).__base__
 
 
 def dumps(content: Any, survey: Survey, given: list[Any]) -> bytes:
@@ -87,7 +87,6 @@ class _Pickler(pickle.Pickler):
             functools.partial: _as_usual,
             struct.Struct: lambda packer: (struct.Struct, (packer.format,)),
             torch.Tensor: _constant_tensor,
-            Library: self._library,
             Site: self._found,
         }
         kind: type = type(value)
@@ -95,8 +94,10 @@ class _Pickler(pickle.Pickler):
             return rules[kind]
         if kind_of(value) is not None:
             return self._named
-        if isinstance(value, NativeFunction):
-            return _native_function
+        if isinstance(value, ctypes.CDLL):
+            return self._library
+        if isinstance(value, _NativeFunction):  # which its library knows how to pickle
+            return _as_usual
         if shells.tier_of(kind):
             return self._shell
         is_data = is_literal(value) or not (callable(value) or isinstance(value, torch.Tensor))
@@ -145,12 +146,10 @@ class _Pickler(pickle.Pickler):
         early = {name: getattr(value, name) for name in shells.EARLY_FIELDS.get(cls, ())}
         return _shell, (cls, early) if early else (cls,)
 
-    def _library(self, library: Library) -> Any:
+    def _library(self, library: Any) -> Any:
         """The survey opens it, so that a missing file is a miss, also if only a later tier needs it."""
-        return _linked_library, (
-            _Slot(self._survey.call(Library.cached, library.file_name)),
-            library.pointers,
-        )
+        opener, arguments, state = library.__reduce__()
+        return _found, (self._survey.call(opener, *arguments),), state
 
 
 class _Unpickler(pickle.Unpickler):
@@ -231,23 +230,7 @@ def _cached_function(cached: Any) -> Any:
     return functools.cache, (cached.__wrapped__,)
 
 
-# ----- Native code and tensors
-
-
-def _linked_library(library: Library, pointers: dict[str, Any]) -> Library:
-    for name, function in pointers.items():
-        library.point(name, function)
-    return library
-
-
-def _native_function(function: Any) -> Any:
-    return _typed_function, (function.library, function.__name__, function.argtypes, function.restype)
-
-
-def _typed_function(library: ctypes.CDLL, name: str, argtypes: Any, restype: Any) -> Any:
-    function = library[name]
-    function.argtypes, function.restype = argtypes, restype
-    return function
+# ----- Tensors
 
 
 def _constant_tensor(tensor: torch.Tensor) -> Any:

@@ -239,8 +239,10 @@ def test_a_handled_error_before_a_write_takes_the_call_back():
     assert_same(total, table[:1])
 
 
-def test_a_kernel_that_writes_is_never_timed(interpreted_triton):
-    from sferic.executors.triton import tuning
+def test_a_kernel_that_writes_is_never_timed(interpreted_triton, monkeypatch):
+    from sferic.executors.triton import blocks, tuning
+
+    monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
 
     def is_timed(fn):
         (launcher,) = interpreted_triton.check(fn, lambda: (R(300, 40), R(40)))

@@ -46,11 +46,18 @@ def test_they_import_only_public_names():
 
 
 def test_only_the_registry_knows_them():
-    """Export, which stores their kernels, does too. The guards are built with the C compiler."""
+    """Export, which stores their kernels, does too. Guards use C, and stored traces the kernels' folder."""
     files = [*(ROOT / "jit").rglob("*.py"), *(ROOT / "ir").rglob("*.py"), *(ROOT / "executors").glob("*.py")]
     others = [path for path in files if path.name != "registry.py" and "exporting" not in path.parts]
     known = {name for _, module, name in imports(others) if BACK_END.match(module)}
-    assert known <= {"cache_folder", "find_compiler", "CompilerError"}
+    assert known <= {
+        "cache_folder",
+        "mark_as_used",
+        "write_whole",
+        "find_compiler",
+        "CompilerError",
+        "tensor_memory",
+    }
 
 
 @pytest.fixture

@@ -182,7 +182,7 @@ CHANGES = {
     "torch's files": lambda patch: patch.setattr(keys, "_TORCH", []),
     "Sferic": lambda patch: patch.setattr(keys, "_SFERIC", "another"),
     "the processor": lambda patch: patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other"),
-    "the compiler": lambda patch: patch.setattr(keys, "find_compiler", lambda: "another"),
+    "the compiler": lambda patch: patch.setenv("CC", "cc -O1"),
     "oneDNN": lambda patch: patch.setattr(torch.backends.mkldnn, "enabled", False),
     "the switch": lambda patch: patch.setenv("SFERIC_STORE_TRACES", "0"),
 }

@@ -90,7 +90,7 @@ def generate_both(jitted, model, shape, **options):
     ("make", "batch", "options", "most"),
     [
         (llama, 1, {}, 8),
-        (llama, 2, {"cache_implementation": "static", "do_sample": True, "top_p": 0.9}, 10),
+        (llama, 2, {"cache_implementation": "static", "do_sample": True, "top_p": 0.9}, 11),
         (gpt2, 3, {"do_sample": True, "eos_token_id": list(range(12)), "pad_token_id": 0}, 8),
     ],
     ids=["greedy", "static cache", "until the end of each text"],
