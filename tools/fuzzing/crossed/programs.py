@@ -39,7 +39,11 @@ class CrossedProgram:
         read = {name for step in builder.steps for name in step.operands}
         outputs = [step.name for step in builder.steps if step.name not in read or rng.random() < 0.1]
         settings = dataclasses.replace(builder.settings, **features.draw_extras(rng, builder.settings))
-        if not features.can_run_again(settings, {feature for step in builder.steps for feature in step.form}):
+        used = {feature for step in builder.steps for feature in step.form}
+        if "inner backward passes" in used and settings.saved == "in float64":
+            # Eager's would refuse what the hooks give back, and a trace saves nothing for it.
+            settings = dataclasses.replace(settings, saved=Settings.saved)
+        if not features.can_run_again(settings, used):
             is_unexpected = (settings.layout, settings.loss) == (
                 "pair",
                 "through sgn",
