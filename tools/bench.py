@@ -161,10 +161,9 @@ def measure(workload, options):
         (check_with_kinks if workload.has_kinks else check)(name, calls[name](), expected, tolerance)
     del expected
     background.finish()  # or storing the traces would be timed too
-    batch = {
-        name: max(1, int(SECONDS_PER_TURN / seconds_per_call(c, options.device, 2)))
-        for name, c in calls.items()
-    }
+    # The quickest of a few, since the next calls still prepare things, such as the guards in C.
+    warm = {name: min(seconds_per_call(c, options.device) for _ in range(3)) for name, c in calls.items()}
+    batch = {name: max(1, int(SECONDS_PER_TURN / seconds)) for name, seconds in warm.items()}
     samples, names = {name: [] for name in calls}, list(calls)
     for turn in range(min(options.turns, workload.most_turns)):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
