@@ -12,7 +12,7 @@ from sferic.executors.c.computed_weights import ByTiles, InRegisters, fits_regis
 from sferic.executors.c.epilogues import EpilogueEmitter
 from sferic.executors.c.expressions import TYPES
 from sferic.executors.c.lanes import runs_by_columns
-from sferic.executors.c.nests import Body, ByBands, ByRows, summed
+from sferic.executors.c.nests import Body, ByBands, ByRows, has_long_chains, summed
 from sferic.executors.c.owners import ByOwners, meeting_rows
 from sferic.executors.c.scans import ByScannedRows
 from sferic.executors.c.sharing import WORK_PER_THREAD, work_of
@@ -47,7 +47,9 @@ def emit(kernel: Kernel) -> str:
         parts.append(f"    store({parameters.unpacked}block->sums, block);\n}}\n\n")
     if body is not None:
         parts += [library(kernel.nests[0]) if product else "", room.library()]
-        parts.append(f"NOT_INLINE int compute({parameters.declared}void *const *t, i64 part, i64 parts) {{\n")
+        is_scheduled = any(has_long_chains(list(nest.statements())) for nest in kernel.nests)
+        opening = "NOT_INLINE SCHEDULED" if is_scheduled else "NOT_INLINE"
+        parts.append(f"{opening} int compute({parameters.declared}void *const *t, i64 part, i64 parts) {{\n")
         parts += [f"    {line}\n" for line in room.allocating() + ["INTERLEAVING;"] * body.is_interleaved]
         parts += [str(body), "}\n\nstatic int compute_part(void *const *t, i64 part, i64 parts) {\n"]
         parts.append(f"    return compute({parameters.unpacked}t, part, parts);\n}}\n\n")

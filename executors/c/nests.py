@@ -120,7 +120,7 @@ class NestEmitter:
         return [] if self._kernel.product else staging.staged(body, var)  # a weight is stored to no memory
 
     def is_worth_chunking(self, body: Sequence[Any], var: Var, ahead: Sequence[Fetch] = ()) -> bool:
-        gains = bool(ahead) or _has_long_chains(body) or bool(self.streamed(body, var))
+        gains = bool(ahead) or has_long_chains(body) or bool(self.streamed(body, var))
         return (gains or bool(self._to_stage(body, var))) and hint(var.extent) >= 2 * LANES
 
     @contextmanager
@@ -196,7 +196,7 @@ class NestEmitter:
             self.lines.add(*(f"{TYPES[s.tensor.dtype][1]} {c}[{lanes}];" for s, c in self._chunk_of.items()))
             with self.over_lanes(body, var, f"{start}first", lanes, lanes):
                 yield
-                if lanes == LANES and _has_long_chains(body):
+                if lanes == LANES and has_long_chains(body):
                     self.lines.add("INTERLEAVE(lane);")
                     self.lines.is_interleaved = True
             for store, chunk in self._chunk_of.items():
@@ -306,7 +306,7 @@ def _total_dtype(scan: Expr) -> torch.dtype:
     return torch.float64 if scan.dtype.is_floating_point else scan.dtype
 
 
-def _has_long_chains(body: Sequence[Any]) -> bool:
+def has_long_chains(body: Sequence[Any]) -> bool:
     """A processor looks too short a way ahead to overlap one vector's polynomial with the next one's."""
     return any(getattr(s, "op", None) in TRANSCENDENTAL for s in body)
 

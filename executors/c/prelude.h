@@ -61,6 +61,13 @@ INLINE void stream(void *to, const void *from, i64 bytes) {
 #define END_INTERLEAVING
 #endif
 
+/* Has GCC alternate between the steps of independent polynomials. Before 12, this would reset its other flags. */
+#if __GNUC__ >= 12 && !defined(__clang__) && defined(__AVX512F__)
+#define SCHEDULED __attribute__((optimize("schedule-insns", "sched-pressure")))
+#else
+#define SCHEDULED
+#endif
+
 /* ----- Narrow floats, which are held as floats between a load and a store */
 
 INLINE float from_bf16(u16 x) { return from_bits((u32)x << 16); }
