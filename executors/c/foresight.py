@@ -66,9 +66,15 @@ def foresee(op: BoundSymbol) -> None:
 
 
 @functools.cache
+def _idle_cores(process: int) -> threading.Semaphore:
+    """One core is busy tracing. A forked child counts its own, since its parent's builds never end there."""
+    return threading.Semaphore(max(1, (os.cpu_count() or 1) - 1))
+
+
+@functools.cache
 def _start(source: str, compiler: Compiler, folder: Path) -> None:
     def build() -> None:
-        with contextlib.suppress(CompilerError):
+        with _idle_cores(os.getpid()), contextlib.suppress(CompilerError):
             compiler.load(source, folder)
 
     threading.Thread(target=build, name="sferic-build").start()

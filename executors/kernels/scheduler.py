@@ -210,7 +210,7 @@ class _KernelPlanner:
                 outputs.append(tensor)
 
         for piece in pieces:
-            if cuts := wastes.statistics_across_memory(piece):
+            if cuts := wastes.statistics_across_memory(piece) or wastes.reductions_under_windows(piece):
                 raise Cut(*cuts)
         builder = LoopBuilder(self._limits.longest_kept_row)
         nests = builder.nests(pieces)

@@ -134,3 +134,19 @@ def statistics_across_memory(piece: Piece) -> list[TensorProxy]:
     large = {expr for expr in exprs if 4 * hint(iterations(expr.free)) > work}
     last = dict.fromkeys([*values, *(part for expr in exprs if expr in large for part in expr.inputs)])
     return [expr.origin for expr in last if expr not in large and expr.depth and expr.origin]
+
+
+def reductions_under_windows(piece: Piece) -> list[TensorProxy]:
+    """What is made from reductions and read through a strided window, if no loop then runs along memory.
+
+    So it is for pooling a softmax over channels that come first. By itself, the softmax runs along the rows.
+    """
+    if not piece.outer or hint(iterations(piece.variables)) <= LONGEST_INNER_LOOP:
+        return []
+    exprs = reachable(store.value for store in piece.stores)
+    loads = [expr for expr in reachable(e for e in exprs if e.op == "reduce") if expr.op == "load"]
+    strides = (abs(hint(load.index.stride(var))) for load in loads if load.index for var in load.free)
+    if not loads or 1 in strides:
+        return []
+    counts = collections.Counter(expr.origin for expr in exprs if expr.depth and expr.origin)
+    return [tensor for tensor, count in counts.items() if count > 1][-1:]

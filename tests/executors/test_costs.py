@@ -70,6 +70,14 @@ def test_a_long_stencil_is_cut_into_short_ones(c):
     assert 1 < len(launchers) < 16
 
 
+@pytest.mark.parametrize(("layout", "kernels"), [(torch.contiguous_format, 2), (torch.channels_last, 1)])
+def test_a_softmax_is_fused_with_pooling_only_if_a_loop_runs_along_memory(c, layout, kernels):
+    def make():
+        return (torch.randn(2, 16, 64, 64).contiguous(memory_format=layout),)
+
+    assert len(c.check(lambda x: F.max_pool2d(x.softmax(1), 2), make)) == kernels
+
+
 def test_the_cut_serves_gradients_and_writes(c):
     def fn(v, x, total):
         total.add_(cliffs.newton(v.detach(), x))

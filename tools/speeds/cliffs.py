@@ -104,6 +104,7 @@ KINDS = [
     ("maximum", torch.max, [[(81, 81, 81)]], SINGLE),
     ("scaled points", lambda x, w: (x * w).sigmoid().log(), [[(N // n, n), (n,)] for n in (3, 7)], SINGLE),
     ("sum across", lambda x, y: (x * y).sum(-1), [[(512, 512), Transposed((512, 512))]], SINGLE),
+    ("pooled softmax", lambda x: F.avg_pool2d(x.softmax(1), 2), [[(8, 64, 62, 62)]], SINGLE),
     ("softmax across", lambda x: x.softmax(1), [[(8, 512, n)] for n in (2, 5, 64)], SINGLE),
     ("remainder", lambda x: x * 1000 % 1.5, FLAT, FLOATS),
     ("power", lambda x, y: x**y, [[(4096,)] * 2, [(N,)] * 2], FLOATS[:3]),
