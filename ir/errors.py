@@ -14,6 +14,8 @@ class UnsupportedError(RuntimeError):
 class Abort(BaseException):
     """Ends a tracing attempt. It is no Exception, so that the traced program cannot catch it."""
 
+    is_expected = False  # the program has said that this code is not for a compiler
+
     def __init__(self, reason: Reason, *details: object) -> None:
         super().__init__(reason.sentence.format(*details))
         self.reason = reason

@@ -27,7 +27,7 @@ from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.options import Options
-from sferic.pieces import DUE_TO_A_CUT, Pieces
+from sferic.pieces import MOST_CALLS_THAT_MISS, Pieces
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
@@ -35,7 +35,7 @@ from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
 from sferic.storing.store import Store
-from sferic.tracing.cuts import Cuts
+from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cuts
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.prologue import Guards
@@ -97,12 +97,17 @@ class JittedFunction(Transparent):
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
-        self.pieces = Pieces(Cuts(is_enabled=not options.transforms))  # a transform is given the whole call
+        may_cut = not options.transforms  # a transform is given the whole call
+        self.pieces = Pieces(Cuts(is_enabled=may_cut, allows_breaks=may_cut and self.splits_calls(options)))
         self._copies, self._jit = Copies(), _derivatives_jit(options)
         self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
+
+    @staticmethod
+    def splits_calls(options: Options) -> bool:
+        return not options.strict
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -225,7 +230,12 @@ class JittedFunction(Transparent):
                 self._fall_back_after_bug("compiling", result.error)
                 self._eager_entries += (Guarded(result.guards),)
                 return None, eagerly
-            if isinstance(result, Untraceable) and site and result.cause.reason in DUE_TO_A_CUT:
+            if (
+                isinstance(result, Untraceable)
+                and site
+                and not self.pieces.cuts.breaks
+                and result.cause.reason in DUE_TO_A_CUT
+            ):
                 self.pieces.cuts.is_enabled = False
                 self.forget_traces()
                 self._fall_back(Abort(Reason.LOOP_CUT, result.cause), result.location, even_if_strict=True)
@@ -234,6 +244,8 @@ class JittedFunction(Transparent):
                 self._fall_back(result.cause, result.location)
                 self._eager_entries += (Guarded(result.guards),)
                 return None, eagerly
+            for why in filter(None, self.pieces.cuts.breaks.values()):
+                self._note_break(why)
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
             if isinstance(loaded := entry.examine(fn, args, kwargs), Miss):
@@ -298,6 +310,9 @@ class JittedFunction(Transparent):
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
             return Abort(Reason.PYTHON_VERSION, known, sys.version.split()[0])
+        if self.pieces.keeps_missing(site):
+            cause = next(each.reason for each in reversed(self.compilations) if each.site is site)
+            return Abort(Reason.PIECE_KEEPS_MISSING, MOST_CALLS_THAT_MISS, cause)
         if sum(each.site is site for each in self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
             return None
         if path.reason and not self.options.strict and site is None:
@@ -318,7 +333,7 @@ class JittedFunction(Transparent):
             return result if type(result) is int else -1
 
         if type(fn) is Site and not any(each.site is fn for each in self.compilations):
-            return Miss(f"a loop was cut at {fn.location}", fn.location)
+            return Miss(f"the call goes on at {fn.location}", fn.location)
         if path.reason:
             return Miss(path.reason, path.location)
         if not (versions := self._entries or self._eager_entries):
@@ -331,10 +346,20 @@ class JittedFunction(Transparent):
         hint = cause.reason.hint
         if self.options.strict and not even_if_strict:
             raise UnsupportedError(f"Sferic cannot trace {self.name}: {reason}. {hint}")
-        if reason not in self.stats.fallbacks:
+        if self._is_new_fallback(reason, location, hint):
+            warnings.warn(f"Sferic runs {self.name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
+
+    def _note_break(self, why: Break) -> None:
+        reason, hint = f"{why.location}: {why.cause}", why.cause.reason.hint
+        if self._is_new_fallback(reason, why.location, hint) and not why.cause.is_expected:
+            message = f"Sferic runs {self.name} eagerly for one line: {reason}. {hint}"
+            warnings.warn(message, stacklevel=_callers_level())
+
+    def _is_new_fallback(self, reason: str, location: Location | None, hint: str) -> bool:
+        if is_new := reason not in self.stats.fallbacks:
             self.stats.fallbacks.append(reason)
             self.fallback_places[reason], self.fallback_hints[reason] = location, hint
-            warnings.warn(f"Sferic runs {self.name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
+        return is_new
 
     def _fall_back_after_bug(self, stage: str, error: BaseException) -> None:
         description = internal_errors.describe(stage, error)
@@ -370,6 +395,10 @@ class JittedFunction(Transparent):
 
 class _JittedDerivative(JittedFunction):
     """The user has not asked for this one, so only `explain` tells why it runs eagerly."""
+
+    @staticmethod
+    def splits_calls(options: Options) -> bool:
+        return False
 
     def _fall_back(self, cause: Abort, location: Location | None, even_if_strict: bool = False) -> None:
         if str(cause) not in self.stats.fallbacks:

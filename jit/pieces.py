@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 from sferic.entry import Entry
-from sferic.interpreter.suspension import Suspended
-from sferic.ir.reasons import Reason
-from sferic.ir.runtime.operator_log import Log
+from sferic.interpreter.suspension import Site, Suspended
+from sferic.ir.runtime.operator_log import Log, run_eagerly
 from sferic.tracing.cuts import Cuts
 
 _MOST_MISSES_IN_A_ROW = 16
-
-# What one piece makes comes from outside for the next. So these may stop a piece, and not the whole call.
-DUE_TO_A_CUT = frozenset(
-    {
-        *(Reason.C_CHANGES_OBJECT, Reason.C_METHOD, Reason.UNGUARDABLE, Reason.SPECIAL_ATTRIBUTE),
-        *(Reason.ARRAY_VIEW, Reason.LARGE_ARRAY, Reason.ARRAY_CHANGED, Reason.ARRAYS_TENSOR_CHANGED),
-        *(Reason.INPUT_RESHAPED, Reason.INPUT_RESHAPED_BY, Reason.TRACKED_INPUT_RESHAPED),
-        *(Reason.BACKWARD_BEYOND_CALL, Reason.GRAD_BEYOND_CALL, Reason.INNER_BACKWARD_INPUT_HOOK),
-        *(Reason.BRANCH_AFTER_TRACKED_WRITE, Reason.TRACKED_INPUT_CHANGED, Reason.INPUT_PLACEMENTS),
-        *(Reason.SHARED_INPUTS_COPIED, Reason.WARNINGS_RECORDED, Reason.ITERATED_LIST_CHANGED),
-    }
-)
+MOST_CALLS_THAT_MISS = 8  # at one site after a break, whose line may well give new values each time
 
 
 class Pieces:
     def __init__(self, cuts: Cuts) -> None:
         self.cuts = cuts
         self._runs: dict[Entry, int] = {}  # in the last call that was suspended
+        self._calls_that_missed: collections.Counter[Site] = collections.Counter()
+
+    def keeps_missing(self, site: Site | None) -> bool:
+        return (
+            bool(self.cuts.breaks)
+            and site is not None
+            and self._calls_that_missed[site] >= MOST_CALLS_THAT_MISS
+        )
 
     def runs_up_to(self, last: Entry) -> dict[Entry, int]:
         """How often each trace ran in the last call, given the one that ran last."""
@@ -41,17 +38,24 @@ class Pieces:
         call: Callable[..., Any] = function.call
         self._runs = runs = {function.last: 1}
         counts, misses, before = function.stats, 0, function.stats.compiles
+        missed: set[Site] = set()
         try:
             while True:
-                compiles = counts.compiles
-                result = call(suspended.site, (suspended,), {}, log)
-                if suspended.values is None:  # it has been finished without a trace
-                    return result
-                runs[function.last] = runs.get(function.last, 0) + 1
+                compiles, site = counts.compiles, suspended.site
+                if self.cuts.is_break(site):
+                    result = run_eagerly(log, site.run_line, suspended, self.cuts.site)
+                else:
+                    result = call(site, (suspended,), {}, log)
+                    if suspended.values is None:  # it has been finished without a trace
+                        return result
+                    runs[function.last] = runs.get(function.last, 0) + 1
+                if counts.compiles > compiles and site not in missed:
+                    missed.add(site)
+                    self._calls_that_missed[site] += 1
                 if type(result) is not Suspended:
                     counts.hits += is_hit and counts.compiles == before
                     return result
-                misses = misses + 1 if counts.compiles > compiles and result.site is suspended.site else 0
+                misses = misses + 1 if counts.compiles > compiles and result.site is site else 0
                 suspended.take_values()  # a caller may still hold the object
                 suspended = result
                 if misses == _MOST_MISSES_IN_A_ROW:  # each iteration needs a trace of its own

@@ -325,6 +325,11 @@ def is_dynamos_wrapper(fn: Any) -> bool:
     return (fn.__globals__.get("__name__"), fn.__code__.co_name) in _DYNAMOS_WRAPPERS
 
 
+def is_hidden_from_compilers(fn: Any) -> bool:
+    """Whether `torch.compiler.disable` has made the wrapper."""
+    return bool(vars(fn).get("_torchdynamo_disable"))
+
+
 def lifts_dynamos_limit(fn: Any) -> bool:
     """Whether a Python function gives the block in which torch.compile may compile any number of times."""
     return (fn.__module__, fn.__name__) == ("torch._dynamo.utils", "disable_cache_limit")

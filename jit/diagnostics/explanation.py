@@ -58,7 +58,7 @@ def _accounts(function: JittedFunction) -> list[str]:
         )
         if len(function.compilations) > 1:
             cause = f", forced by {compilation.location.in_full()}" if compilation.location else ""
-            start = f", from the loop at {compilation.site.location}" if compilation.site else ""
+            start = f", which goes on at {compilation.site.location}" if compilation.site else ""
             lines += ["", f"Trace {number}{start}{_when_run(runs, entry)}{cause}"]
         first = first_with.setdefault(account, number)
         lines += account if first == number or entry.unit.graphed else [f"It runs the same as trace {first}."]

@@ -58,10 +58,19 @@ def _resume(frame: Frame, sent: Any, error: BaseException | None) -> tuple[bool,
         return True, None
 
 
-def _generator(frame: Frame) -> Generator[Any, Any, Any]:
+def continuing(frame: Frame) -> Generator[Any, Any, Any]:
+    """A generator for a frame that may have yielded already."""
+    driver = _generator(frame, has_yielded=bool(frame.position))
+    if frame.position:
+        next(driver)
+    return driver
+
+
+def _generator(frame: Frame, has_yielded: bool = False) -> Generator[Any, Any, Any]:
     sent = error = None
     while True:
-        has_returned, value = _resume(frame, sent, error)
+        has_returned, value = (False, None) if has_yielded else _resume(frame, sent, error)
+        has_yielded = False
         if has_returned:
             return value
         try:

@@ -5,8 +5,13 @@ They take the place of CPython's own in a suspended call. The tracer interprets 
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from torch.nn import Module
+
+from sferic.interpreter.operations import iterator_behind
 
 
 class _Iterator:
@@ -86,6 +91,12 @@ def _of_zip(convert: Convert, inners: Any, is_strict: bool = False) -> Any:
     return None if is_strict else Zipping(tuple(map(convert, inners)))
 
 
+def _of_modules(convert: Convert, arguments: Any) -> Any:
+    """The rest of a dict is copied, so this is only for a container's layers, which stay as they are."""
+    modules = (item[-1] if type(item) is tuple and item else item for item in arguments[0])
+    return Indexing(arguments[0], 0, 1) if all(issubclass(type(m), Module) for m in modules) else None
+
+
 RANGE_ITERATOR = type(iter(range(0)))
 # Each takes what `__reduce__` gives after the function.
 _EQUIVALENTS: dict[type, Callable[..., Any]] = {
@@ -93,6 +104,7 @@ _EQUIVALENTS: dict[type, Callable[..., Any]] = {
     type(iter([])): _of_sequence(1),
     type(iter(())): _of_sequence(1),
     type(reversed([])): _of_sequence(-1),
+    **dict.fromkeys((type(iter(view)) for view in ({}.values(), {}.items(), OrderedDict())), _of_modules),
     enumerate: lambda convert, arguments: Enumerating(convert(arguments[0]), arguments[1]),
     zip: _of_zip,
 }
@@ -100,5 +112,7 @@ _EQUIVALENTS: dict[type, Callable[..., Any]] = {
 
 def equivalent(iterator: Any, convert: Convert) -> Any:
     """One of these classes that goes on as the iterator would, or None. `convert` is for those inside it."""
+    if (inner := iterator_behind(iterator)) is not None:
+        return convert(inner)
     make = _EQUIVALENTS.get(type(iterator))
     return None if make is None else make(convert, *iterator.__reduce__()[1:])

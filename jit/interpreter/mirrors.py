@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,9 @@ from sferic.interpreter.bytecode import location_table
 from sferic.interpreter.frame import Frame
 
 _INTERPRETER = os.path.dirname(__file__) + os.sep
+# Calls its one constant. The frame of such code has whatever dict it is given as its variables.
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    _CALLING_CONSTANT = compile("''()", "<mirror>", "eval")
 
 
 def _suspended() -> Iterator[None]:
@@ -51,10 +55,29 @@ def mirror(frame: Frame) -> types.FrameType:
 
 def mirror_with_callers(frame: Frame | None) -> types.FrameType:
     """Real calls, one inside another, are the only way to link frames by `f_back`."""
-    call: Any = sys._getframe
+    return _under(frame, sys._getframe)()
+
+
+def _under(frame: Frame | None, call: Any) -> Any:
     while frame is not None:
         call, frame = functools.partial(_function(_calling, frame), call), frame.caller
-    return call()
+    return call
+
+
+def call_from(frame: Frame, call: functools.partial[Any]) -> Any:
+    """Code that looks at its callers, as logging does, finds their lines, and this frame's variables."""
+    stub = _stub(_CALLING_CONSTANT, frame.code, frame.code.co_filename, frame.instruction.position)
+    innermost = functools.partial(
+        eval, stub.replace(co_consts=(call,)), frame.globals, frame.visible_variables()
+    )
+    try:
+        return _under(frame.caller, innermost)()
+    except BaseException as error:  # the interpreter adds each of these frames as the error leaves it
+        traceback = _TRACEBACK.__get__(error)
+        while traceback is not None and traceback.tb_frame.f_code.co_code != stub.co_code:
+            traceback = traceback.tb_next
+        _TRACEBACK.__set__(error, traceback and traceback.tb_next)
+        raise
 
 
 def settle_traceback(error: BaseException, frame: Frame | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -199,6 +200,12 @@ def _drain(m: Machine, iterator: Any) -> Iterator[Any]:
         except StopIteration:
             return
         yield item
+
+
+def iterator_behind(value: Any) -> Any:
+    """What an unfinished result of `each` takes its items from, or else None."""
+    frame = value.gi_frame if type(value) is types.GeneratorType else None
+    return frame.f_locals["iterator"] if frame is not None and frame.f_code is _drain.__code__ else None
 
 
 def iterates_in_python(m: Machine, value: Any) -> bool:

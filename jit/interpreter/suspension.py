@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
-from sferic.interpreter.bytecode import decode
-from sferic.interpreter.frame import Frame
+import torch
+
+from sferic.interpreter import generators, mirrors, opcodes
+from sferic.interpreter.bytecode import Instruction, decode
+from sferic.interpreter.frame import NULL, Frame
 from sferic.interpreter.lookasides.table import Lookasides
-from sferic.interpreter.machine import Kwargs, Machine, room_to_recurse
+from sferic.interpreter.machine import Kwargs, Machine
 from sferic.interpreter.opcodes import calls
 from sferic.ir.location import Location
 
@@ -57,10 +61,19 @@ class Site:
             self._finish(suspended, _Abandoned())
 
     def _finish(self, suspended: Suspended, error: BaseException | None) -> Any:
-        with room_to_recurse() as depth_limit:
-            frames = self.frames(machine := _Finishing(depth_limit), suspended.take_values())
-            frames[-1].position += error is not None  # the next instruction is what raises
-            return resume(machine, frames, error)
+        frames = self.frames(machine := _Finishing(), suspended.take_values())
+        frames[-1].position += error is not None  # the next instruction is what raises
+        return resume(machine, frames, error)
+
+    def run_line(self, suspended: Suspended, site_at: Callable[[list[Place]], Site]) -> Any:
+        """Run the rest of the line as it is. Gives the call suspended after that, or its result."""
+        frames = self.frames(machine := _RunningLine(), suspended.take_values())
+        machine.begin(frames)
+        try:
+            return resume(machine, frames.copy())
+        except Suspending as stop:
+            values = tuple(value for frame in stop.frames for value in (*frame.variables, *frame.stack))
+            return Suspended(site_at([*map(Place.of, stop.frames)]), values)
 
     def frames(self, machine: Machine, values: Iterable[Any]) -> list[Frame]:
         frames, supply = [], iter(values)
@@ -90,13 +103,79 @@ class _Abandoned(BaseException):
     pass
 
 
+class Suspending(BaseException):
+    """Leaves the interpreter's frames as they are. `frames` has the outermost first."""
+
+    def __init__(self, frames: list[Frame]) -> None:
+        self.frames = frames
+
+
 class _Finishing(Machine):
     """It interprets only the frames that were suspended. What they call runs at its usual speed."""
 
+    def __init__(self) -> None:
+        super().__init__(sys.getrecursionlimit())
+
     def call_function(self, fn: FunctionType, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
-        if self.handled_exception() is not None:  # which CPython would not show to the function
-            return super().call_function(fn, args, kwargs)
-        return fn(*args, **kwargs)
+        return self.call_native(fn, args, kwargs)
+
+    def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        call = functools.partial(fn, *args, **kwargs) if callable(fn) else fn()
+        if (handled := self.handled_exception()) is None:
+            return self._call_from_frame(call)
+        traceback = handled.__traceback__
+        try:
+            raise handled  # so that CPython shows it to the function
+        except BaseException:
+            handled.__traceback__ = traceback
+            return self._call_from_frame(call)
+
+    def _call_from_frame(self, call: functools.partial[Any]) -> Any:
+        return call() if self.frame is None else mirrors.call_from(self.frame, call)
+
+
+class _RunningLine(_Finishing):
+    """Stops after one line, or before a call on it that may have work to compile."""
+
+    uncatchable = (*Machine.uncatchable, Suspending)
+
+    def begin(self, frames: list[Frame]) -> None:
+        self._frames, self._line = frames, frames[-1].instructions[frames[-1].position].line
+        self._has_begun = False
+
+    def handlers_for(self, frame: Frame) -> Any:
+        return self if frame in self._frames else opcodes.HANDLERS
+
+    def __getitem__(self, name: str) -> Any:
+        return self._step
+
+    def _step(self, f: Frame, i: Instruction) -> Any:
+        is_on_line = f is self._frames[-1] and i.line == self._line and not _calls_with_tensors(f, i)
+        is_unwinding = any(issubclass(type(v), BaseException) for v in (self.handled_exception(), *f.stack))
+        if self._has_begun and not (is_on_line or is_unwinding or f.shared_locals):
+            f.position -= 1
+            raise Suspending(self._frames[: self._frames.index(f) + 1])
+        self._has_begun = True
+        return opcodes.HANDLERS[i.name](f, i)
+
+
+def _calls_with_tensors(f: Frame, i: Instruction) -> bool:
+    """Whether the instruction passes a tensor, or unpacks any arguments, to a module or to Python code."""
+    if i.name not in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+        return False
+    count = 3 + (i.arg & 1) if i.name == "CALL_FUNCTION_EX" else i.arg + 2 + (i.name == "CALL_KW")
+    fn, *args = (value for value in f.stack[-count:] if value is not NULL)
+    is_python = type(fn) in (FunctionType, MethodType) or issubclass(type(fn), torch.nn.Module)
+    return is_python and (
+        i.name == "CALL_FUNCTION_EX" or any(issubclass(type(a), torch.Tensor) for a in args)
+    )
+
+
+def remade_generator(site: Site, values: tuple[Any, ...], closure: tuple[Any, ...]) -> Any:
+    """One that a piece has left unfinished. No trace can go on with it, so it runs as it is from here."""
+    (frame,) = site.frames(_Finishing(), values)
+    frame.closure = closure
+    return generators.continuing(frame)
 
 
 def resume(machine: Machine, frames: list[Frame], error: BaseException | None = None) -> Any:

@@ -211,7 +211,7 @@ def _name(value: Any) -> str:
     if type(value) is types.CodeType:
         return f"the code of {value.co_qualname}"
     if type(value) is Site:
-        return f"the loop at {value.location}"
+        return f"the code at {value.location}"
     if type(value) is dict:
         return f"the module {value.get('__name__')}"
     return f"the module {value.__name__}" if isinstance(value, types.ModuleType) else describe(value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,19 @@ from sferic.interpreter.frame import Frame
 from sferic.interpreter.iterators import RANGE_ITERATOR, Counting
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
-from sferic.interpreter.suspension import Place, Site, Suspended, frames_are_whole, passes_result_on, resume
+from sferic.interpreter.suspension import (
+    Place,
+    Site,
+    Suspended,
+    Suspending,
+    frames_are_whole,
+    passes_result_on,
+    remade_generator,
+    resume,
+)
+from sferic.ir.errors import Abort
+from sferic.ir.location import Location
+from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced
 from sferic.tracing import places, resuming
 from sferic.tracing.sources import Source
@@ -32,19 +44,40 @@ if TYPE_CHECKING:
 
 _BACKWARD_PASSES = frozenset({"backward", "grad"})
 
+# What one piece makes comes from outside for the next. So these may stop a piece, and not the whole call.
+DUE_TO_A_CUT = frozenset(
+    {
+        *(Reason.C_CHANGES_OBJECT, Reason.C_METHOD, Reason.UNGUARDABLE, Reason.SPECIAL_ATTRIBUTE),
+        *(Reason.ARRAY_VIEW, Reason.LARGE_ARRAY, Reason.ARRAY_CHANGED, Reason.ARRAYS_TENSOR_CHANGED),
+        *(Reason.INPUT_RESHAPED, Reason.INPUT_RESHAPED_BY, Reason.TRACKED_INPUT_RESHAPED),
+        *(Reason.BACKWARD_BEYOND_CALL, Reason.GRAD_BEYOND_CALL, Reason.INNER_BACKWARD_INPUT_HOOK),
+        *(Reason.BRANCH_AFTER_TRACKED_WRITE, Reason.TRACKED_INPUT_CHANGED, Reason.INPUT_PLACEMENTS),
+        *(Reason.SHARED_INPUTS_COPIED, Reason.WARNINGS_RECORDED, Reason.ITERATED_LIST_CHANGED),
+    }
+)
+
 
 class Cut(NamedTuple):
     code: CodeType
     position: int  # of the instruction before which calls are suspended
 
 
+class Break(NamedTuple):
+    """Why a line runs as it is."""
+
+    cause: Abort
+    location: Location | None
+
+
 @dataclasses.dataclass
 class Cuts:
-    """What one function's traces have found out about its loops."""
+    """What one function's traces have found out about its loops, and about lines that cannot be traced."""
 
     verdicts: dict[Cut, bool] = dataclasses.field(default_factory=dict)  # False where a cut was no use
     unrolled: set[CodeType] = dataclasses.field(default_factory=set)  # whose loops are not to be cut
     is_enabled: bool = True
+    allows_breaks: bool = False
+    breaks: dict[Cut, Break | None] = dataclasses.field(default_factory=dict)  # None where one was no use
     _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
 
     def may_cut(self, code: CodeType) -> bool:
@@ -52,6 +85,21 @@ class Cuts:
             return False
         has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
         return has_loops and code not in self.unrolled
+
+    def add_break(self, candidates: Iterable[Cut], why: Break) -> bool:
+        """False if all have been tried. Tracing has got past any that is there already, so that is no use."""
+        for cut in candidates if self.allows_breaks else ():
+            is_new = cut not in self.breaks
+            self.breaks[cut] = why if is_new else None
+            if is_new:
+                return True
+        return False
+
+    def is_break(self, site: Site) -> bool:
+        return bool(self.breaks and self.breaks.get(Cut(site.places[-1].code, site.places[-1].position)))
+
+    def breaks_in(self, code: CodeType) -> set[int]:
+        return {cut.position for cut, why in self.breaks.items() if why and cut.code == code}
 
     def site(self, found: Sequence[Place]) -> Site:
         """The same object for the same places, since a guard compares it by identity."""
@@ -70,13 +118,6 @@ class Cuts:
 
 class CutsChanged(BaseException):
     """Tracing begins again."""
-
-
-class Suspending(BaseException):
-    """Leaves the interpreter's frames as they are."""
-
-    def __init__(self, frames: list[Frame]) -> None:
-        self.frames = frames
 
 
 class Cutter:
@@ -107,34 +148,48 @@ class Cutter:
         finally:
             self._root = None
 
+    def recipe_for_generator(self, generator: Any) -> tuple[Any, ...] | None:
+        """A function and its arguments that make it again. For a loop it is better to unroll."""
+        frame = generators.frame_of(generator)
+        if frame is None or self.cut is None or not self.cuts.breaks.get(self.cut):
+            return None
+        if generator.gi_running or frame.handling is not None:
+            return None
+        site = self._m.provenance.pin(self.cuts.site([Place.of(frame)]), "site").value
+        values = resuming.suspended_values(self._m, [frame]) if frame.position else tuple(frame.variables)
+        return remade_generator, site, values, frame.closure
+
     def refuse(self) -> bool:
         """The call cannot be suspended after all. False if it was not."""
-        if self.cut is not None:
+        if self.cut is not None and self.cuts.breaks.get(self.cut):
+            self.cuts.breaks[self.cut] = None
+        elif self.cut is not None:
             self.cuts.verdicts[self.cut] = False
         return self.cut is not None
 
     def handlers_for(self, frame: Frame) -> Any:
         if frame not in self._watches:
-            if not self.cuts.may_cut(frame.code):
+            if not self.cuts.may_cut(frame.code) and not self.cuts.breaks_in(frame.code):
                 return opcodes.HANDLERS
             self._watches[frame] = _Watch(self._m, frame.code)
         return self._watches[frame]
 
-    def can_suspend(self) -> bool:
+    def can_suspend(self, must: bool = False) -> bool:
         """To be called by a method of `_Watch` that its `step` has called, or as far from a call."""
         m = self._m
         frames = list(places.frames_from(m.frame))
         names = {name for frame in frames for name in frame.code.co_names}
-        # A backward pass inside the call needs the whole graph in one trace.
-        if self._root is None or (torch.is_grad_enabled() and not names.isdisjoint(_BACKWARD_PASSES)):
+        # A backward pass inside the call is compiled only if the whole graph is in one trace.
+        has_backward = torch.is_grad_enabled() and not names.isdisjoint(_BACKWARD_PASSES)
+        if self._root is None or (has_backward and not must):
             return False
         return frames_are_whole(self._root, skipped=2) and all(
             frame.handling is None and not frame.shared_locals and m.provenance.find(frame.globals)
             for frame in frames
         )
 
-    def suspend_unless_first(self, frame: Frame) -> None:
-        if frame is not self._first and self.can_suspend():
+    def suspend_unless_first(self, frame: Frame, is_break: bool) -> None:
+        if (is_break or frame is not self._first) and self.can_suspend(must=is_break):
             frame.position -= 1
             self.cut = Cut(frame.code, frame.position)
             raise Suspending(list(places.frames_from(frame))[::-1])
@@ -145,7 +200,8 @@ class _Watch:
     """Takes the place of the table of opcodes for a frame with loops, and sees each instruction run."""
 
     def __init__(self, m: Tracer, code: CodeType) -> None:
-        self._m, self._code, self._loops = m, code, flow.loops(code)
+        self._m, self._code, self._loops = m, code, flow.loops(code) if m.cutter.cuts.may_cut(code) else {}
+        self._breaks = m.cutter.cuts.breaks_in(code)
         self._verdicts = m.cutter.cuts.verdicts
         self._cuts = {cut.position for cut, is_cut in self._verdicts.items() if is_cut and cut.code == code}
         self._branches: list[int] = []  # the positions that have branched on data, in the order of time
@@ -159,8 +215,8 @@ class _Watch:
     @passes_result_on
     def step(self, f: Frame, i: Instruction) -> Any:
         position, recorder = f.position - 1, self._m.recorder
-        if position in self._cuts:
-            self._m.cutter.suspend_unless_first(f)
+        if position in self._cuts or position in self._breaks:
+            self._m.cutter.suspend_unless_first(f, position in self._breaks)
         if (
             i.name == "BINARY_OP"
             and i.value in ("+", "+=")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import types
 import weakref
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from sferic.interpreter.attributes import CELL_CONTENTS, filled_slots, is_empty, real_dict, set_field
-from sferic.interpreter.native import is_builtin_class, mro
+from sferic.interpreter.native import BOUND_NATIVE_KINDS, class_dict, is_builtin_class, mro
 from sferic.interpreter.suspension import Suspended
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort
@@ -64,8 +65,14 @@ def is_plain_result(value: Any, provenance: Provenance, seen: set[int]) -> bool:
 class EpilogueBuilder:
     """The epilogue takes `tensors` and `numbers` from the computation, then `sources` from the prologue."""
 
-    def __init__(self, provenance: Provenance, tensors: Tensors, arrays: Arrays) -> None:
-        self._arrays = arrays
+    def __init__(
+        self,
+        provenance: Provenance,
+        tensors: Tensors,
+        arrays: Arrays,
+        recipe_for_generator: Callable[[Any], Any],
+    ) -> None:
+        self._arrays, self._recipe_for_generator = arrays, recipe_for_generator
         self.tensors: dict[Proxy, torch.Tensor] = {}
         self.numbers: dict[Proxy, Any] = {}
         self._traced = tensors
@@ -133,8 +140,12 @@ class EpilogueBuilder:
             raise Abort(Reason.WORK_OUTLIVES)
         if cls is Growing:
             return self._remember(value, self._call(*value.recipe()))
+        if cls is types.GeneratorType and (recipe := self._recipe_for_generator(value)) is not None:
+            return self._remember(value, self._call(*recipe))
         if cls in _IMMUTABLE:
             return self._remember(value, self._call(cls, *_IMMUTABLE[cls](value)))
+        if cls in BOUND_NATIVE_KINDS and (descriptor := _descriptor_behind(value)) is not None:
+            return self._remember(value, self._call(bind_method, descriptor, value.__self__))
         if cls is functools.partial:
             return self._remember(value, self._call(cls, value.func, *value.args, **value.keywords))
         if cls is types.CellType:
@@ -200,6 +211,22 @@ class EpilogueBuilder:
             self._call(set_attributes, value, tuple(own.items()), _has_result=False)
         for slot in slots:
             self._call(set_field, value, slot, slot.__get__(value), _has_result=False)
+
+
+def bind_method(descriptor: Any, owner: Any) -> Any:
+    is_of_class = type(descriptor) is types.ClassMethodDescriptorType
+    return descriptor.__get__(None, owner) if is_of_class else descriptor.__get__(owner)
+
+
+def _descriptor_behind(method: Any) -> Any:
+    """For a bound method that is written in C."""
+    owner = method.__self__
+    classes = (*mro(type(owner)), *(mro(owner) if isinstance(owner, type) else ()))
+    for entry in (class_dict(cls).get(method.__name__) for cls in classes):
+        with contextlib.suppress(TypeError):  # it is for instances, and the owner is a class
+            if type(entry) in kinds.UNBOUND_METHODS and bind_method(entry, owner) == method:
+                return entry
+    return None
 
 
 def set_attributes(value: Any, items: Any) -> None:

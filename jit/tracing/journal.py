@@ -68,6 +68,7 @@ class Journal:
 
     def __init__(self, provenance: Provenance) -> None:
         self.calls: list[Call] = []  # what the epilogue does, in order
+        self.placeholders: dict[int, Any] = {}  # by a call's position: what the program has for its result
         self._provenance = provenance
         self._undo: list[Callable[[], Any]] = []
         self._saved_whole: set[Outside] = set()

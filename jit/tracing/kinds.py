@@ -27,9 +27,9 @@ from sferic.ir.private.torch_private import (
 TORCH_VALUES = (torch.Size, torch.device, torch.finfo, torch.iinfo)
 # Immutable, and guarded by equality.
 VALUES = frozenset({int, float, complex, str, bytes, range, re.Pattern, *TORCH_VALUES})
-_UNBOUND_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
+UNBOUND_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
 # Immutable, and guarded by identity.
-SINGLETONS = frozenset({bool, type(None), type(...), type(NotImplemented), types.CodeType, *_UNBOUND_METHODS})
+SINGLETONS = frozenset({bool, type(None), type(...), type(NotImplemented), types.CodeType, *UNBOUND_METHODS})
 SINGLETONS |= {torch.dtype, torch.layout, torch.memory_format, torch.qscheme}
 SINGLETONS |= {types.GetSetDescriptorType, types.MemberDescriptorType, types.GenericAlias, types.UnionType}
 # An instance of a subclass of one of these is a value that has attributes too.
@@ -52,7 +52,7 @@ PARTS: dict[type, tuple[str, ...]] = {
     collections.deque: ("maxlen",),
 }
 
-_METHOD_KINDS = (*_UNBOUND_METHODS, types.MethodWrapperType)
+_METHOD_KINDS = (*UNBOUND_METHODS, types.MethodWrapperType)
 _OPERATOR_CLASSES = (OpOverload, OpOverloadPacket, type(torch.FloatTensor))
 TORCH_OPERATOR_KINDS = (types.BuiltinFunctionType, *_METHOD_KINDS, *_OPERATOR_CLASSES)
 # These hold a program of the user's, or are the default of a hook that a subclass overrides.

@@ -69,7 +69,8 @@ def in_users_terms(abort: Abort, frames: Sequence[Frame]) -> Abort:
     """If a library's own use of C has stopped tracing, name the library's function that the user called."""
     beneath = list(itertools.takewhile(lambda frame: not is_users(frame.code.co_filename), frames))
     name = next(filter(None, map(_public_name, reversed(beneath))), None)
-    return Abort(Reason.LIBRARY_FUNCTION, name) if name and abort.reason in _NAME_A_C_FUNCTION else abort
+    is_renamed = name and abort.reason in _NAME_A_C_FUNCTION and not abort.is_expected
+    return Abort(Reason.LIBRARY_FUNCTION, name) if is_renamed else abort
 
 
 def _public_name(frame: Frame) -> str | None:

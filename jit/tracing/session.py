@@ -19,7 +19,7 @@ from sferic.ir.location import Location
 from sferic.ir.names import Names
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import NumberProxy, Proxy
-from sferic.ir.reasons import Reason
+from sferic.ir.reasons import Category, Reason
 from sferic.ir.recorded import Ending, Recorded, Signature, solver_of
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.recorder import Recorder
@@ -27,12 +27,12 @@ from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
-from sferic.tracing import places
-from sferic.tracing.cuts import Cuts, CutsChanged
+from sferic.tracing import breaks, places
+from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cuts, CutsChanged
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
-from sferic.tracing.lookasides.pytorch.autograd import Backpropagation, Hooks
+from sferic.tracing.lookasides.pytorch.autograd import Backpropagation
 from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
@@ -98,6 +98,7 @@ def trace_call(
     signals: set[int] = set()
     symbolic_failure = None
     past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
+    was_fixed = fixed.covers_all
     with room_to_recurse() as depth_limit:
         while True:
             tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed, new_recorder)
@@ -122,13 +123,28 @@ def trace_call(
                 return result
             if tracer.cutter.refuse():
                 continue
-            if all(key in fixed for key in tracer.recorder.numbers.keys.values()):
+            is_fixed = all(key in fixed for key in tracer.recorder.numbers.keys.values())
+            if isinstance(result, Untraceable) and _adds_break(tracer, result, is_fixed):
+                fixed.covers_all, fixed.reasons[:] = was_fixed, []
+                continue
+            if is_fixed:
                 return result
             fixed.covers_all = True
             if isinstance(result, Raised):
                 symbolic_failure = result.error or result.cause
             cause = result.cause if isinstance(result, Untraceable) else repr(symbolic_failure)
             fixed.reasons.append(f"tracing with symbolic numbers failed: {cause}")
+
+
+def _adds_break(tracer: Tracer, result: Untraceable, is_fixed: bool) -> bool:
+    """Fixed sizes may help, unless the code has to run as it is. Unrolling the loops may help too."""
+    cuts, reason = tracer.cutter.cuts, result.cause.reason
+    if not is_fixed and reason.category is not Category.HOST:
+        return False
+    if tracer.cutter.is_resumed and reason in DUE_TO_A_CUT and not cuts.breaks:
+        return False
+    candidates = breaks.candidates(result.cause, tracer.stopped_frames)
+    return cuts.add_break(candidates, Break(result.cause, result.location))
 
 
 class _Session:
@@ -206,13 +222,14 @@ class _Session:
         self._check_loose_ends()
         for wrapper in tensors.changed_input_wrappers():
             tracer.journal.record(torch_private.increment_version, wrapper)
-        builder, names = EpilogueBuilder(tracer.provenance, tensors, tracer.ambient.tracker(Arrays)), Names()
+        arrays, names = tracer.ambient.tracker(Arrays), Names()
+        builder = EpilogueBuilder(tracer.provenance, tensors, arrays, tracer.cutter.recipe_for_generator)
         is_plain = not tracer.journal.calls and is_plain_result(result, tracer.provenance, set())
         if is_plain:
             results, output = leaves(result, torch.Tensor), tensors.proxies(result)
         else:
             for position, call in enumerate(tracer.journal.calls):
-                builder.add_effect(call, tracer.ambient.tracker(Hooks).handles.get(position))
+                builder.add_effect(call, tracer.journal.placeholders.get(position))
             result = builder.value(result)
             if tracer.cutter.cut and any(map(builder.rebuilds, tracer.exposure.addressed)):
                 raise Abort(Reason.OUTLIVES, "an object whose address is known")

@@ -17,7 +17,7 @@ from sferic.interpreter.frame import MISSING, Frame
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, IN_C, lookaside, tracing_lookaside
 from sferic.interpreter.machine import Kwargs
 from sferic.interpreter.native import is_builtin_class
-from sferic.interpreter.suspension import passes_result_on
+from sferic.interpreter.suspension import Suspending, passes_result_on
 from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
@@ -37,7 +37,7 @@ from sferic.tracing import function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.apart import guard_apart
 from sferic.tracing.counts import Counts
-from sferic.tracing.cuts import CutsChanged, Cutter, Suspending
+from sferic.tracing.cuts import CutsChanged, Cutter
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine

@@ -110,7 +110,7 @@ def test_the_pieces_of_a_loop():
         jitted = restarted(halve)
         for power in powers:
             assert_same(jitted(x := torch.rand(4) + 2.0**power), halve(x))
-    assert is_from_disk(jitted) and "from the loop at" in sferic.explain(jitted)
+    assert is_from_disk(jitted) and "which goes on at" in sferic.explain(jitted)
 
 
 def test_an_error_in_a_loaded_trace_is_eagers():

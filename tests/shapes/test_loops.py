@@ -161,7 +161,7 @@ def test_the_body_is_one_fused_trace_for_all_sizes():
     calls = [reaching(power, size) for power, size in ((3, 4), (5, 7), (30, 5000), (9, 2))]
     jitted = compare(halve, calls, most=6, executors=None)
     assert ran_by(jitted, "c") and "s0" in str(sferic.last_traces(jitted)[-1])
-    assert "from the loop at" in sferic.explain(jitted) and "ran 8 times in the last call" in sferic.explain(
+    assert "which goes on at" in sferic.explain(jitted) and "ran 8 times in the last call" in sferic.explain(
         jitted
     )
 

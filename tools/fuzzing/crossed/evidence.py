@@ -51,8 +51,10 @@ class Evidence:
         """After each call."""
         if hasattr(compiled, "uses_kernels"):
             self._note("an export with kernels", compiled.uses_kernels)
+        elif any(compiled.pieces.cuts.breaks.values()):
+            self.found.add("compiled pieces around an untraced line")
         elif sferic.stats(compiled).fallbacks:
-            self.found.add("an eager call after a handled error")
+            self.found.add("an eager call after a handled error, or with an untraced line")
         elif compiled.last is not None:
             self._note("a trace from disk", sferic.stats(compiled).loads)
             self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)

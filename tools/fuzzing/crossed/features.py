@@ -245,6 +245,15 @@ LOOPS = rows(
     "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, :1]",
     "{v} = again(lambda t: {of_t}, {a}, ids[0, -1] % 3)",
 )
+# A program with one of these is not compiled under `strict`.
+UNTRACED = rows(
+    "untraced lines",
+    "{v} = {of_a} * untraced({b})",
+    "{v} = (lambda t: {of_t})({a} + untraced({a}))",
+    "{v} = {a} * 2\nfor i in range(2):\n    {v} = ({v} * untraced({v}) + {b}.mean(1, True)).tanh()",
+    "cache[:, 0] += 1\n{v} = {a} + untraced(cache, lambda t: t[:, 0].mul_(0.5)) * cache[:, :1]",
+    "with torch.no_grad():\n    scale = {b}.mean(1, True).tanh() * untraced({b})\n{v} = {a} * scale",
+)
 # These raise on the calls that have a label of 16 or more.
 RAISING = [
     "F.embedding(labels, {table})[:, :1]",
@@ -261,7 +270,7 @@ ERRORS = [
     *rows("try", *(f"try:\n    {risk}\n    {{v}} = {{a}} + 1\n{_HANDLER}" for risk in RAISING)),
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
-STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2
+STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2 + [UNTRACED]
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
@@ -280,6 +289,7 @@ ON_WEIGHTS = rows(
 NOT_EXPORTED = {
     "branches",
     "loops",
+    "untraced lines",
     "try",
     "offsets",
     "integers past 64 bits",

@@ -138,9 +138,10 @@ def check(program, **options):
 
 def _check_calls(program, settings):
     dynamic = {"all": True, "as they change": None}.get(settings.sizes, False)
+    is_strict = "untraced" not in program.__code__.co_names
     jitted = sferic.jit(
         program,
-        strict=True,
+        strict=is_strict,
         dynamic=dynamic,
         activation_memory_budget=settings.budget,
         transforms=TRANSFORMS[settings.transform](),
@@ -155,6 +156,8 @@ def _check_calls(program, settings):
         mock.patch("sferic.entry.WALKS_BEFORE_COMPILING", 0),  # every cached call checks its guards in C
     ):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
+        if not is_strict:  # as with a transform, the call may run eagerly as a whole
+            warnings.filterwarnings("ignore", message="Sferic runs program eagerly")
         compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
         for number, (_, length, *_) in enumerate(settings.calls):
             if settings.frozen and number == 2:

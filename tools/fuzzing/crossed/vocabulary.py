@@ -1,6 +1,7 @@
 """The names that crossed programs use."""
 
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -30,6 +31,7 @@ __all__ = [
     "slope",
     "torch",
     "tower",
+    "untraced",
     "weight",
 ]
 
@@ -110,6 +112,14 @@ def again(fn, x, count):
     while count > 0:
         x, count = (x + fn(x).mean(-1, True)).tanh(), count - 1
     return x
+
+
+@torch.compiler.disable
+def untraced(x, change=lambda x: None):
+    """Gives 1."""
+    os.getppid()
+    change(x)
+    return 1
 
 
 def tower(x, weights):

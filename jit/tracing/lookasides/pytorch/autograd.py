@@ -55,7 +55,6 @@ class Hooks(Tracker):
     def __init__(self, m: Tracer) -> None:
         super().__init__(m)
         self.tensors: list[tuple[torch.Tensor, engine.Edge]] = []  # each with its place in the graph then
-        self.handles: dict[int, _Handle] = {}  # by the position in the journal of the call that gives it
 
     def add(self, tensor: torch.Tensor) -> None:
         self.tensors.append((tensor, engine.edge_of(tensor)))
@@ -73,7 +72,7 @@ def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) ->
     hooks = m.ambient.tracker(Hooks)
     hooks.add(m.recorder.tensors.stand_in(tensor))
     m.journal.record(method, tensor, *args)
-    return hooks.handles.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
+    return m.journal.placeholders.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
 
 
 class Backpropagation(Tracker):

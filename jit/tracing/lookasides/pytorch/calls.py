@@ -11,6 +11,7 @@ import torch
 
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.ir.errors import Abort
 from sferic.ir.printer import Constant
 from sferic.ir.private import torch_private
 from sferic.tracing import kinds
@@ -52,7 +53,11 @@ def _skip(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> None:
 
 @lookaside(of_class=types.FunctionType, when=torch_private.is_dynamos_wrapper)
 def _unwrap(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
+    try:
+        return m.call(m.attribute(fn, "__wrapped__"), args, kwargs)
+    except Abort as abort:
+        abort.is_expected |= torch_private.is_hidden_from_compilers(fn)
+        raise
 
 
 @lookaside(torch.compile, with_original=True)

@@ -22,6 +22,8 @@ class ContextVariables(Tracker):
     def __init__(self, m: Tracer) -> None:
         super().__init__(m)
         self.tokens: dict[Any, list[Any]] = collections.defaultdict(list)
+        self.values: dict[Any, list[Any]] = collections.defaultdict(list)  # that each token's `set` was given
+        self.restored: dict[Any, Any] = {}  # by a token of an earlier piece. MISSING if that leaves no value.
         m.journal.on_undo(self._reset)
 
     def _values(self) -> tuple[tuple[Any, Any], ...]:
@@ -35,8 +37,12 @@ class ContextVariables(Tracker):
         self.m.journal.record(fn, *args, **kwargs)
 
     def finish(self) -> None:
-        for variable, value in self._values():
-            self.m.journal.record(contextvars.ContextVar.set, variable, value)
+        """A later piece of the call may reset what is still set, and needs the real token for that."""
+        journal = self.m.journal
+        for variable, tokens in self.tokens.items():
+            for token, value in zip(tokens, self.values[variable]):
+                journal.record(contextvars.ContextVar.set, variable, value)
+                journal.placeholders[len(journal.calls) - 1] = token
 
     def _reset(self) -> None:
         for variable, tokens in self.tokens.items():
@@ -54,7 +60,11 @@ def with_variables(values: Sequence[tuple[Any, Any]], fn: Any, /, *args: Any, **
 @lookaside(contextvars.ContextVar.get, with_original=True)
 def _get(fn: Any, m: Tracer, variable: Any, *default: Any) -> Any:
     m.provenance.distinguish(variable)
-    if not m.ambient.tracker(ContextVariables).tokens[variable]:
+    variables = m.ambient.tracker(ContextVariables)
+    if not variables.tokens[variable] and variable in variables.restored:
+        value = variables.restored[variable]
+        return contextvars.Context().run(fn, variable, *default) if value is MISSING else value
+    if not variables.tokens[variable]:
         m.provenance.poll(fn, (variable, MISSING), {})
         if fn(variable, MISSING) is MISSING and not default:
             return m.provenance.poll(fn, (variable,), {})
@@ -64,13 +74,21 @@ def _get(fn: Any, m: Tracer, variable: Any, *default: Any) -> Any:
 @lookaside(contextvars.ContextVar.set, with_original=True)
 def _set(fn: Any, m: Tracer, variable: Any, value: Any) -> Any:
     m.provenance.distinguish(variable)
-    m.ambient.tracker(ContextVariables).tokens[variable].append(token := fn(variable, value))
+    variables = m.ambient.tracker(ContextVariables)
+    variables.tokens[variable].append(token := fn(variable, value))
+    variables.values[variable].append(value)
     return token
 
 
 @lookaside(contextvars.ContextVar.reset, with_original=True)
 def _reset(fn: Any, m: Tracer, variable: Any, token: Any) -> None:
-    tokens = m.ambient.tracker(ContextVariables).tokens[variable]
+    variables = m.ambient.tracker(ContextVariables)
+    tokens = variables.tokens[variable]
+    if not tokens and m.cutter.is_resumed and type(token) is contextvars.Token and m.provenance.find(token):
+        old = m.provenance.read_field(token, "old_value")
+        variables.restored[variable] = MISSING if old is contextvars.Token.MISSING else old
+        return m.journal.record(fn, variable, token)
     if tokens[-1:] != [token]:
         raise Abort(Reason.CONTEXT_VARIABLE)
     fn(variable, tokens.pop())
+    variables.values[variable].pop()
