@@ -244,7 +244,7 @@ class JittedFunction(Transparent):
                 self._fall_back(result.cause, result.location)
                 self._eager_entries += (Guarded(result.guards),)
                 return None, eagerly
-            for why in filter(None, self.pieces.cuts.breaks.values()):
+            for why in self.pieces.cuts.breaks.values():
                 self._note_break(why)
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
@@ -350,8 +350,8 @@ class JittedFunction(Transparent):
             warnings.warn(f"Sferic runs {self.name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
 
     def _note_break(self, why: Break) -> None:
-        reason, hint = f"{why.location}: {why.cause}", why.cause.reason.hint
-        if self._is_new_fallback(reason, why.location, hint) and not why.cause.is_expected:
+        reason, hint = f"{why.location}: {why.cause}", why.hint
+        if self._is_new_fallback(reason, why.location, hint) and not why.is_expected:
             message = f"Sferic runs {self.name} eagerly for one line: {reason}. {hint}"
             warnings.warn(message, stacklevel=_callers_level())
 

@@ -104,7 +104,9 @@ _EQUIVALENTS: dict[type, Callable[..., Any]] = {
     type(iter([])): _of_sequence(1),
     type(iter(())): _of_sequence(1),
     type(reversed([])): _of_sequence(-1),
-    **dict.fromkeys((type(iter(view)) for view in ({}.values(), {}.items(), OrderedDict())), _of_modules),
+    type(iter({}.values())): _of_modules,
+    type(iter({}.items())): _of_modules,
+    type(iter(OrderedDict())): _of_modules,
     enumerate: lambda convert, arguments: Enumerating(convert(arguments[0]), arguments[1]),
     zip: _of_zip,
 }

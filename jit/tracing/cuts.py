@@ -31,7 +31,6 @@ from sferic.interpreter.suspension import (
     remade_generator,
     resume,
 )
-from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced
@@ -65,8 +64,10 @@ class Cut(NamedTuple):
 class Break(NamedTuple):
     """Why a line runs as it is."""
 
-    cause: Abort
+    cause: str
+    hint: str
     location: Location | None
+    is_expected: bool
 
 
 @dataclasses.dataclass
@@ -77,7 +78,7 @@ class Cuts:
     unrolled: set[CodeType] = dataclasses.field(default_factory=set)  # whose loops are not to be cut
     is_enabled: bool = True
     allows_breaks: bool = False
-    breaks: dict[Cut, Break | None] = dataclasses.field(default_factory=dict)  # None where one was no use
+    breaks: dict[Cut, Break] = dataclasses.field(default_factory=dict)
     _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
 
     def may_cut(self, code: CodeType) -> bool:
@@ -86,20 +87,8 @@ class Cuts:
         has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
         return has_loops and code not in self.unrolled
 
-    def add_break(self, candidates: Iterable[Cut], why: Break) -> bool:
-        """False if all have been tried. Tracing has got past any that is there already, so that is no use."""
-        for cut in candidates if self.allows_breaks else ():
-            is_new = cut not in self.breaks
-            self.breaks[cut] = why if is_new else None
-            if is_new:
-                return True
-        return False
-
     def is_break(self, site: Site) -> bool:
-        return bool(self.breaks and self.breaks.get(Cut(site.places[-1].code, site.places[-1].position)))
-
-    def breaks_in(self, code: CodeType) -> set[int]:
-        return {cut.position for cut, why in self.breaks.items() if why and cut.code == code}
+        return bool(self.breaks) and Cut(site.places[-1].code, site.places[-1].position) in self.breaks
 
     def site(self, found: Sequence[Place]) -> Site:
         """The same object for the same places, since a guard compares it by identity."""
@@ -126,7 +115,9 @@ class Cutter:
     def __init__(self, m: Tracer) -> None:
         self.cuts = Cuts(is_enabled=False)
         self.cut: Cut | None = None  # at which the trace ends
+        self.refused_breaks: set[Cut] = set()  # by earlier attempts at this trace
         self.is_resumed = False
+        self._passed: set[Cut] = set()  # the calls that an earlier piece has begun
         self._m = m
         self._watches: dict[Frame, _Watch] = {}
         self._first: Frame | None = None  # whose next instruction is the cut that the piece begins at
@@ -140,6 +131,7 @@ class Cutter:
                 return m.call(fn, args, kwargs)
             frames = resuming.resumed_frames(m, fn, args[0], Source("{}[{}]", args_source, 0))
             self.is_resumed, self._first = True, frames[-1]
+            self._passed = {Cut(frame.code, frame.position - 1) for frame in frames[:-1]}
             return resume(m, frames)
         except Suspending as suspending:
             frames = suspending.frames
@@ -151,7 +143,7 @@ class Cutter:
     def recipe_for_generator(self, generator: Any) -> tuple[Any, ...] | None:
         """A function and its arguments that make it again. For a loop it is better to unroll."""
         frame = generators.frame_of(generator)
-        if frame is None or self.cut is None or not self.cuts.breaks.get(self.cut):
+        if frame is None or self.cut not in self.cuts.breaks:
             return None
         if generator.gi_running or frame.handling is not None:
             return None
@@ -161,15 +153,29 @@ class Cutter:
 
     def refuse(self) -> bool:
         """The call cannot be suspended after all. False if it was not."""
-        if self.cut is not None and self.cuts.breaks.get(self.cut):
-            self.cuts.breaks[self.cut] = None
+        if self.cut in self.cuts.breaks:
+            self.refused_breaks.add(self.cut)  # which may serve a call that comes another way
         elif self.cut is not None:
             self.cuts.verdicts[self.cut] = False
         return self.cut is not None
 
+    def add_break(self, candidates: Iterable[Cut], why: Break) -> bool:
+        """False if none is left to try. Tracing has got past those that are breaks already."""
+        cuts = self.cuts
+        cut = next((cut for cut in candidates if cut not in cuts.breaks and cut not in self._passed), None)
+        if cut is None or not cuts.allows_breaks:
+            return False
+        cuts.breaks[cut] = why
+        return True
+
+    def breaks_in(self, code: CodeType) -> set[int]:
+        return {
+            cut.position for cut in self.cuts.breaks if cut.code == code and cut not in self.refused_breaks
+        }
+
     def handlers_for(self, frame: Frame) -> Any:
         if frame not in self._watches:
-            if not self.cuts.may_cut(frame.code) and not self.cuts.breaks_in(frame.code):
+            if not self.cuts.may_cut(frame.code) and not self.breaks_in(frame.code):
                 return opcodes.HANDLERS
             self._watches[frame] = _Watch(self._m, frame.code)
         return self._watches[frame]
@@ -201,7 +207,7 @@ class _Watch:
 
     def __init__(self, m: Tracer, code: CodeType) -> None:
         self._m, self._code, self._loops = m, code, flow.loops(code) if m.cutter.cuts.may_cut(code) else {}
-        self._breaks = m.cutter.cuts.breaks_in(code)
+        self._breaks = m.cutter.breaks_in(code)
         self._verdicts = m.cutter.cuts.verdicts
         self._cuts = {cut.position for cut, is_cut in self._verdicts.items() if is_cut and cut.code == code}
         self._branches: list[int] = []  # the positions that have branched on data, in the order of time

@@ -28,7 +28,7 @@ from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import breaks, places
-from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cuts, CutsChanged
+from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
@@ -96,6 +96,7 @@ def trace_call(
     """
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
+    refused_breaks: set[Cut] = set()
     symbolic_failure = None
     past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
     was_fixed = fixed.covers_all
@@ -104,6 +105,7 @@ def trace_call(
             tracer = Tracer(depth_limit, outcomes, replaced, opaque_backwards, log, past, fixed, new_recorder)
             tracer.recorder.numbers.known_values = known_numbers or {}
             tracer.executors, tracer.cutter.cuts = executors, cuts or tracer.cutter.cuts
+            tracer.cutter.refused_breaks = refused_breaks
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
@@ -144,7 +146,8 @@ def _adds_break(tracer: Tracer, result: Untraceable, is_fixed: bool) -> bool:
     if tracer.cutter.is_resumed and reason in DUE_TO_A_CUT and not cuts.breaks:
         return False
     candidates = breaks.candidates(result.cause, tracer.stopped_frames)
-    return cuts.add_break(candidates, Break(result.cause, result.location))
+    why = Break(str(result.cause), reason.hint, result.location, result.cause.is_expected)
+    return tracer.cutter.add_break(candidates, why)
 
 
 class _Session:

@@ -297,6 +297,20 @@ def test_a_function_that_cannot_stop_runs_whole_and_its_caller_stays_compiled(in
     assert not runs_in_python(Block.forward.__code__, lambda: jitted(x))
 
 
+def test_a_helper_that_cannot_stop_in_one_place_still_stops_in_another():
+    def helper(h):
+        return INNER(h * host())
+
+    def locked(h, lock=threading.Lock()):  # noqa: B008
+        with lock:
+            return helper(h)
+
+    jitted = sferic.jit(fn := lambda x, is_locked: (locked if is_locked else helper)(x), executors=[])
+    for is_locked in (False, True, False):
+        assert_same(jitted(x := torch.randn(2, 8), is_locked), fn(x, is_locked))
+    assert not runs_in_python(Block.forward.__code__, lambda: jitted(x, False))
+
+
 def test_the_line_sees_its_callers(caplog):
     def look():
         host()

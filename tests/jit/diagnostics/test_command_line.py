@@ -22,7 +22,7 @@ def gate(x, weight):
     squashed = hidden.tanh()
     return squashed * x
 
-@sferic.jit
+@sferic.jit(transforms=[lambda trace: trace])
 def stamp(x):
     return x + x.data_ptr() % 2
 

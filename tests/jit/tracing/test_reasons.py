@@ -67,5 +67,5 @@ def test_the_user_reads_their_own_construct_and_a_hint(sentence):
     with pytest.raises(sferic.UnsupportedError, match=sentence) as raised:
         sferic.jit(fn, strict=True)(x)
     for text in (str(caught[0].message), str(raised.value), sferic.explain(jitted)):
-        assert text.endswith((Reason.LIBRARY_FUNCTION.hint, Reason.C_FUNCTION.hint))
+        assert Reason.LIBRARY_FUNCTION.hint in text or Reason.C_FUNCTION.hint in text
         assert "pybind11" not in text and "mirror" not in text

@@ -51,7 +51,7 @@ class Evidence:
         """After each call."""
         if hasattr(compiled, "uses_kernels"):
             self._note("an export with kernels", compiled.uses_kernels)
-        elif any(compiled.pieces.cuts.breaks.values()):
+        elif compiled.pieces.cuts.breaks and compiled.last is not None:
             self.found.add("compiled pieces around an untraced line")
         elif sferic.stats(compiled).fallbacks:
             self.found.add("an eager call after a handled error, or with an untraced line")
