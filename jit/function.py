@@ -7,8 +7,6 @@ import functools
 import sys
 import threading
 import types
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +14,12 @@ import torch
 from sferic.diagnostics import internal_errors, progress
 from sferic.entry import Entry, Guarded, Miss
 from sferic.executors.registry import default_executors, resolve_executors
+from sferic.fallbacks import Fallbacks, QuietFallbacks
 from sferic.interpreter import bytecode
 from sferic.interpreter.lookasides.table import tracing_lookaside
 from sferic.interpreter.suspension import Site, Suspended, passes_result_on
 from sferic.ir.autograd.agreement import Agreement
-from sferic.ir.errors import Abort, InternalErrorWarning, UnsupportedError
+from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.reasons import Reason
 from sferic.ir.runtime import operator_log
@@ -35,7 +34,7 @@ from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import RunEagerly
 from sferic.storing.store import Store
-from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cuts
+from sferic.tracing.cuts import DUE_TO_A_CUT, Cuts
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.lookasides.stdlib.locks import holding
 from sferic.tracing.prologue import Guards
@@ -83,31 +82,28 @@ class _Crashed:
 class JittedFunction(Transparent):
     __wrapped__: Any
 
-    def __init__(self, fn: Any, options: Options) -> None:
+    def __init__(self, fn: Any, options: Options, fallbacks: type[Fallbacks] = Fallbacks) -> None:
         if isinstance(fn, (types.FunctionType, types.MethodType, types.BuiltinFunctionType)):
             functools.update_wrapper(self, fn, updated=())
         self.__wrapped__ = fn
         self.options = options
         self.name: str = getattr(self, "__qualname__", type(fn).__name__)
         self.stats = Stats()
-        self.fallback_places: dict[str, Location | None] = {}
-        self.fallback_hints: dict[str, str] = {}
+        self.fallbacks = fallbacks(
+            self.name, options.strict, self.stats.fallbacks, self.stats.internal_errors
+        )
         self.compilations: list[Compilation] = []
         self.last: Entry | None = None
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
         may_cut = not options.transforms  # a transform is given the whole call
-        self.pieces = Pieces(Cuts(is_enabled=may_cut, allows_breaks=may_cut and self.splits_calls(options)))
+        self.pieces = Pieces(Cuts(is_enabled=may_cut, allows_breaks=may_cut and self.fallbacks.allows_breaks))
         self._copies, self._jit = Copies(), _derivatives_jit(options)
         self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
         self._entries: tuple[Entry, ...] = ()
         self._eager_entries: tuple[Guarded, ...] = ()
-
-    @staticmethod
-    def splits_calls(options: Options) -> bool:
-        return not options.strict
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -180,7 +176,7 @@ class JittedFunction(Transparent):
             self.stats.hits += is_hit and begun is None
             return result
         eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
-        return self._run_after_operator_error(reason, eagerly)
+        return self.fallbacks.run_after_operator_error(reason, eagerly)
 
     def forget_traces(self) -> None:
         self._entries, self.last = (), None
@@ -207,7 +203,7 @@ class JittedFunction(Transparent):
         if any(entry.load(fn, args, kwargs) is not None for entry in self._eager_entries):
             return None, eagerly
         if not is_compiling_allowed():
-            self._fall_back(Abort(Reason.COMPILING_STOPPED), None)
+            self.fallbacks.note(Abort(Reason.COMPILING_STOPPED), None)
             return None, eagerly
         with turn_to_compile(self):
             with tracing_lock:  # another thread may have got there first, or have been tracing
@@ -215,7 +211,7 @@ class JittedFunction(Transparent):
             if entry is not None:
                 return entry, loaded
             if (refusal := self._refusal(path, site := fn if type(fn) is Site else None)) is not None:
-                self._fall_back(refusal, None)
+                self.fallbacks.note(refusal, None)
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
             with progress.compiling(self.name) as stopwatch:
@@ -225,39 +221,38 @@ class JittedFunction(Transparent):
                     return stored
                 result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
-                return None, functools.partial(self._run_after_tracing_error, result.error, eagerly)
-            if isinstance(result, _Crashed):
-                self._fall_back_after_bug("compiling", result.error)
-                self._eager_entries += (Guarded(result.guards),)
-                return None, eagerly
-            if (
-                isinstance(result, Untraceable)
-                and site
-                and not self.pieces.cuts.breaks
-                and result.cause.reason in DUE_TO_A_CUT
-            ):
-                self.pieces.cuts.is_enabled = False
-                self.forget_traces()
-                self._fall_back(Abort(Reason.LOOP_CUT, result.cause), result.location, even_if_strict=True)
-                return None, eagerly
-            if isinstance(result, Untraceable):
-                self._fall_back(result.cause, result.location)
-                self._eager_entries += (Guarded(result.guards),)
+                return None, functools.partial(self.fallbacks.run_after_tracing_error, result.error, eagerly)
+            if not isinstance(result, Entry):
+                self._give_up(result, site)
                 return None, eagerly
             for why in self.pieces.cuts.breaks.values():
-                self._note_break(why)
+                self.fallbacks.note_break(why)
             entry = result
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
             if isinstance(loaded := entry.examine(fn, args, kwargs), Miss):
                 with tracing_lock:  # it may have seen another trace's writes
                     loaded = entry.examine(fn, args, kwargs)
             if not is_shared and isinstance(loaded, Miss):
-                self._fall_back(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
+                self.fallbacks.note(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
             self._add(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
             self.store.save_later(fn, entry)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
+
+    def _give_up(self, result: Untraceable | _Crashed, site: Site | None) -> None:
+        cuts = self.pieces.cuts
+        if isinstance(result, _Crashed):
+            self.fallbacks.note_bug("compiling", result.error)
+        elif site and not cuts.breaks and result.cause.reason in DUE_TO_A_CUT:
+            cuts.is_enabled = False
+            self.forget_traces()
+            return self.fallbacks.note(
+                Abort(Reason.LOOP_CUT, result.cause), result.location, even_if_strict=True
+            )
+        else:
+            self.fallbacks.note(result.cause, result.location)
+        self._eager_entries += (Guarded(result.guards),)
 
     def _add(self, compilation: Compilation) -> None:
         self.compilations.append(compilation)
@@ -303,7 +298,9 @@ class JittedFunction(Transparent):
                 if is_bug:
                     bugs["compiling with symbolic numbers"] = error
         for stage, bug in bugs.items():
-            self._report_bug(internal_errors.describe(stage, bug), "is compiled for fixed sizes instead")
+            self.fallbacks.report_bug(
+                internal_errors.describe(stage, bug), "is compiled for fixed sizes instead"
+            )
         return entry, fixed
 
     def _refusal(self, path: Path, site: Site | None) -> Abort | None:
@@ -341,76 +338,13 @@ class JittedFunction(Transparent):
         closest = max(versions, key=guards_passed).failed_guard(fn, args, kwargs)
         return closest or Miss("another thread changed the cache")
 
-    def _fall_back(self, cause: Abort, location: Location | None, even_if_strict: bool = False) -> None:
-        reason = str(cause) if location is None else f"{location}: {cause}"
-        hint = cause.reason.hint
-        if self.options.strict and not even_if_strict:
-            raise UnsupportedError(f"Sferic cannot trace {self.name}: {reason}. {hint}")
-        if self._is_new_fallback(reason, location, hint):
-            warnings.warn(f"Sferic runs {self.name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
-
-    def _note_break(self, why: Break) -> None:
-        reason, hint = f"{why.location}: {why.cause}", why.hint
-        if self._is_new_fallback(reason, why.location, hint) and not why.is_expected:
-            message = f"Sferic runs {self.name} eagerly for one line: {reason}. {hint}"
-            warnings.warn(message, stacklevel=_callers_level())
-
-    def _is_new_fallback(self, reason: str, location: Location | None, hint: str) -> bool:
-        if is_new := reason not in self.stats.fallbacks:
-            self.stats.fallbacks.append(reason)
-            self.fallback_places[reason], self.fallback_hints[reason] = location, hint
-        return is_new
-
-    def _fall_back_after_bug(self, stage: str, error: BaseException) -> None:
-        description = internal_errors.describe(stage, error)
-        if self.options.strict:
-            internal_errors.note(self.stats.internal_errors, description)
-            raise UnsupportedError(
-                f"Sferic cannot trace {self.name}: it had {description}. {internal_errors.PLEA}"
-            ) from error
-        if description not in self.stats.fallbacks:
-            self.stats.fallbacks.append(description)
-            self.fallback_places[description] = None
-        self._report_bug(description, "runs eagerly instead")
-
-    def _report_bug(self, description: str, outcome: str) -> None:
-        if internal_errors.note(self.stats.internal_errors, description):
-            message = f"Sferic had {description}. {self.name} {outcome}, with the same results."
-            warnings.warn(f"{message} {internal_errors.PLEA}", InternalErrorWarning, _callers_level())
-
-    def _run_after_tracing_error(self, error: BaseException | None, eagerly: Callable[[], Any]) -> Any:
-        """Eager raises the same error, with the user's own traceback and the effects that come before it."""
-        if error is None:
-            return self._run_after_operator_error("an operator raised", eagerly)
-        result = eagerly()
-        self._fall_back_after_bug("tracing", error)
-        return result
-
-    def _run_after_operator_error(self, reason: str | Abort, eagerly: Callable[[], Any]) -> Any:
-        result = eagerly()
-        cause = reason if isinstance(reason, Abort) else Abort(Reason.ERROR_HANDLED, reason)
-        self._fall_back(cause, None, even_if_strict=True)
-        return result
-
-
-class _JittedDerivative(JittedFunction):
-    """The user has not asked for this one, so only `explain` tells why it runs eagerly."""
-
-    @staticmethod
-    def splits_calls(options: Options) -> bool:
-        return False
-
-    def _fall_back(self, cause: Abort, location: Location | None, even_if_strict: bool = False) -> None:
-        if str(cause) not in self.stats.fallbacks:
-            self.stats.fallbacks.append(str(cause))
-
 
 def _derivatives_jit(options: Options) -> Jit:
     """The trace that is differentiated has been through the transforms already."""
     own = dataclasses.replace(
         options, strict=False, transforms=(), agree_on_recomputation=False, cuda_graphs=False, frozen=False
     )
-    return functools.partial(_JittedDerivative, options=own)
+    return functools.partial(JittedFunction, options=own, fallbacks=QuietFallbacks)
 
 
 # Traced code that reaches a jitted module's `forward` carries on into the original.
@@ -438,11 +372,3 @@ def loaded_options(saved: Options) -> Options:
 
 def _load_function(fn: Any, saved: Options) -> JittedFunction:
     return JittedFunction(fn, loaded_options(saved))
-
-
-def _callers_level() -> int:
-    """The `stacklevel` at which a warning points at the line that called the jitted function."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("sferic."):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -31,7 +31,7 @@ def explanation(function: JittedFunction) -> list[str]:
         stages.update(compilation.seconds)
     if stages:
         lines.append(f"Compile time: {_shares(stages)}")
-    lines += [f"Ran eagerly: {r}. {function.fallback_hints.get(r, '')}".rstrip() for r in counts.fallbacks]
+    lines += [f"Ran eagerly: {r}. {function.fallbacks.hints.get(r, '')}".rstrip() for r in counts.fallbacks]
     lines += [f"A bug in Sferic, worth reporting: {bug}" for bug in counts.internal_errors]
     if function.agreement is not None and (peaks := function.agreement.worst_peaks):
         estimates = ", ".join(f"{peak:,} with rank {rank}'s" for rank, peak in peaks.items())

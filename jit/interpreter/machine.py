@@ -48,11 +48,11 @@ def room_to_recurse() -> Iterator[int]:
 class Machine:
     # Exceptions that the program's handlers must not see.
     uncatchable: tuple[type[BaseException], ...] = (Abort,)
-    tables: tuple[Lookasides, ...] = (lookaside,)
+    tables: tuple[Lookasides, ...] = (lookaside,)  # without any, it shares the language's and adds no rows
 
     def __init__(self, depth_limit: int) -> None:
         self.frame: Frame | None = None
-        self.lookasides = Lookasides(*self.tables)
+        self.lookasides = Lookasides(*self.tables) if self.tables else lookaside
         self._depth, self.depth_limit = 0, depth_limit
         self.is_halted = False
         self.callers_exception = sys.exception()

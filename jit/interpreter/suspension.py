@@ -113,6 +113,8 @@ class Suspending(BaseException):
 class _Finishing(Machine):
     """It interprets only the frames that were suspended. What they call runs at its usual speed."""
 
+    tables = ()
+
     def __init__(self) -> None:
         super().__init__(sys.getrecursionlimit())
 

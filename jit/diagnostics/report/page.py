@@ -111,7 +111,7 @@ class _Contents:
             for compilation, entry in calls.versions
         ]
         fallbacks = [
-            {"text": text, "places": self._place(at)} for text, at in function.fallback_places.items()
+            {"text": text, "places": self._place(at)} for text, at in function.fallbacks.places.items()
         ]
         counts = {"hits": function.stats.hits, "eager": calls.eager}
         return {"name": function.name, "versions": versions, "fallbacks": fallbacks, **counts}
