@@ -97,7 +97,8 @@ class JittedFunction(Transparent):
         self._past = PastCalls(options.dynamic, options.allows_symbolic())
         group = options.agree_on_recomputation
         self.agreement = None if group is False else Agreement(None if group is True else group)
-        may_cut = not options.transforms  # a transform is given the whole call
+        # A transform is given the whole call, and ranks that agree on a plan need the same trace.
+        may_cut = not options.transforms and self.agreement is None
         self.pieces = Pieces(Cuts(is_enabled=may_cut, allows_breaks=may_cut and self.fallbacks.allows_breaks))
         self._copies, self._jit = Copies(), _derivatives_jit(options)
         self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])

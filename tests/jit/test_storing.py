@@ -183,7 +183,7 @@ CHANGES = {
     "Sferic": lambda patch: patch.setattr(keys, "_SFERIC", "another"),
     "the processor": lambda patch: patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "other"),
     "the compiler": lambda patch: patch.setenv("CC", "cc -O1"),
-    "oneDNN": lambda patch: patch.setattr(torch.backends.mkldnn, "enabled", False),
+    "oneDNN": lambda patch: patch.setattr(type(torch.backends.mkldnn), "enabled", False),
     "the switch": lambda patch: patch.setenv("SFERIC_STORE_TRACES", "0"),
 }
 
