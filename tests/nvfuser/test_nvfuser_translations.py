@@ -48,7 +48,14 @@ def test_those_programs_cover_every_elementwise_prim():
         jitted = sferic.jit(fn, [WithoutGpu(compiles=False)])
         jitted(*args)
         seen.update(re.findall(r"prims\.(\w+)", sferic.last_traces(jitted)[-1].format(depth=3)))
-    assert seen >= {name for name, prim in vars(prims).items() if isinstance(prim, prims.Elementwise)}
+    elementwise = {name for name, prim in vars(prims).items() if isinstance(prim, prims.Elementwise)}
+    assert elementwise - seen == {"bits", "logaddexp"}  # parts of `argmax` and of a scan
+
+
+@pytest.mark.parametrize("fn", [lambda x: (x * 2).argmax(-1), lambda x: (x * 2).logcumsumexp(-1)])
+def test_argmax_and_scans_are_left_to_torch(fn):
+    jitted = check(fn, lambda: (randn(3, 8),), [WithoutGpu(compiles=False)], calls=2)
+    assert {"argmax", "logcumsumexp"}.intersection(ran_by(jitted, "torch"))
 
 
 def test_casts():
