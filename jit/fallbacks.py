@@ -31,6 +31,10 @@ class Fallbacks:
         if self._is_new(reason, location, hint):
             warnings.warn(f"Sferic runs {self._name} eagerly: {reason}. {hint}", stacklevel=_callers_level())
 
+    def note_quietly(self, cause: Abort, location: Location | None) -> None:
+        """For what the user need not act on."""
+        self._is_new(f"{location}: {cause}", location, cause.reason.hint)
+
     def note_break(self, why: Break) -> None:
         reason = f"{why.location}: {why.cause}"
         if self._is_new(reason, why.location, why.hint) and not why.is_expected:

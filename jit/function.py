@@ -248,9 +248,7 @@ class JittedFunction(Transparent):
         elif site and not cuts.breaks and result.cause.reason in DUE_TO_A_CUT:
             cuts.is_enabled = False
             self.forget_traces()
-            return self.fallbacks.note(
-                Abort(Reason.LOOP_CUT, result.cause), result.location, even_if_strict=True
-            )
+            return self.fallbacks.note_quietly(Abort(Reason.LOOP_CUT, result.cause), result.location)
         else:
             self.fallbacks.note(result.cause, result.location)
         self._eager_entries += (Guarded(result.guards),)

@@ -432,6 +432,7 @@ def test_a_subclass_goes_round_a_loop():
     compare(fn, [(TwoTensor(torch.randn(3), torch.randn(3)), reaching(power)) for power in POWERS], most=4)
 
 
+@pytest.mark.filterwarnings("error:Sferic")
 def test_a_backward_pass_inside_the_call_keeps_the_loop_in_its_trace():
     weight = torch.ones(4, requires_grad=True)
 
@@ -441,8 +442,8 @@ def test_a_backward_pass_inside_the_call_keeps_the_loop_in_its_trace():
     compare(lambda x: torch.autograd.grad(halve(x * weight).sum(), weight), [reaching(3)], 1, is_cut=False)
     hidden = sferic.jit(lambda x: slope(halve(x * weight).sum()), strict=True)
     x = reaching(3)
-    with pytest.warns(UserWarning, match="after a loop was cut"):
-        assert_same(hidden(x), (x / 8,))
+    assert_same(hidden(x), (x / 8,))
+    assert "after a loop was cut" in sferic.explain(hidden)
     assert_same(hidden(x), (x / 8,))
     assert_same(hidden(x), (x / 8,))
     assert sferic.stats(hidden).hits == 1
