@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import tqdm
 from helpers import assert_same, ran_by, verify_traces
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
@@ -129,8 +130,6 @@ def writing_through_numpy(h, log):
 
 
 def with_a_progress_bar(h, log):
-    import tqdm
-
     for _ in tqdm.tqdm(range(3), file=io.StringIO()):
         h = INNER(h / 2)
     return h

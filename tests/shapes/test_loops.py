@@ -1,6 +1,7 @@
 """Loops whose number of iterations depends on data or on a symbolic number."""
 
 import contextlib
+import functools
 import threading
 import weakref
 
@@ -336,7 +337,9 @@ def modes():
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
 
 
-BLOCKS = [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), contextlib.nullcontext]
+# With its cache, torch 2.10 loses the gradient of a weight that was first cast under no_grad.
+AUTOCAST = functools.partial(torch.autocast, "cpu", cache_enabled=False)
+BLOCKS = [torch.no_grad, torch.inference_mode, AUTOCAST, contextlib.nullcontext]
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(a, b) for a in BLOCKS[:3] for b in BLOCKS if a is not b])
