@@ -66,7 +66,7 @@ class Launcher:
         """Hold an input to its layout. Native code must get the address of no tensor that may differ."""
         name = self.names[tensor]
         if is_written:
-            self.copy_back(tensor)
+            self._copy_back(tensor)
         if not tensor.storage.is_input:
             self.add(f"{name} = {self.restrided(name, tensor)}")
             return
@@ -79,17 +79,26 @@ class Launcher:
         """Many of the caller's tensors, such as a model's weights, are quicker to check together."""
         together = {t: t.layout.evaluated() for t in tensors if t.storage.is_input and t.layout.is_static}
         together = together if len(together) >= _FEWEST_CHECKED_TOGETHER else {}
-        for tensor in tensors:
-            if tensor not in together:
-                self.check(tensor, tensor in written)
-            elif tensor in written:
-                self.copy_back(tensor)
+        self._check_all_but(together, tensors, written)
         if names := ", ".join(map(self.names.__getitem__, together)):
             self.namespace["all_backed"] = AllBacked(together.values())
             self.add(line := f"{names} = all_backed({names})")
             self._not_exported.add(line)
 
-    def copy_back(self, written: TensorProxy) -> None:
+    def _check_all_but(
+        self,
+        together: Collection[TensorProxy],
+        tensors: Sequence[TensorProxy],
+        written: Collection[TensorProxy],
+    ) -> None:
+        """The check of those in `together` comes next, and may give the kernel copies too."""
+        for tensor in tensors:
+            if tensor not in together:
+                self.check(tensor, tensor in written)
+            elif tensor in written:
+                self._copy_back(tensor)
+
+    def _copy_back(self, written: TensorProxy) -> None:
         """If a check gives the kernel a copy, that goes back."""
         name = self.names[written]
         self.add(f"{name}_given = {name}")

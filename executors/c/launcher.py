@@ -10,7 +10,7 @@ import torch
 
 from sferic.executors.c.arrays import NO_MEMORY
 from sferic.executors.c.compiler import header
-from sferic.executors.c.libraries import Library
+from sferic.executors.c.libraries import Address, Library
 from sferic.executors.c.steps import NativeStep
 from sferic.executors.c.templates import template_for
 from sferic.executors.kernels.form import Kernel
@@ -54,7 +54,7 @@ class CLauncher(KernelLauncher):
 
     def exported_functions(self) -> dict[Any, str]:
         """How to find each function that a step names in the exported file's globals, by its address."""
-        return {ctypes.cast(self.native_step, ctypes.c_void_p).value: '["library"].step'}
+        return {Address(self.native_step): '["library"].step'}
 
     def export(self, name: str) -> dict[str, str]:
         kinds = ", ".join(f"ctypes.{kind}" for kind in self._parameters)

@@ -150,11 +150,7 @@ class _RunLauncher(Launcher):
     def check_all(self, tensors: Sequence[TensorProxy], written: Collection[TensorProxy]) -> None:
         callers = dict.fromkeys(t for t in tensors if t.storage.is_input and t.ndim <= MOST_DIMS)
         callers = callers if len(callers) >= FEWEST else {}
-        for tensor in tensors:
-            if tensor not in callers:
-                self.check(tensor, tensor in written)
-            elif tensor in written:
-                self.copy_back(tensor)
+        self._check_all_but(callers, tensors, written)
         if names := [self.names[tensor] for tensor in callers]:
             self.namespace["addresses_of"] = Addresses(list(callers), written)
             self.add(f"addresses, ({', '.join(names)}) = addresses_of({', '.join(names)})")

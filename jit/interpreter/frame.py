@@ -37,9 +37,8 @@ class Frame:
         self.namespace: Any = None  # the body of a class has this in place of variables
         self.stack: list[Any] = []
         self.position = 0  # of the next instruction
-        self.iterators: dict[
-            int, int
-        ] = {}  # where on the stack each `for` has its own, by the loop's position
+        # Where on the stack each `for` has its own, by the loop's position.
+        self.iterators: dict[int, int] = {}
         self.keyword_names: tuple[str, ...] = ()
         self.handling: BaseException | None = None
         self.reraising: BaseException | None = None

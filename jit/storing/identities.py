@@ -91,13 +91,7 @@ def _operator_fingerprint(op: Any) -> Any:
 
 _installed_stamp = functools.cache(package_stamp)
 
-_DESCRIPTORS = (
-    types.WrapperDescriptorType,
-    types.MethodDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-)
+_DESCRIPTORS = (*kinds.UNBOUND_METHODS, types.GetSetDescriptorType, types.MemberDescriptorType)
 _NAMESPACE = Kind(lambda names: (names.get("__name__"), file_stamp(names.get("__file__"))))
 _KINDS: dict[Any, Kind] = {
     type: Kind(_class_fingerprint, _class_parts),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from sferic.interpreter.attributes import CELL_CONTENTS, is_empty
 from sferic.interpreter.frame import Frame
 from sferic.ir.errors import Abort
 from sferic.ir.reasons import Category
@@ -30,6 +31,6 @@ def candidates(cause: Abort, frames: Sequence[Frame]) -> Iterator[Cut]:
 
 def _has_tensors(frame: Frame) -> bool:
     values = [*list.__iter__(frame.variables), *frame.stack]  # which guards nothing
-    cells = [value for value in values if type(value) is types.CellType and value != types.CellType()]
-    values += [cell.cell_contents for cell in cells]
+    cells = [value for value in values if type(value) is types.CellType]
+    values += [cell.cell_contents for cell in cells if not is_empty(cell, CELL_CONTENTS)]
     return any(issubclass(type(value), (torch.Tensor, torch.nn.Module)) for value in values)

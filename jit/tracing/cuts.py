@@ -3,6 +3,8 @@
 The rest of the call is traced as a function of its own, a piece, whose argument is the suspended call. A
 piece that runs from a cut round the loop to the same cut serves every iteration. The cut lies just before
 the loop's last branch on data, so a piece that has guessed that branch wrong has hardly begun.
+
+A call is cut in the same way around a line that cannot be traced, which `breaks` chooses.
 """
 
 from __future__ import annotations
@@ -95,7 +97,9 @@ class Cuts:
         key = tuple(
             (id(place.code), id(place.globals), id(place.builtins), place.position) for place in found
         )
-        return self._sites.setdefault(key, Site(found))
+        if key not in self._sites:
+            self._sites.setdefault(key, Site(found))  # another thread may have been quicker
+        return self._sites[key]
 
     def stored_site(self, fields: Sequence[tuple[Any, ...]]) -> Site:
         """The one at which a trace from disk ends. Traces that are made here will end there too."""

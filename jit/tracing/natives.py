@@ -161,9 +161,8 @@ def _hash(m: Tracer, value: Any) -> Any:
     m.exposure.address(value)
     result = _pure(hash, m, value)
     if type(value) not in (int, float) and (operand := m.provenance.operand(value)) is not MISSING:
-        m.provenance.check(
-            "{}({}) == {}", hash, operand, result
-        )  # it differs in a process that loads the trace
+        # It differs in a process that loads the trace.
+        m.provenance.check("{}({}) == {}", hash, operand, result)
     return result
 
 

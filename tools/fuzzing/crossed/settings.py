@@ -40,9 +40,7 @@ class Settings:
     frozen: bool = False  # then the weights are changed before the third call
     stages: bool = False  # a backward trace hands over each weight's gradient as soon as it can
     order: int = 1  # with 2, the gradients are those of a penalty on the first ones
-    stored: bool = (
-        False  # all calls are made again by another jitted function, which finds the traces on disk
-    )
+    stored: bool = False  # another jitted function makes all calls again, and finds the traces on disk
 
     def _unusual(self):
         return [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
