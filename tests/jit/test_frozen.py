@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -487,6 +488,7 @@ def test_exports_are_frozen(kernels, tmp_path):
     sferic.export(model, (x,), tmp_path)
     loaded = sferic.load(tmp_path, kernels=kernels)
     assert loaded.uses_kernels is kernels
+    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == 2
     assert set(loaded.weights) <= set(model.state_dict())
 
     def prepares(x):

@@ -66,6 +66,9 @@ def test_the_user_reads_their_own_construct_and_a_hint(sentence):
         assert_same((jitted := sferic.jit(fn))(x), fn(x))
     with pytest.raises(sferic.UnsupportedError, match=sentence) as raised:
         sferic.jit(fn, strict=True)(x)
-    for text in (str(caught[0].message), str(raised.value), sferic.explain(jitted)):
-        assert Reason.LIBRARY_FUNCTION.hint in text or Reason.C_FUNCTION.hint in text
+    hints = (Reason.LIBRARY_FUNCTION.hint, Reason.C_FUNCTION.hint)
+    warning, error, explanation = str(caught[0].message), str(raised.value), sferic.explain(jitted)
+    assert warning.endswith(hints) and error.endswith(hints)
+    assert any(line.endswith(hints) for line in explanation.splitlines())  # the pieces may follow
+    for text in (warning, error, explanation):
         assert "pybind11" not in text and "mirror" not in text
