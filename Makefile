@@ -6,6 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SOURCES := $(shell find jit ir executors -type f -not -path '*/__pycache__/*' | LC_ALL=C sort)
 
+.PHONY: test-integration latest-environment
 .PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench engines always
 
 test: $(VENV)/has-dev
@@ -47,6 +48,20 @@ $(VENV)/sources: always | $(VENV)/has-torch
 
 $(VENV)/has-dev $(VENV)/has-demo $(VENV)/has-bench $(VENV)/has-engines: $(VENV)/has-%: pyproject.toml $(VENV)/sources
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings editable_mode=strict
+	@touch $@
+
+# The newest torch, with the libraries that people train and serve with.
+LATEST_VENV ?= .venv-latest
+
+test-integration: latest-environment
+	$(LATEST_VENV)/bin/pytest -n 2 tests/integration $(ARGS)
+
+latest-environment: $(LATEST_VENV)/has-integration
+
+$(LATEST_VENV)/has-integration: pyproject.toml
+	$(PYTHON) -m venv $(LATEST_VENV)
+	$(LATEST_VENV)/bin/python -m pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1 \
+		--editable '.[integration]'
 	@touch $@
 
 # nvFuser's wheels need Python 3.12 and torch 2.10, so its tests have an environment of their own (7 GB).
