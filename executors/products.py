@@ -21,6 +21,7 @@ from sferic.ir.decompositions.value import Value, apply, require
 from sferic.ir.layout import Layout
 from sferic.ir.passes.frozen import frozen_tensors
 from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import Size, hint, is_one, is_zero
 from sferic.ir.symbols import BoundSymbol, Effect, Level
@@ -33,7 +34,7 @@ _MATRIX_PRODUCTS = (
     aten.addmm.default,
     aten.bmm.default,
     aten.baddbmm.default,
-    aten._int_mm.default,
+    torch_private.INTEGER_PRODUCT,
 )
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FEWEST_PACKED_ROWS = 17  # fewer only stream the weight, in whatever order it has
@@ -75,7 +76,7 @@ def _is_plain(op: BoundSymbol) -> bool:
         return False
     tensors: list[Any] = op.operands
     dtypes = [tensor.dtype for tensor in tensors]
-    if op.sym.fn is aten._int_mm.default:
+    if op.sym.fn is torch_private.INTEGER_PRODUCT:
         is_served = dtypes in ([torch.int8, torch.int8], [torch.uint8, torch.int8])
     else:
         is_served = len(set(dtypes)) == 1 and dtypes[0] in _DTYPES

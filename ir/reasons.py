@@ -405,6 +405,9 @@ class Reason(enum.Enum):
     PYTHON_VERSION = _limit(
         "Sferic's interpreter knows CPython {}, and this is {}", "Use one of those, or a newer Sferic."
     )
+    TORCH_VERSION = _limit(
+        "Sferic needs `{}`, which torch {} lacks", "Use an older torch, or a newer Sferic."
+    )
     COMPILING_STOPPED = _limit(
         "no trace fits the call, and compiling is switched off",
         "Make such a call before `sferic.set_compiling(False)`.",

@@ -21,6 +21,7 @@ from sferic.interpreter.suspension import Site, Suspended, passes_result_on
 from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
+from sferic.ir.private.binding import MISSING_REQUIRED
 from sferic.ir.reasons import Reason
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
@@ -306,6 +307,8 @@ class JittedFunction(Transparent):
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
             return Abort(Reason.PYTHON_VERSION, known, sys.version.split()[0])
+        if MISSING_REQUIRED:
+            return Abort(Reason.TORCH_VERSION, MISSING_REQUIRED[0], torch.__version__)
         if self.pieces.keeps_missing(site):
             cause = next(each.reason for each in reversed(self.compilations) if each.site is site)
             return Abort(Reason.PIECE_KEEPS_MISSING, MOST_CALLS_THAT_MISS, cause)

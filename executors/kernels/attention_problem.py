@@ -12,10 +12,11 @@ from sferic.executors.kernels.form import Expr
 from sferic.executors.kernels.index import Var
 from sferic.executors.toolkit import leaves, named_arguments
 from sferic.ir import BoundSymbol, TensorProxy
+from sferic.ir.private import torch_private
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, simplified, surely
 
-FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FORWARD = torch_private.CPU_ATTENTION
+BACKWARD = torch_private.CPU_ATTENTION_BACKWARD
 
 DTYPES = (torch.float32, torch.bfloat16)
 PRODUCT = "product"  # the op of the expression that stands for a query times a key

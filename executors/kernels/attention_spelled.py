@@ -20,11 +20,12 @@ from sferic.executors.kernels.attention_scores import Landmarks, read_attention
 from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.executors.toolkit import composite, leaves, map_leaves, prims_of
 from sferic.ir import BoundSymbol, Effect, Level, Proxy, Symbol, TensorProxy, prims
+from sferic.ir.private import torch_private
 from sferic.ir.sizes import hint, is_zero, surely
 
 aten = torch.ops.aten
 
-_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_SOFTMAXES = (torch_private.SOFTMAX, torch_private.SAFE_SOFTMAX)
 _MIXING = (aten.mm.default, aten.bmm.default)
 _SCORING = (*_MIXING, aten.baddbmm.default)
 _MOVING = (prims.view, prims.copy)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
+from sferic.ir.private import torch_private
 from sferic.ir.recording.rewrite import rewrite
 from sferic.ir.sizes import are_same, hint
 from sferic.ir.symbols import BoundSymbol
 
-_LOG_SOFTMAX = torch.ops.aten._log_softmax.default
+_LOG_SOFTMAX = torch_private.LOG_SOFTMAX
 _SHORTEST_ROW = 64
 
 Test = Callable[[BoundSymbol], bool]

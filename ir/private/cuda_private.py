@@ -8,9 +8,17 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private.binding import optional
+
 _C: Any = torch._C
 
-copy_each = torch._foreach_copy_
+
+def _copy_in_turn(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
+
+
+copy_each = optional("torch._foreach_copy_", "the copies around a CUDA graph share no launch", _copy_in_turn)
 
 
 def forget_cublas_workspaces() -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
+from sferic.ir.private.binding import optional, watched
 
 MODULE = "torch.nn.attention.flex_attention"
-Operator = torch._ops.HigherOrderOperator
-safe_softmax = torch.ops.aten._safe_softmax.default
+Operator = watched("torch._ops.HigherOrderOperator")
+safe_softmax = optional("torch.ops.aten._safe_softmax.default", "flex attention runs eagerly")
 
 # Functions of the module.
 DENSE_BLOCKS, LISTS_OF_BLOCKS = "_ordered_to_dense", "_dense_to_ordered"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from sferic.ir.private import torch_private
+from sferic.ir.private.binding import required
 
-ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
+ZERO_TENSOR = required("torch.ops.aten._efficientzerotensor.default")
 """Makes zeros that have no memory. Some derivatives, such as that of `sgn`, give them."""
 
 

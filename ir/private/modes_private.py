@@ -7,29 +7,29 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.modules._functions import BackwardHookFunction
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.hooks import BackwardHook
+
+from sferic.ir.private.binding import optional, required, watched
 
 _C: Any = torch._C
 
 # The getter and the setter of each setting that chooses a kernel for attention.
 ATTENTION_SETTINGS = (
     *(
-        (getattr(_C, f"_get_{name}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{name}"))
+        (required(f"torch._C._get_{name}_sdp_enabled"), required(f"torch._C._set_sdp_use_{name}"))
         for name in ("flash", "mem_efficient", "cudnn", "math", "overrideable")
     ),
-    (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
+    (required("torch._C._get_sdp_priority_order"), required("torch._C._set_sdp_priority_order")),
 )
 
 # Blocks that turn off machinery which is never on in a trace.
-IDLE_SWITCHES = (_C._DisableFuncTorch, _C._DisablePythonDispatcher)
+IDLE_SWITCHES = (watched("torch._C._DisableFuncTorch"), watched("torch._C._DisablePythonDispatcher"))
 
-make_subclass = _C.TensorBase._make_subclass
+make_subclass = watched("torch._C.TensorBase._make_subclass")
 
-push_function_mode = _C._push_on_torch_function_stack
-pop_function_mode = _C._pop_torch_function_stack
-no_dispatch_modes: Any = _disable_current_modes  # the handlers of subclasses stay on
+push_function_mode = required("torch._C._push_on_torch_function_stack")
+pop_function_mode = required("torch._C._pop_torch_function_stack")
+# The handlers of subclasses stay on.
+no_dispatch_modes = required("torch.utils._python_dispatch._disable_current_modes")
 
 
 def function_modes() -> list[Any]:
@@ -49,5 +49,7 @@ def no_modes() -> Iterator[None]:
 
 
 # This passes a module's inputs or outputs through `pass_through`, and hands the node to a callback.
-watch_gradients = BackwardHook._apply_on_tensors
-pass_through: Any = BackwardHookFunction
+watch_gradients = watched("torch.utils.hooks.BackwardHook._apply_on_tensors")
+pass_through = optional(
+    "torch.nn.modules._functions.BackwardHookFunction", "modules with backward hooks run eagerly"
+)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch.autograd import profiler
 
-# Unlike `record_function`, this adds no microseconds of its own to what it measures.
-labelled_range: Any = torch._C._profiler._RecordFunctionFast
+from sferic.ir.private.binding import optional
 
+# Unlike `record_function`, this adds no microseconds of its own to what it measures.
+labelled_range = optional(
+    "torch._C._profiler._RecordFunctionFast",
+    "a profile shows kernels as slower than they are",
+    profiler.record_function,
+)
+
+optional("torch.autograd.profiler._is_profiler_enabled", "a profile does not name kernels")
 # Every call of a trace with kernels asks this, so it has no Python frame.
-is_profiling: Callable[[], bool] = functools.partial(getattr, profiler, "_is_profiler_enabled")
+is_profiling: Callable[[], bool] = functools.partial(getattr, profiler, "_is_profiler_enabled", False)

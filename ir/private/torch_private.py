@@ -5,12 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from sferic.ir.private.binding import find, required, watched
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload, OpOverloadPacket
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    OpOverload, OpOverloadPacket = required("torch._ops.OpOverload"), required("torch._ops.OpOverloadPacket")
+    TorchDispatchMode = required("torch.utils._python_dispatch.TorchDispatchMode")
 
 __all__ = ["OpOverload", "OpOverloadPacket"]
 
@@ -19,25 +26,27 @@ _C: Any = torch._C
 # C++ that asks a subclass for its sizes or strides leaves the answer in attributes with these endings.
 CACHED_SIZES = ("sizes_capsule", "sizes_capsule_len", "strides_capsule", "strides_capsule_len")
 
-TensorBase = _C.TensorBase
-VariableFunctions = _C._VariableFunctions
-set_grad_enabled = _C._set_grad_enabled
-InferenceMode = _C._InferenceMode
-log_api_usage = _C._log_api_usage_once
-HAS_TORCH_FUNCTION = (_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic)
-no_torch_function = _C.DisableTorchFunction
-no_torch_dispatch = _C._DisableTorchDispatch
-preserved_dispatch_keys = _C._PreserveDispatchKeyGuard
-disabled_torch_function = _C._disabled_torch_function_impl
-torch_function_mode_count = _C._len_torch_function_stack
-torch_function_mode_at = _C._get_function_stack_at
-is_torch_function_mode_enabled = _C._is_torch_function_mode_enabled
-dispatch_mode_count = _C._len_torch_dispatch_stack
-is_any_autocast_enabled = _C._is_any_autocast_enabled
-make_wrapper_subclass = _C.TensorBase._make_wrapper_subclass
-CHECKS = (torch._check, torch._check_index, torch._check_value)
+TensorBase = required("torch._C.TensorBase")
+VariableFunctions = required("torch._C._VariableFunctions")
+set_grad_enabled = required("torch._C._set_grad_enabled")
+InferenceMode = required("torch._C._InferenceMode")
+log_api_usage = watched("torch._C._log_api_usage_once")
+HAS_TORCH_FUNCTION = tuple(
+    watched(f"torch._C._has_torch_function{end}") for end in ("", "_unary", "_variadic")
+)
+no_torch_function = required("torch._C.DisableTorchFunction")
+no_torch_dispatch = required("torch._C._DisableTorchDispatch")
+preserved_dispatch_keys = required("torch._C._PreserveDispatchKeyGuard")
+disabled_torch_function = required("torch._C._disabled_torch_function_impl")
+torch_function_mode_count = required("torch._C._len_torch_function_stack")
+torch_function_mode_at = watched("torch._C._get_function_stack_at")
+is_torch_function_mode_enabled = watched("torch._C._is_torch_function_mode_enabled")
+dispatch_mode_count = required("torch._C._len_torch_dispatch_stack")
+is_any_autocast_enabled = required("torch._C._is_any_autocast_enabled")
+make_wrapper_subclass = required("torch._C.TensorBase._make_wrapper_subclass")
+CHECKS = tuple(watched(f"torch._check{end}") for end in ("", "_index", "_value"))
 
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = required("torch._C.DispatchKey.CompositeImplicitAutograd")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -136,25 +145,30 @@ CHECK_AND_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 # ----- Private operators
 
 FOREACH = "_foreach_"  # how the names of those that work on lists begin
-read_scalar = torch.ops.aten._local_scalar_dense.default
-unsafe_view = torch.ops.aten._unsafe_view.default
-assert_async = torch.ops.aten._assert_async.msg
+read_scalar = required("torch.ops.aten._local_scalar_dense.default")
+unsafe_view = required("torch.ops.aten._unsafe_view.default")
+assert_async = required("torch.ops.aten._assert_async.msg")
+SOFTMAX = watched("torch.ops.aten._softmax.default")
+LOG_SOFTMAX = watched("torch.ops.aten._log_softmax.default")
+SAFE_SOFTMAX = watched("torch.ops.aten._safe_softmax.default")
+INTEGER_PRODUCT = watched("torch.ops.aten._int_mm.default")
+CPU_ATTENTION = watched("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
+CPU_ATTENTION_BACKWARD = watched(
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
+)
 
 # ----- Tensor subclasses
 
-no_subclass_function = _C.DisableTorchFunctionSubclass
-with_subclass_function = _C._EnableTorchFunction
-is_subclass_function_enabled = _C._is_torch_function_enabled
+no_subclass_function = required("torch._C.DisableTorchFunctionSubclass")
+with_subclass_function = required("torch._C._EnableTorchFunction")
+is_subclass_function_enabled = required("torch._C._is_torch_function_enabled")
 
 
 def has_dispatch_handler(cls: type) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
 
 
-def correct_aliasing() -> Any:
-    from torch.utils._python_dispatch import return_and_correct_aliasing
-
-    return return_and_correct_aliasing
+correct_aliasing = watched("torch.utils._python_dispatch.return_and_correct_aliasing")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -179,12 +193,12 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 # ----- Autograd
 
 FunctionMeta: Any = type(torch.autograd.Function)
-has_storage = _C._has_storage
+has_storage = required("torch._C._has_storage")
 _apply = vars(torch.autograd.Function)["apply"]
 unbound_apply = getattr(_apply, "__func__", _apply)  # written in C since torch 2.14
-group_by_device_and_dtype = _C._group_tensors_by_device_and_dtype
-no_autocast = _C._DisableAutocast
-no_autograd = _C._AutoDispatchBelowAutograd
+group_by_device_and_dtype = watched("torch._C._group_tensors_by_device_and_dtype")
+no_autocast = required("torch._C._DisableAutocast")
+no_autograd = required("torch._C._AutoDispatchBelowAutograd")
 
 
 def gradient_slot(node: Any, slot: int) -> tuple[tuple[int, ...], torch.dtype, Any]:
@@ -202,8 +216,9 @@ def give_turn(accumulator: Any, turn: int) -> None:
     accumulator._set_sequence_nr(2**64 - 2 - turn)
 
 
-backward_pass_id = _C._current_graph_task_id
-accumulates_everywhere = torch.autograd._is_checkpoint_valid  # neither `autograd.grad` nor `inputs=`
+backward_pass_id = required("torch._C._current_graph_task_id")
+# Neither `autograd.grad` nor `inputs=`.
+accumulates_everywhere = required("torch.autograd._is_checkpoint_valid")
 
 
 def after_backward_pass(callback: Any) -> None:
@@ -304,13 +319,12 @@ QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[
 # ----- Living beside torch.compile and torch.export
 
 IS_ANOTHER_COMPILERS_TENSOR: tuple[Any, ...] = (
-    torch._is_functional_tensor,
-    _C._functorch.is_functorch_wrapped_tensor,
-    _C._functorch.is_legacy_batchedtensor,
-    _C._functorch.is_batchedtensor,
+    watched("torch._is_functional_tensor"),
+    watched("torch._C._functorch.is_functorch_wrapped_tensor"),
+    watched("torch._C._functorch.is_legacy_batchedtensor"),
+    watched("torch._C._functorch.is_batchedtensor"),
+    *filter(None, [find("torch._C._is_fake_tensor")]),  # new in torch 2.14
 )
-if hasattr(_C, "_is_fake_tensor"):  # new in torch 2.14
-    IS_ANOTHER_COMPILERS_TENSOR += (_C._is_fake_tensor,)
 
 
 _DYNAMOS_WRAPPERS = {
@@ -357,4 +371,4 @@ def tell_export_of_call(fn: Any, args: tuple[Any, ...], result: Any, name: str) 
 
 
 # The number that this thread's next node of autograd will get.
-next_sequence_number = torch._C._autograd._get_sequence_nr
+next_sequence_number = required("torch._C._autograd._get_sequence_nr")

@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
-_ACCUMULATOR = _C._functions.AccumulateGrad
+from sferic.ir.private.binding import optional
+
+_SLOWER = "a training call costs a little more"
+_ACCUMULATOR = optional(
+    "torch._C._functions.AccumulateGrad", "gradients may reach their hooks in another order"
+)
+_FUNCTION_BASE = optional("torch._C._FunctionBase", _SLOWER, object)
+_TENSOR_GUARDS = optional("torch._C._dynamo.guards.TensorGuards", _SLOWER, object)
 _FIRST_TURN = 2**64 - 2
 
 
-def quick_apply(function: type) -> Callable[..., Any]:
+def quick_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the Python in which torch looks for transforms such as vmap."""
-    return vars(_C._FunctionBase)["apply"].__get__(None, function)
+    apply = vars(_FUNCTION_BASE).get("apply")
+    return function.apply if apply is None else apply.__get__(None, function)
 
 
 def give_turns(node: Any, turns: Sequence[int]) -> None:
@@ -26,4 +33,6 @@ def give_turns(node: Any, turns: Sequence[int]) -> None:
 
 def likeness_test(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Whether as many values have the examples' classes, sizes, strides, dtypes, devices and lazy bits."""
-    return _C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if _TENSOR_GUARDS is object:
+        return lambda *values: False
+    return _TENSOR_GUARDS(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +23,7 @@ from sferic.tracing.ambient import Tracker
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
-_GRAD = torch_private.TensorBase.__dict__["grad"]
+_GRAD = inspect.getattr_static(torch.Tensor, "grad")
 
 
 @lookaside(torch_private.FunctionMeta.__init__)

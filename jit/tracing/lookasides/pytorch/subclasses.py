@@ -36,7 +36,7 @@ def _make_wrapper(m: Tracer, cls: type, *args: Any, **options: Any) -> Any:
         return m.recorder.tensors.add_wrapper(torch_private.make_wrapper_subclass(cls, *args, **options))
 
 
-@lookaside(torch_private.correct_aliasing())
+@lookaside(torch_private.correct_aliasing)
 def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) -> Any:
     """This touches only the wrappers, which hold no data."""
     args, kwargs, out = m.recorder.tensors.stand_ins((args, kwargs, out))
