@@ -1,4 +1,4 @@
-// A CUDA 12 runtime and driver whose kernels do nothing. Its memory is the host's, and its captures have the
+// A CUDA 13 runtime and driver whose kernels do nothing. Its memory is the host's, and its captures have the
 // real ones' states. null_gpu.py adds every other function that torch or Triton needs, as one that succeeds.
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -7,17 +7,25 @@
 #include <sys/mman.h>
 
 #define GIVE(pointer, value) { *(pointer) = (value); return 0; }
-enum { PROCESSORS = 132, SHARED_BYTES = 227 * 1024, THREADS = 1024 };
+enum { VERSION = 13000, PROCESSORS = 132, SHARED_BYTES = 227 * 1024, THREADS = 1024 };
 
 static cudaStream_t capturing;
 static int is_spoilt;
-static unsigned long long captures;
 static __thread cudaError_t last_error;
+static __thread enum cudaStreamCaptureMode capture_mode;
+
+// What null_gpu.py reads. A launch that is captured counts as none.
+long null_gpu_launches, null_gpu_captures, null_gpu_replays, null_gpu_waits;
+
+int null_gpu_launch(void) {
+    null_gpu_launches += !capturing;
+    return 0;
+}
 
 static void *handle(void) { return malloc(1); }
 
 static cudaError_t wait_for_device(void) {
-    is_spoilt |= capturing != NULL;
+    null_gpu_waits++, is_spoilt |= capturing != NULL;
     return capturing ? last_error = cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
@@ -25,8 +33,8 @@ static cudaError_t wait_for_device(void) {
 
 cudaError_t cudaGetDeviceCount(int *count) GIVE(count, 1)
 cudaError_t cudaGetDevice(int *device) GIVE(device, 0)
-cudaError_t cudaDriverGetVersion(int *version) GIVE(version, CUDART_VERSION)
-cudaError_t cudaRuntimeGetVersion(int *version) GIVE(version, CUDART_VERSION)
+cudaError_t cudaDriverGetVersion(int *version) GIVE(version, VERSION)
+cudaError_t cudaRuntimeGetVersion(int *version) GIVE(version, VERSION)
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
 
 cudaError_t cudaGetLastError(void) {
@@ -63,6 +71,7 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     int *blocks, const void *kernel, int threads, size_t shared, unsigned flags) GIVE(blocks, 2)
 void **__cudaRegisterFatBinary(void *binary) { return handle(); }
+cudaError_t __cudaGetKernel(void **kernel, const void *function) GIVE(kernel, (void *)function)
 
 // ----- Memory. Pages that nothing touches cost nothing, so large copies are left out.
 
@@ -75,21 +84,31 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
     if (!capturing && size < 1 << 20) memmove(to, from, size);
-    return cudaSuccess;
+    return null_gpu_launch();
 }
 
 // ----- Streams, events and graphs
 
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) GIVE(greatest, (*least = 0) - 3)
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) GIVE(stream, handle())
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) GIVE(event, handle())
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) GIVE(milliseconds, 1)
 
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    int is_apart = stream != capturing && capture_mode == cudaStreamCaptureModeRelaxed;
+    return is_apart ? cudaSuccess : wait_for_device();
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    enum cudaStreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    GIVE(mode, before)
+}
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-    capturing = stream, is_spoilt = 0, captures++;
+    capturing = stream, is_spoilt = 0, null_gpu_captures++;
     return cudaSuccess;
 }
 
@@ -102,14 +121,22 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     GIVE(status, capturing && stream == capturing ? cudaStreamCaptureStatusActive + is_spoilt : 0)
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-    unsigned long long *id, cudaGraph_t *graph, const cudaGraphNode_t **dependencies, size_t *count) {
-    if (id) *id = captures;
+    unsigned long long *id, cudaGraph_t *graph, const cudaGraphNode_t **dependencies,
+    const cudaGraphEdgeData **edges, size_t *count) {
+    if (id) *id = null_gpu_captures;
+    if (graph) *graph = (cudaGraph_t)&capturing;
+    if (count) *count = 0;
     return cudaStreamIsCapturing(stream, status);
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) GIVE(count, 1)
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t graph, unsigned long long flags)
     GIVE(runnable, handle())
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+    null_gpu_replays++;
+    return cudaSuccess;
+}
 
 // ----- cuBLAS, and the driver
 
@@ -118,19 +145,16 @@ int cublasLtCreate(void **library) GIVE(library, handle())
 int cublasLtMatmulAlgoGetHeuristic(void *library, void *operation, void *a, void *b, void *c, void *d,
     void *preference, int wanted, void *results, int *found) GIVE(found, 1)
 
-cudaError_t cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long flags,
-    enum cudaDriverEntryPointQueryResult *result) {
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+    unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
     if (result) *result = cudaDriverEntryPointSuccess;
     GIVE(function, dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name))
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
-    unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
-    return cudaGetDriverEntryPoint(name, function, flags, result);
-}
-
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) GIVE(is_active, 1)
-int cuCtxGetCurrent(void **context) GIVE(context, &captures)
+int cuCtxGetCurrent(void **context) GIVE(context, &capturing)
+int cuCtxGetDevice(int *device) GIVE(device, 0)
+int cuDriverGetVersion(int *version) GIVE(version, VERSION)
 int cuDeviceGet(int *device, int index) GIVE(device, index)
 int cuDeviceGetAttribute(int *value, int which, int device) { return cudaDeviceGetAttribute(value, which, device); }
 int cuFuncGetAttribute(int *value, int which, void *kernel) GIVE(value, which ? 0 : THREADS)

@@ -1,13 +1,16 @@
-"""Run a script or a module on torch's CUDA 12 build, with a GPU that computes nothing.
+"""Run a script or a module on torch's CUDA 13 build, with a GPU that computes nothing.
 
     python tools/null_gpu.py pytest tests/gpu/test_against_eager.py
     python tools/null_gpu.py tools/gpu_bench.py -k swiglu
 
 Torch's CUDA operators, allocator, generators, autograd threads and graphs are the real ones, as are Triton's
 compiler and launcher, so this finds what raises on a GPU. Values and times mean nothing: `assert_close` only
-compares shapes, dtypes and devices here, and a test that reads a value fails. cuDNN is off.
+compares shapes, dtypes and devices here, and a test that reads a value fails. `counting` tells what a block
+has asked of the GPU.
 """
 
+import contextlib
+import ctypes
 import importlib.util
 import os
 import re
@@ -15,47 +18,54 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
-SOURCE = Path(__file__).with_suffix(".c")
-REAL = {"cudaGetErrorName", "cudaGetErrorString", "cublasGetStatusString"}
-DRIVER = {
-    *(
-        "cuInit",
-        "cuCtxSetCurrent",
-        "cuCtxGetLimit",
-        "cuCtxSetLimit",
-        "cuDevicePrimaryCtxRetain",
-        "cuModuleUnload",
-    ),
-    *(
-        "cuFuncSetAttribute",
-        "cuFuncSetCacheConfig",
-        "cuLaunchKernel",
-        "cuLaunchKernelEx",
-        "cuPointerGetAttributes",
-    ),
-}
+SOURCES = [Path(__file__).with_name(name) for name in ("null_gpu.c", "null_gpu_cudnn.c")]
+IS_ACTIVE = os.environ.get("LD_PRELOAD", "").endswith("null/libcuda.so.1")
+REAL = {"cudaGetErrorName", "cudaGetErrorString", "cublasGetStatusString", "cudnnGetErrorString"}
+DRIVER = (
+    "cuInit cuCtxSetCurrent cuCtxGetLimit cuCtxSetLimit cuDevicePrimaryCtxRetain cuModuleUnload "
+    "cuFuncSetAttribute cuFuncSetCacheConfig cuLaunchKernel cuLaunchKernelEx cuPointerGetAttributes"
+)
+LAUNCHES = re.compile(
+    r".*LaunchKernel.*|cudaMemsetAsync|cublas.*([gG]emm|gemv).*|cublasLtMatmul"
+    r"|cudnn(BackendExecute|(RNN|BatchNormalization)(Forward|Backward).*)"
+)
+
+
+@contextlib.contextmanager
+def counting():
+    """Launches outside graphs, captures, replays, and waits of the host. They are set when the block ends."""
+    library, counts = ctypes.CDLL("libcuda.so.1"), types.SimpleNamespace()
+    names = ("launches", "captures", "replays", "waits")
+    counters = {name: ctypes.c_long.in_dll(library, f"null_gpu_{name}") for name in names}
+    before = {name: counter.value for name, counter in counters.items()}
+    yield counts
+    vars(counts).update({name: counter.value - before[name] for name, counter in counters.items()})
 
 
 def _symbols(*arguments):
     listing = subprocess.run(["nm", *arguments], capture_output=True, text=True, check=True).stdout
-    return set(re.findall(r" (_*cuda[A-Z]\w+|cublas\w+)", listing))
+    return set(re.findall(r" (_*cuda[A-Z]\w+|cublas\w+|cudnn[A-Z]\w+)", listing))
+
+
+def _stub(name):
+    return f"int {name}(void) {{ return {'null_gpu_launch()' if LAUNCHES.fullmatch(name) else 0}; }}\n"
 
 
 def build(folder):
     torch, triton = (Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "triton"))
-    libraries = [torch / "lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
-    if not libraries[0].exists():
-        sys.exit("this needs torch's build for CUDA 12")
-    own, rest, library = folder / "own.o", folder / "rest.c", folder / "libcuda.so.1"
+    if not (torch.parent / "nvidia/cu13").exists():
+        sys.exit("this needs torch's build for CUDA 13")
+    headers = [f"-I{triton}/backends/nvidia/include", f"-I{torch.parent}/nvidia/cudnn/include"]
+    subprocess.run(["cc", "-c", "-fPIC", *headers, *SOURCES], cwd=folder, check=True)
+    own, rest, library = list(folder.glob("*.o")), folder / "rest.c", folder / "libcuda.so.1"
+    users = [torch / "lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
+    missing = {*_symbols("-Du", *users), *DRIVER.split()} - _symbols("--defined-only", *own) - REAL
+    rest.write_text("int null_gpu_launch(void);\n" + "".join(map(_stub, missing)))
     subprocess.run(
-        ["cc", "-c", "-fPIC", f"-I{triton}/backends/nvidia/include", SOURCE, "-o", own], check=True
-    )
-    missing = (_symbols("-Du", *libraries) | DRIVER) - _symbols("--defined-only", own) - REAL
-    rest.write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in missing))
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", own, rest, "-o", library], check=True
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *own, rest, "-o", library], check=True
     )
     (folder / "libcuda.so").symlink_to(library)
     return library
@@ -71,15 +81,14 @@ def run_blind(target):
     def assert_alike(actual, expected, **tolerances):
         assert kinds(actual) == kinds(expected)
 
-    torch.testing.assert_close, torch.backends.cudnn.enabled = assert_alike, False
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.testing.assert_close = assert_alike
     (runpy.run_path if target.endswith(".py") else runpy.run_module)(target, run_name="__main__")
 
 
 def main():
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    if os.environ.get("LD_PRELOAD", "").endswith("null/libcuda.so.1"):
+    if IS_ACTIVE:
         del sys.argv[0]
         return run_blind(sys.argv[0])
     with tempfile.TemporaryDirectory(suffix="null") as folder:
