@@ -35,7 +35,7 @@ LAYERS = [
     "checking turns",
     "entry",
     "storing",
-    "fallbacks pieces function module api",
+    "fallbacks pieces function submodules module_classes module api",
     "diagnostics exporting testing",
     "__init__ __main__",
 ]

@@ -199,19 +199,14 @@ def is_fsdp_code(fn: Any) -> bool:
 
 
 def has_fsdp_hooks(module: torch.nn.Module) -> bool:
-    hooks = module._forward_pre_hooks
+    hooks = object.__getattribute__(module, "_forward_pre_hooks")  # runs none of the user's code
     return bool(hooks) and any(map(is_fsdp_code, hooks.values()))
 
 
 def share_fsdp_state(module: torch.nn.Module, twin: torch.nn.Module) -> None:
-    """Have FSDP take `twin` for the sharded module, since it finds those by identity and by class."""
-    from torch.distributed._composable_state import _get_module_state, _insert_module_state
-    from torch.distributed.fsdp import FSDPModule
-
-    if isinstance(module, FSDPModule) and (state := _get_module_state(module)) is not None:
-        _insert_module_state(twin, state)
-        twin.__class__ = type(f"FSDP{type(twin).__name__}", (FSDPModule, type(twin)), {})
-
-
-def call_with_hooks(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+    """Have FSDP take `twin` for the sharded module too, since it finds those by identity."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    if states is None or (state := states._get_module_state(module)) is None:
+        return
+    if states._get_module_state(twin) is None:
+        states._insert_module_state(twin, state)

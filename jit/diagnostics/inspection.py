@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import types
 from typing import Any
 
@@ -13,18 +13,21 @@ from sferic.ir.trace import Trace
 from sferic.module import JittedModule
 
 
-def _function(jitted: Any) -> JittedFunction:
+def _functions(jitted: Any) -> list[JittedFunction]:
+    """Its own first. A module also has those of the submodules that its methods have called."""
     target = jitted.__func__ if isinstance(jitted, types.MethodType) else jitted
     if isinstance(target, JittedModule):
-        return target.sferic_function
+        return [target.sferic_function, *target.sferic_submodules.functions.values()]
     if not isinstance(target, JittedFunction):
         raise TypeError(f"expected something made by sferic.jit, got {type(jitted).__name__}")
-    return target
+    return [target]
 
 
 def _last(jitted: Any) -> list[Entry]:
     """Several if the call ran in pieces. The one that ran most often comes last."""
-    function = _function(jitted)
+    function = _functions(jitted)[0]
+    if function.last is None and isinstance(jitted, JittedModule):
+        function = jitted.sferic_submodules.last or function
     if function.last is None:
         fallbacks = function.stats.fallbacks
         why = f"it ran eagerly: {fallbacks[-1]}" if fallbacks else "no call to it has finished tracing"
@@ -65,7 +68,8 @@ def last_epilogue_traces(jitted: Any) -> list[Trace]:
 
 def stats(jitted: Any) -> Stats:
     """The counts so far. Later calls do not change the object that this returns."""
-    return copy.deepcopy(_function(jitted).stats)
+    own, *others = (dataclasses.asdict(function.stats) for function in _functions(jitted))
+    return Stats(**{name: sum((other[name] for other in others), count) for name, count in own.items()})
 
 
 class Explanation(str):
@@ -75,4 +79,8 @@ class Explanation(str):
 
 def explain(jitted: Any) -> Explanation:
     """Why each compilation and fallback happened, and who runs what in each trace, and why."""
-    return Explanation("\n".join(explanation(_function(jitted))))
+    own, *others = _functions(jitted)
+    lines = explanation(own)
+    for function in others:
+        lines += ["", f"{function.name}, called by one of the module's methods:", *explanation(function)]
+    return Explanation("\n".join(lines))

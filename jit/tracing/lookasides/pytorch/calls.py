@@ -11,9 +11,10 @@ import torch
 
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.interpreter.suspension import passes_result_on
 from sferic.ir.errors import Abort
 from sferic.ir.printer import Constant
-from sferic.ir.private import torch_private
+from sferic.ir.private import module_private, torch_private
 from sferic.tracing import kinds
 
 if TYPE_CHECKING:
@@ -58,6 +59,13 @@ def _unwrap(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     except Abort as abort:
         abort.is_expected |= torch_private.is_hidden_from_compilers(fn)
         raise
+
+
+@lookaside(module_private.call)
+@passes_result_on
+def _call_module(m: Tracer, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """It passes by what `Module.compile` has made of the module."""
+    return m.call(m.attribute(module, module_private.PLAIN_CALL), args, kwargs)
 
 
 @lookaside(torch.compile, with_original=True)
