@@ -5,6 +5,7 @@ from sferic.executors.dequantized import open_dequantized_products
 from sferic.executors.launchers import Launcher
 from sferic.executors.packed_codes import with_packed_codes
 from sferic.executors.products import open_products
+from sferic.executors.quantized_products import open_quantized_products
 from sferic.executors.results import KernelIndexError, backed, conform, restride
 from sferic.executors.torch_executor import torch_executor
 from sferic.executors.writes import forwarded, prims_of, shares_version, version_steps
@@ -43,6 +44,7 @@ __all__ = [
     "number_as",
     "open_dequantized_products",
     "open_products",
+    "open_quantized_products",
     "prims_of",
     "restride",
     "shares_version",

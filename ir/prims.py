@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir import windows
+from sferic.ir import codes, windows
 from sferic.ir.layout import Layout
 from sferic.ir.printer import MODULES
 from sferic.ir.proxies import TensorProxy
@@ -321,6 +321,22 @@ stencil = Contraction("stencil", windows.stencil_shape, windows.apply_stencil)
 
 correlation = Contraction("correlation", windows.correlated_shape, windows.correlate)
 """A matrix times the windows of some images, which gives the gradient of a convolution's weight."""
+
+
+class _QuantizedContraction(Contraction):
+    def __init__(self, name: str) -> None:
+        def meta(x: TensorProxy, weight: TensorProxy, columns: int, zero: TensorProxy | None) -> TensorProxy:
+            return _new((x.shape[0], columns), torch.float32, x.device)
+
+        def compute(x: torch.Tensor, weight: torch.Tensor, columns: int, zero: Any) -> torch.Tensor:
+            return (x.float() - (0 if zero is None else zero)) @ codes.from_panels(weight)[:columns].t()
+
+        Prim.__init__(self, name, meta, compute)
+        self.batch_dim = None
+
+
+quantized_product = _QuantizedContraction("quantized_product")
+"""Each row of a contiguous int8 matrix, less its `zero` if any, times a weight in `codes`' panels."""
 
 
 class Reduction(Prim):

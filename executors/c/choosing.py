@@ -96,6 +96,11 @@ def _is_able(compiler: Compiler, dtype: torch.dtype) -> bool:
     return any(macro in compiler.identity for macro in _INSTRUCTIONS[dtype])
 
 
+def multiplies_bytes(compiler: Compiler) -> bool:
+    """Whether it has the instructions for quantized.h. Its widest vectors must take bytes too."""
+    return ("__AVX512BW__" if "__AVX512F__" in compiler.identity else "__AVX2__") in compiler.identity
+
+
 def _wins(compiler: Compiler, dtype: torch.dtype) -> bool:
     verdict = None if _is_fixed() else _verdict(compiler, dtype)
     if verdict is None:
@@ -145,7 +150,7 @@ def _seconds(library: ctypes.CDLL, dtype: torch.dtype) -> tuple[float, float]:
     weight = torch.ones(columns, length, dtype=dtype if dtype.is_floating_point else torch.int8, device="cpu")
     factors = [x.data_ptr(), weight.data_ptr(), 0, 0]
     strides = [0, length, 1, 0, 1, length]
-    problem = Words([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 23])
+    problem = Words([0, 0, 0, *factors, 1, 1, rows, columns, length, *strides, *[0] * 25])
     multiply = torch.ops.aten.mm if dtype.is_floating_point else torch.ops.aten._int_mm
 
     def timed(fn: Callable[..., Any], *args: Any) -> float:

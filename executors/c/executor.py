@@ -25,7 +25,7 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.parallel import in_parallel
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.toolkit import ClaimAgain, open_products, with_packed_codes
+from sferic.executors.toolkit import ClaimAgain, open_products, open_quantized_products, with_packed_codes
 from sferic.ir import Trace, prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import can_rely_on
@@ -82,6 +82,7 @@ class CExecutor(KernelExecutor):
                 return choosing.chosen_among(free, find_compiler)
             return []
 
+        trace = open_quantized_products(trace, _multiplies_bytes)
         trace = with_packed_codes(super().prepare(trace), self.most_product_rows)
         return open_products(attention.prepare(trace, self), choose)
 
@@ -142,3 +143,9 @@ class CExecutor(KernelExecutor):
         launcher = bound.sym.fn
         is_ours = bound.sym.executor is self and isinstance(launcher, CLauncher | AttentionLauncher)
         return launcher.step(bound) if is_ours and launcher.native_step is not None else None
+
+
+def _multiplies_bytes() -> bool:
+    with contextlib.suppress(CompilerError):  # which `finish` reports, if anything is claimed
+        return choosing.multiplies_bytes(find_compiler())
+    return False

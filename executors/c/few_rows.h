@@ -54,8 +54,33 @@ INLINE void dot_tile(const Problem *job, int rows, const element *a, const eleme
                 to[m * DOT_BLOCK + n] += widened_from_a(a[m * a_stride + k]) * (widened(b[n * job->b_step.column + k]) + RAISED_BY);
 }
 
+/* One row, times columns that follow each other without gaps. Memory is quicker when it is read in that order
+ * than as four columns side by side. */
+#define CHAINS 4
+#define BYTES_AHEAD 6144
+INLINE sums add_dot(sums total, const element *a, const element *b, words kept) {
+    __builtin_prefetch((const char *)b + BYTES_AHEAD);
+    UNROLLED for (int phase = 0; phase < PHASES; phase++)
+        total = multiply_add(in_phase_of_a(load_words(a) & kept, phase), in_phase(raised(load_words(b) & kept), phase), total);
+    return total;
+}
+
+BY_HAND void by_single_dots(const element *a, const element *b, i64 length, i64 columns, sum *to) {
+    for (i64 n = 0; n < columns; n++, b += length) {
+        sums totals[CHAINS] = {0};
+        i64 k = 0;
+        while (k + CHAINS * DOT_STEP <= length)
+            UNROLLED for (int i = 0; i < CHAINS; i++, k += DOT_STEP) totals[i] = add_dot(totals[i], a + k, b + k, ~(words){0});
+        for (; k + DOT_STEP <= length; k += DOT_STEP) totals[0] = add_dot(totals[0], a + k, b + k, ~(words){0});
+        if (k < length) totals[1] = add_dot(totals[1], a + length - DOT_STEP, b + length - DOT_STEP, last_elements(length - k));
+        to[n] = total_of((totals[0] + totals[1]) + (totals[2] + totals[3]));
+    }
+}
+
 /* The columns of b lie along memory. */
 BY_HAND void by_dots(const Problem *job, const element *a, const element *b, i64 rows, i64 columns, sum *to) {
+    if (job->rows == 1 && job->length == job->b_step.column && job->length >= 2 * CHAINS * DOT_STEP)
+        return by_single_dots(a, b, job->length, columns, to);
     for (i64 n = 0; n < columns; n += DOT_COLUMNS, b += DOT_COLUMNS * job->b_step.column) {
         i64 m = 0, valid = LESSER(DOT_COLUMNS, columns - n);
         for (; m + 3 <= rows; m += 3) dot_tile(job, 3, a + m * job->a_step.row, b, valid, to + m * DOT_BLOCK + n);

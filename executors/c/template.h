@@ -25,6 +25,8 @@ typedef struct {
     /* With windows, the rows run over the images and then the axes, and `length` is that of one tap. */
     i64 is_transposed, image_step;
     Axis axes[3];
+    const i8 *zero_points; /* of the rows of a quantized a, or null */
+    i64 zero_point_step;
 } Problem;
 
 typedef int Template(const Problem *problem, int threads);

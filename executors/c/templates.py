@@ -25,6 +25,7 @@ _HEADERS = {
     "WINDOWS": ("windows.h", "panels.h"),
     "STENCILS": ("windows.h", "stencils.h"),
     "GATHERS": ("windows.h", "packing.h", "gathering.h", "panels.h"),
+    "QUANTIZED": ("quantized.h",),
 }
 _FEATURES = {prims.convolution: "WINDOWS", prims.stencil: "STENCILS", prims.correlation: "GATHERS"}
 
@@ -53,6 +54,8 @@ class Template(NamedTuple):
 
 def template_for(product: Product) -> Template:
     dtype = product.x.tensor.dtype
+    if product.prim is prims.quantized_product:
+        return Template(torch.float32, ("TURNS",) * is_turned(product) + ("QUANTIZED",))
     if (
         product.prim is not prims.matmul
     ):  # a network has both kinds of store, and one build is quicker than two
@@ -77,6 +80,8 @@ def problem(kernel: Kernel, product: Product) -> list[str]:
         return f"(char *){kernel.names[factor.tensor]} + {kernel.spell(shift)}"
 
     def spelled(value: Any) -> str:
+        if isinstance(value, Factor):
+            return f"(void *)({address(value)})"
         is_group = isinstance(value, Sequence) and not isinstance(value, str)
         return f"{{{', '.join(map(spelled, value))}}}" if is_group else kernel.spell(value)
 
@@ -98,6 +103,9 @@ def _geometry(product: Product) -> dict[str, Any]:
     x, weight = product.x, product.weights[0]
     if product.prim is prims.matmul:
         return {"a_step": x.strides, "b_step": weight.strides}
+    if product.prim is prims.quantized_product:
+        zero = product.options[-1]
+        return {"zero_points": zero, "zero_point_step": zero.strides[0]} if zero else {}
     if product.prim is prims.correlation:
         return {"a_step": (0, *x.strides), **_windows(weight, product.options[0], is_transposed=False)}
     steps = {"a_step": (x.strides[-2], x.strides[0], 1), "b_step": (weight.strides[0], 0, weight.strides[1])}

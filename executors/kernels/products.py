@@ -48,14 +48,20 @@ def can_merge(dataflow: Dataflow, part: BoundSymbol, other: BoundSymbol) -> bool
     """Whether two products differ only in the values of their weights."""
     (x, weight, *options), (other_x, other_weight, *other_options) = part.args, other.args
     is_computed = part.sym.fn is prims.product
+
+    def is_same(a: Any, b: Any) -> bool:
+        if isinstance(a, TensorProxy) and isinstance(b, TensorProxy):
+            return dataflow.base(a) is dataflow.base(b) and a.layout.is_same(b.layout)
+        return (a is None) == (b is None) and are_same([a], [b])
+
     return (
         part.sym is other.sym
         and part.sym.fn is not prims.stencil
-        and dataflow.base(x) is dataflow.base(other_x)
-        and x.layout.is_same(other_x.layout)
+        and is_same(x, other_x)
         and are_same(weight.shape, other_weight.shape)
         and (is_computed or are_same(weight.strides, other_weight.strides))
-        and are_same(leaves(options), leaves(other_options))
+        and len(leaves(options)) == len(leaves(other_options))
+        and all(map(is_same, leaves(options), leaves(other_options)))
     )
 
 
@@ -100,7 +106,9 @@ class ProductPlanner:
         self._dataflow, self._parts, self._prim = dataflow, parts, parts[0].sym.fn
         self._weights = [] if self._prim is prims.product else [part.args[1] for part in parts]
         # A template reads its factors again and again.
-        self._in_memory = in_memory | set(map(dataflow.base, [parts[0].args[0], *self._weights]))
+        x, _, *options = parts[0].args
+        factors = [x, *self._weights, *leaves(options, TensorProxy)]
+        self._in_memory = in_memory | set(map(dataflow.base, factors))
 
     def plan(
         self, anchors: list[TensorProxy], needed: list[TensorProxy], longest_tiled_row: int, is_summed: bool
@@ -120,6 +128,7 @@ class ProductPlanner:
         product = None
         if self._weights or nests:
             x, _, *options = self._parts[0].args
+            options = [self._factor(each) if isinstance(each, TensorProxy) else each for each in options]
             weights, sums = [*map(self._factor, self._weights)], [part.output for part in self._parts]
             epilogue = LoopBuilder(longest_kept_row=0).epilogue(roles, stores)
             product = Product(self._prim, self._factor(x), weights, tuple(options), sums, epilogue)
@@ -221,6 +230,7 @@ def _as_reductions(elements: Elements, places: dict[TensorProxy, Index], roles: 
 
 def _inputs(product: Product | None, nests: Sequence[Nest]) -> list[TensorProxy]:
     statements = [s for nest in nests for s in nest.statements()] + (product.epilogue.body if product else [])
-    factors = [factor.tensor for factor in (product.x, *product.weights)] if product else []
+    operands = (product.x, *product.weights, *product.options) if product else ()
+    factors = [operand.tensor for operand in operands if isinstance(operand, Factor)]
     loaded = [s.detail for s in statements if isinstance(s, Expr) and s.op == "load"]
     return list(dict.fromkeys([*factors, *loaded]))

@@ -30,6 +30,9 @@ ARGUMENTS = {
     "copy": [(ROW, (2, 4), (1, 2))],
     "view": [(ROW[1:], (2, 2), (0, 1), 1)],
     "cat": [([FLOATS, FLOATS[:, :1]], 1)],
+    "quantized_product": [
+        (torch.ones(3, 64, dtype=torch.int8), torch.ones(2, 2, 5, 16, 4, dtype=torch.uint8), 20, None)
+    ],
     "product": [(FLOATS.contiguous(), FLOATS)],
     "matmul": [(FLOATS[None], FLOATS.t()[None])],
     "convolution": [

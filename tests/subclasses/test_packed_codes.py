@@ -82,11 +82,10 @@ def test_changed_weights_give_eagers_result(change, stays_packed, compiles):
     assert sferic.stats(jitted).compiles == compiles
 
 
-@pytest.mark.parametrize("config", ["IntxWeightOnlyConfig", "Int8DynamicActivationIntxWeightConfig"])
-def test_torchaos_int4(config):
+def test_torchaos_int4():
     quantization = pytest.importorskip("torchao.quantization")
     model = nn.Sequential(nn.Linear(256, 96))
-    quantization.quantize_(model, getattr(quantization, config)(torch.int4, quantization.PerGroup(32)))
+    quantization.quantize_(model, quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32)))
     jitted = sferic.jit(model, frozen=True, strict=True)
     for _ in range(2):
         assert compare(jitted, model, torch.randn(1, 256))

@@ -96,6 +96,21 @@ def test_products_of_any_size_and_layout(on_each_target, dtype):
         assert len(products(jitted)) == 1 and sferic.stats(jitted).compiles == 1
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_one_long_row(on_each_target, dtype):
+    need_in_torch(dtype)
+    is_integer = not dtype.is_floating_point
+    jitted = sferic.jit(
+        torch._int_mm if is_integer else torch.mm, executors=on_each_target, strict=True, dynamic=True
+    )
+    for length in (1030, 512, 835):
+        a, b = drawn(1, length, dtype=dtype), matrix("columns", length, 21, dtype=dtype)
+        b = b.view(torch.int8) if is_integer else b.div_(length**0.5)
+        expected = (a.double() @ b.double()).to(torch.int32 if is_integer else dtype)
+        assert_same(jitted(a, b), expected, **TOLERANCES[dtype])
+        assert len(products(jitted)) == 1
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 70, 900), (4, 33, 3100), (16, 1, 40), (50, 600, 1)])
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_sizes_of_one_and_few_rows(ours, shape, layout):

@@ -32,6 +32,7 @@ SIGNS = {
     "fused scans": _has_prim(prims.cumsum, prims.cumprod, prims.logcumsumexp),
     "fused dequantizing products": _has_prim(prims.product),
     "product templates": _has_prim(prims.matmul),
+    "products in integers": _has_prim(prims.quantized_product),
     "convolution templates": _has_prim(prims.convolution, prims.stencil, prims.correlation),
     "prepared copies": lambda trace: trace.preparation is not None,
     "repacked codes": lambda trace: "pack_codes(" in str(trace.preparation),

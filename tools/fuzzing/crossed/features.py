@@ -37,6 +37,7 @@ WEIGHTS = {
     "int4": lambda width, other: ("int4", other, width),
     "float8": lambda width, other: ("float8", other, width),
     "dynamic_int8": lambda width, other: ("dynamic int8", other, width),
+    "dynamic_int4": lambda width, other: ("dynamic int4", other, width),
     "packed": lambda width, other: ("packed int4", other, width),
     "scaled": lambda width, other: ("scaled", other, width),
 }
@@ -111,6 +112,7 @@ SUBCLASSES = [
     *rows("int8 weights", "F.linear({a}, {int8})", "F.linear({a}[:, -1:], {int8})") * 2,
     *rows("int4 weights", "F.linear({a}, {int4})", "F.linear({a}[:, -2:], {int4})") * 2,
     *rows("other subclasses", "F.linear({a}, {float8})", "F.linear({a}, {dynamic_int8})"),
+    *rows("int4 weights", "F.linear({a}, {dynamic_int4})", "F.linear({a}[:, -1:], {dynamic_int4}).relu()"),
     *rows("other subclasses", "F.linear({a}, {packed})", "F.linear({a}, {scaled})"),
 ]
 _LONG = "{a}.repeat(1, 3, 1)"  # several blocks of queries or keys, at most lengths

@@ -72,6 +72,9 @@ _KINDS = {
     "int4": _by_torchao(quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32))),
     "float8": _by_torchao(quantization.Float8WeightOnlyConfig()),
     "dynamic int8": _by_torchao(quantization.Int8DynamicActivationInt8WeightConfig()),
+    "dynamic int4": _by_torchao(
+        quantization.Int8DynamicActivationIntxWeightConfig(torch.int4, quantization.PerGroup(32))
+    ),
     "packed int4": lambda values: PackedInt4.quantize(values, interleaved=True),
     "scaled": lambda values: ScaleTensorSubclass(values, torch.tensor(0.5, dtype=values.dtype)),
 }
