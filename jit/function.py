@@ -22,6 +22,7 @@ from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
 from sferic.ir.private.binding import MISSING_REQUIRED
+from sferic.ir.private.dynamo_private import hidden_from_dynamo
 from sferic.ir.reasons import Reason
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
@@ -128,6 +129,7 @@ class JittedFunction(Transparent):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(self.__wrapped__, args, kwargs)
 
+    @hidden_from_dynamo
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], begun: Any = None) -> Any:
         """Guards check `fn` like any argument, so a module and its `forward` can share a cache.
 
@@ -179,6 +181,10 @@ class JittedFunction(Transparent):
             return result
         eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
         return self.fallbacks.run_after_operator_error(reason, eagerly)
+
+    def expect_sizes(self, place: str, rank: int, dims: list[int]) -> None:
+        """Have these sizes of an argument, such as `args[0]`, be symbolic in the first trace."""
+        self._past.expect_sizes(place, rank, dims)
 
     def forget_traces(self) -> None:
         self._entries, self.last = (), None

@@ -15,6 +15,7 @@ from sferic.function import JittedFunction, loaded_options, saved_options
 from sferic.interpreter.lookasides.table import tracing_lookaside
 from sferic.interpreter.suspension import passes_result_on
 from sferic.ir.private import distributed_private, module_private
+from sferic.ir.private.dynamo_private import hidden_from_dynamo
 from sferic.module_classes import class_like
 from sferic.options import Options
 from sferic.submodules import Submodules
@@ -62,12 +63,14 @@ class JittedModule(torch.nn.Module, Transparent):
     def __prepare_scriptable__(self) -> torch.nn.Module:
         return self.__wrapped__
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = _original(self)
         if distributed_private.has_fsdp_hooks(module):  # they run around the trace of `forward`
             return module_private.plain_call(self)(*args, **kwargs)
         return _call(self, module, args, kwargs)
 
+    @hidden_from_dynamo
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
             return object.__getattribute__(self, name)

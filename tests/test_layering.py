@@ -36,7 +36,7 @@ LAYERS = [
     "entry",
     "storing",
     "fallbacks pieces function submodules module_classes module api",
-    "diagnostics exporting testing",
+    "backend diagnostics exporting testing",
     "__init__ __main__",
 ]
 LEVELS = {entry: level for level, layer in enumerate(LAYERS) for entry in layer.split()}

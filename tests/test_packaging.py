@@ -10,7 +10,8 @@ import zipfile
 ROOT = pathlib.Path(__file__).parent.parent
 PACKAGES = {"jit": "sferic", "ir": "sferic/ir", "executors": "sferic/executors"}
 PROGRAM = """
-import sferic, torch
+import importlib.metadata, sferic, torch
+assert callable(importlib.metadata.entry_points(group="torch_dynamo_backends")["sferic"].load())
 f = sferic.jit(lambda x: x.sin() + 1, strict=True)
 torch.testing.assert_close(f(torch.zeros(3)), torch.ones(3))
 print(sferic.__file__, sferic.explain(f))

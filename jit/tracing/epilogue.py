@@ -19,6 +19,7 @@ from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort
 from sferic.ir.names import Names
 from sferic.ir.printer import Constant
+from sferic.ir.private import dynamo_private
 from sferic.ir.proxies import Proxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
@@ -138,6 +139,8 @@ class EpilogueBuilder:
         cls = type(value)
         if collectives.is_work(value):
             raise Abort(Reason.WORK_OUTLIVES)
+        if dynamo_private.is_compiled_module(cls):
+            raise Abort(Reason.OUTLIVES, "a module under `torch.compile`")
         if cls is Growing:
             return self._remember(value, self._call(*value.recipe()))
         if cls is types.GeneratorType and (recipe := self._recipe_for_generator(value)) is not None:

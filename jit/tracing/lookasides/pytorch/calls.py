@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -70,9 +71,17 @@ def _call_module(m: Tracer, module: torch.nn.Module, /, *args: Any, **kwargs: An
 
 @lookaside(torch.compile, with_original=True)
 def _compile(fn: Any, m: Tracer, /, model: Any = None, **options: Any) -> Any:
-    """This only makes a wrapper, so one serves for all calls."""
-    if type(model) is not types.FunctionType or (outside := m.provenance.find(model)) is None:
+    """This only makes a wrapper, so one serves for all calls. A function that the call makes needs none."""
+    if model is None:
+        return m.invoke(functools.partial, fn, **options)
+    if not callable(model):
         return DECLINED
+    if issubclass(type(model), torch.nn.Module):
+        m.exposure.deeply(options)
+        with m.recorder.paused():
+            return fn(model, **options)  # the program may use it as a module, but the epilogue refuses it
+    if type(model) is not types.FunctionType or (outside := m.provenance.find(model)) is None:
+        return model
     m.provenance.check("{} is {}", outside.source, Constant(model, model.__name__))
     m.exposure.deeply(options)
     with m.recorder.paused():

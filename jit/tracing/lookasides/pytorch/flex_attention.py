@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from sferic.interpreter.frame import Frame
     from sferic.tracing.tracer import Tracer
 
+_ARGUMENTS_IN_A_GRAPH = 9
+
 
 def _in_place_of(name: str) -> Any:
     return lookaside(of_class=types.FunctionType, when=functools.partial(flex_private.is_function, name=name))
@@ -55,7 +57,9 @@ def _annotate(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 
 @lookaside(of_class=flex_private.Operator, when=flex_private.is_operator)
 def _operator(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if not _runs(m.frame, "flex_attention"):
+    if len(args) == _ARGUMENTS_IN_A_GRAPH:
+        args = _with_closures(*args)
+    elif not _runs(m.frame, "flex_attention"):
         return DECLINED
     query, key, value, *rest = args
     if m.function_modes.stack or m.recorder.tensors.has_wrappers_in((query, key, value)):
@@ -63,6 +67,13 @@ def _operator(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     query, key, value = map(_as_autocast_would, (query, key, value))
     with torch_private.no_autocast():
         return _attend(m, query, key, value, *rest)
+
+
+def _with_closures(*args: Any) -> tuple[Any, ...]:
+    """In a graph of torch.compile's, what the two functions capture is passed to them."""
+    *tensors, score_mod, (*blocks, mask_mod), scale, options, for_scores, for_mask = args
+    block_mask = (*blocks, lambda *positions: mask_mod(*positions, *for_mask))
+    return *tensors, lambda *operands: score_mod(*operands, *for_scores), block_mask, scale, options
 
 
 def _as_autocast_would(tensor: torch.Tensor) -> torch.Tensor:
