@@ -5,13 +5,15 @@
 
 #include <Python.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 /* Until Python 3.13, each change to a dict gives it a version that no dict has had before. */
 #if PY_VERSION_HEX < 0x030D0000
-#define VERSION_OF(dict) (((PyDictObject *)(dict))->ma_version_tag)
+#define VERSION_WORD(dict) (&((PyDictObject *)(dict))->ma_version_tag)
 #else
-#define VERSION_OF(dict) 0
+#define VERSION_WORD(dict) (&(const uint64_t){0})
 #endif
+#define VERSION_OF(dict) (*VERSION_WORD(dict))
 
 #define MOST_DIMS 5
 #define STEPS_AHEAD 24 /* as in steps.py */
@@ -34,6 +36,7 @@ typedef struct {
     const int32_t *lists;
     Layout *layouts;
     PyObject **constants_end, **values;
+    Py_ssize_t constant_count;
     uint64_t call;
 } Run;
 
@@ -146,7 +149,7 @@ static int are_distinct(const Run *run, const Step *step) {
 static inline void read_layout(PyObject *tensor, Layout *layout, Step *step) {
     const uint64_t *words = places.implementation ? ((uint64_t **)tensor)[places.implementation] : NULL;
     if (!words || words[places.traits] & places.custom_flags || words[places.ndim] > MOST_DIMS) return;
-    step->found = (void *)(words + places.ndim);
+    step->found = (void *)words;
     layout->traits = words[places.traits];
     layout->keys = words[places.traits + 1];
     layout->requires_grad = places.requires_grad(words);
@@ -180,11 +183,26 @@ static inline int has_length(PyObject *value, PyObject *expected) {
     return length < 0 ? -1 : length == PyLong_AsSsize_t(expected);
 }
 
-static PyObject *take_steps(const Run *run) {
-    for (Step *step = run->steps;; step++) {
-        /* A large model's weights push all of these objects out of the caches, on every call. */
-        __builtin_prefetch(step[STEPS_AHEAD].found);
-        __builtin_prefetch((const void *)((uintptr_t)step[STEPS_AHEAD].found + 64));
+/* A large model's weights push all of these objects out of the caches, on every call. */
+static inline __attribute__((always_inline)) void fetch_ahead(const Step *step) {
+    const Step *later = step + STEPS_AHEAD;
+    __builtin_prefetch(later->found);
+    if (later->operation == HAS_LAYOUT) {
+        __builtin_prefetch((const void *)((uintptr_t)later->found + 64));
+        __builtin_prefetch((const void *)((uintptr_t)later->found + 128));
+        __builtin_prefetch((const void *)((uintptr_t)later->found + 191));
+    }
+    __builtin_prefetch(later + STEPS_AHEAD);
+}
+
+/* Gives False if these are the steps of a shortcut, and that does not lead through. */
+static PyObject *take_steps(const Run *run, Step *step) {
+    for (;; step++) {
+        for (; step->operation == SAME_WORD; step++) {
+            fetch_ahead(step);
+            if (memcmp(step->found, &step->version, sizeof step->version)) return Py_NewRef(Py_False);
+        }
+        fetch_ahead(step);
         PyObject *a = at(run, step->a), *value;
         int holds;
 #define B at(run, step->b)
@@ -194,9 +212,12 @@ static PyObject *take_steps(const Run *run) {
         case ATTRIBUTE: value = PyObject_GetAttr(a, B); goto store;
         case INSTANCE_DICT: value = PyObject_GenericGetDict(a, NULL); goto store;
         case CALL: value = call(run, step); goto store;
+        case REMEMBERED: run->values[step->target] = Py_NewRef((PyObject *)step->found); continue;
+        case SAME_OBJECT: if (a == step->found) continue; return Py_NewRef(Py_False);
         case IS_TRUE: holds = PyObject_IsTrue(a); break;
         case IS_FALSE: holds = is_false(a); break;
         case IS: holds = a == B; break;
+        case HAS_ADDRESS: holds = PyLong_AsVoidPtr(B) == a; break;
         case EQUALS: holds = truth_of(PyObject_RichCompare(a, B, Py_EQ)); break;
         case HAS_TYPE: holds = HAS_TYPE_B; break;
         case IS_EMPTY: holds = HAS_TYPE_B ? is_false(a) : 0; break;
@@ -218,39 +239,65 @@ static PyObject *take_steps(const Run *run) {
     }
 }
 
-/* `self` is a tuple of the steps, the lists, the layouts, the constants and the number of values. */
-static PyObject *prologue(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "a prologue takes 3 arguments, got %zd", count);
-    static uint64_t call_count;
-    PyObject **parts = PySequence_Fast_ITEMS(self);
-    Py_ssize_t value_count = PyLong_AsSsize_t(parts[4]);
-    Run run = {
-        .steps = (Step *)PyByteArray_AS_STRING(parts[0]),
-        .lists = (int32_t *)PyByteArray_AS_STRING(parts[1]),
-        .layouts = (Layout *)PyByteArray_AS_STRING(parts[2]),
-        .constants_end = PySequence_Fast_ITEMS(parts[3]) + PyTuple_GET_SIZE(parts[3]),
-        .values = PyMem_Calloc(value_count, sizeof(PyObject *)),
-        .call = ++call_count,
-    };
-    if (!run.values) return PyErr_NoMemory();
-    memcpy(run.values, arguments, count * sizeof(PyObject *));
-    PyObject *result = take_steps(&run);
-    for (Py_ssize_t place = count; place < value_count; place++) Py_XDECREF(run.values[place]);
-    PyMem_Free(run.values);
-    return result;
-}
-
 static PyObject *zeros(Py_ssize_t size) {
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, size);
     if (bytes) memset(PyByteArray_AS_STRING(bytes), 0, size);
     return bytes;
 }
 
+static PyObject *make_shortcut(const Run *run, PyObject *memory, Py_ssize_t step_count, Py_ssize_t value_count);
+
+/* The items of a prologue's list. The last is None until there is one. */
+enum { STEPS, LISTS, LAYOUTS, CONSTANT_VALUES, VALUE_COUNT, HISTORIES, SHORTCUT };
+enum { ARGUMENT_COUNT = 3 };
+
+static void drop_values(const Run *run, Py_ssize_t count) {
+    for (Py_ssize_t place = ARGUMENT_COUNT; place < count; place++) Py_CLEAR(run->values[place]);
+}
+
+static PyObject *take_all_steps(const Run *run, PyObject *self, Py_ssize_t value_count) {
+    PyObject *result = take_steps(run, run->steps);
+    if (!result || result == Py_None) return result;
+    Py_ssize_t step_count = PyByteArray_GET_SIZE(PyList_GET_ITEM(self, STEPS)) / sizeof(Step) - STEPS_AHEAD;
+    PyObject *shortcut = make_shortcut(run, PyList_GET_ITEM(self, HISTORIES), step_count, value_count);
+    if (!shortcut || PyList_SetItem(self, SHORTCUT, shortcut)) Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *prologue(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != ARGUMENT_COUNT) return PyErr_Format(PyExc_TypeError, "a prologue takes 3 arguments, got %zd", count);
+    static uint64_t call_count;
+    PyObject **parts = PySequence_Fast_ITEMS(self), *constants = parts[CONSTANT_VALUES];
+    Py_ssize_t value_count = PyLong_AsSsize_t(parts[VALUE_COUNT]);
+    Run run = {
+        .steps = (Step *)PyByteArray_AS_STRING(parts[STEPS]),
+        .lists = (int32_t *)PyByteArray_AS_STRING(parts[LISTS]),
+        .layouts = (Layout *)PyByteArray_AS_STRING(parts[LAYOUTS]),
+        .constants_end = PySequence_Fast_ITEMS(constants) + PyTuple_GET_SIZE(constants),
+        .constant_count = PyTuple_GET_SIZE(constants),
+        .values = PyMem_Calloc(value_count, sizeof(PyObject *)),
+        .call = ++call_count,
+    };
+    if (!run.values) return PyErr_NoMemory();
+    memcpy(run.values, arguments, count * sizeof(PyObject *));
+    PyObject *shortcut = Py_NewRef(parts[SHORTCUT]); /* which another thread may replace meanwhile */
+    PyObject *result = shortcut == Py_None ? Py_NewRef(Py_False) : take_steps(&run, (Step *)PyByteArray_AS_STRING(shortcut));
+    Py_DECREF(shortcut);
+    if (result == Py_False) {
+        Py_DECREF(result);
+        drop_values(&run, value_count);
+        result = take_all_steps(&run, self, value_count);
+    }
+    drop_values(&run, value_count);
+    PyMem_Free(run.values);
+    return result;
+}
+
 void set_places(const uint64_t *found) { memcpy(&places, found, sizeof places); }
 
 PyObject *make_prologue(PyObject *steps, PyObject *lists, PyObject *constants, int values, int layouts) {
     static PyMethodDef definition = {"prologue", (PyCFunction)(void (*)(void))prologue, METH_FASTCALL};
-    PyObject *self = Py_BuildValue("OONOi", steps, lists, zeros(layouts * sizeof(Layout)), constants, values);
+    PyObject *self = Py_BuildValue("[OONOiNO]", steps, lists, zeros(layouts * sizeof(Layout)), constants, values, zeros(0), Py_None);
     PyObject *function = self ? PyCFunction_New(&definition, self) : NULL;
     Py_XDECREF(self);
     return function;

@@ -34,7 +34,7 @@ def _builder() -> Callable[..., Any] | None:
     if sysconfig.get_config_var("Py_GIL_DISABLED"):  # the steps' memory relies on the lock
         return None
     operations = ", ".join(f"{operation.name} = {operation.value}" for operation in Operation)
-    source = Path(__file__).with_suffix(".c").read_text()
+    source = "".join(Path(__file__).with_name(name).read_text() for name in ("native.c", "shortcut.c"))
     # The cache goes by the text and the command, so they name the Python that the library is for.
     text = f"/* {sys.version} {sys.abiflags} */\nenum {{ {operations} }};\n{source}"
     try:

@@ -18,6 +18,7 @@ from sferic.checking.walking import as_function
 from sferic.interpreter.native import class_dict, mro
 from sferic.ir.printer import Constant
 from sferic.ir.private.torch_private import TensorBase
+from sferic.tracing.guard_list import KEY_ADDRESS
 from sferic.tracing.prologue import Guards
 from sferic.tracing.sources import Source
 
@@ -32,6 +33,7 @@ class Operation(enum.IntEnum):
     IS_TRUE = enum.auto()
     IS_FALSE = enum.auto()
     IS = enum.auto()
+    HAS_ADDRESS = enum.auto()
     EQUALS = enum.auto()
     HAS_TYPE = enum.auto()
     IS_EMPTY = enum.auto()
@@ -40,7 +42,10 @@ class Operation(enum.IntEnum):
     HAS_KEYS = enum.auto()
     LACKS = enum.auto()
     LACKS_ALL = enum.auto()
-    ARE_DISTINCT = enum.auto()
+    SAME_OBJECT = enum.auto()  # only `shortcut.c` makes this one and the next two
+    SAME_WORD = enum.auto()
+    REMEMBERED = enum.auto()
+    ARE_DISTINCT = enum.auto()  # from here on they take a list, as CALL does
     HAS_LAYOUT = enum.auto()
     RETURN = enum.auto()
 
@@ -51,6 +56,7 @@ _TESTS = {
     "{}": (Operation.IS_TRUE, (0,)),
     "not {}": (Operation.IS_FALSE, (0,)),
     "{} is {}": (Operation.IS, (0, 1)),
+    KEY_ADDRESS: (Operation.HAS_ADDRESS, (0, 1)),
     "{} == {}": (Operation.EQUALS, (0, 1)),
     _HAS_TYPE: (Operation.HAS_TYPE, (0, 1)),
     "type({}) is {} and not {}": (Operation.IS_EMPTY, (0, 1)),

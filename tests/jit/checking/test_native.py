@@ -2,6 +2,8 @@
 
 import collections
 import gc
+import random
+import sys
 import types
 import weakref
 
@@ -12,7 +14,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
-from sferic.checking import native
+from sferic.checking import native, steps
 from sferic.ir.private.layout_private import layout_places
 from sferic.tracing.prologue import Guards
 from sferic.tracing.sources import Source
@@ -89,6 +91,9 @@ CHANGES = [
     "store_often(last)",
     "last.steps.append(3)",
     "last.steps[0] = 6",
+    "last.steps.pop()",
+    "last.steps.reverse()",
+    "del last.__dict__['ordered']; last.__dict__['ordered'] = OrderedDict(b=2.0, z=3)",
     "last.table['a'] = 2.5",
     "last.table['c'] = 1",
     "last.table = {'a': 0.5}",
@@ -125,7 +130,7 @@ HARMLESS = [
 def warm(fn, *args, **options):
     """Jitted, and called until its guards have run in C and remember what they saw."""
     jitted = sferic.jit(fn, executors=["torch"], strict=True, **options)
-    for _ in range(4):
+    for _ in range(5):
         jitted(*args)
     assert "prologue" in vars(jitted.last)
     return jitted
@@ -155,6 +160,37 @@ def test_a_change_is_noticed(change):
 @pytest.mark.parametrize("change", HARMLESS)
 def test_a_harmless_change_is_a_hit(change):
     assert after(change, torch.randn(2, 3)) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_shortcut_answers_as_a_walk_does_after_any_history(seed):
+    rng, world, x = random.Random(seed), new_world(), torch.randn(2, 3)
+    jitted = warm(world["run"], x)
+    world |= {"store_often": store_often, "refill": refill}
+    renewing = ["model[1] = last = Layer()", "last.steps = [1, 2]", "last.__dict__ = dict(vars(last))"]
+    on_last = [change for change in CHANGES if "last" in change]
+    entry, call, passed = jitted.last, (world["run"], (x,), {}), 0
+    for _ in range(150):
+        is_harmful = rng.random() < 0.3
+        exec(rng.choice(on_last if is_harmful else HARMLESS[:-1] + renewing), world)
+        for _ in range(rng.randrange(1, 4)):
+            found, expected = entry.load(*call), entry.examine(*call)
+            assert [*map(id, found or ())] == ([*map(id, expected)] if type(expected) is tuple else [])
+            passed += found is not None
+        if is_harmful:
+            exec(renewing[0], world)
+    assert passed > 100
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="dicts have no versions")
+def test_an_unchanged_model_takes_no_step_for_its_dicts():
+    def lookups(layers):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        shortcut = warm(lambda model, x: model(x), model, torch.randn(2)).last.prologue.__self__[-1]
+        taken = [steps.Operation(step[0]).name for step in steps._STEP.iter_unpack(shortcut) if step[0]]
+        return sum(name not in ("SAME_WORD", "REMEMBERED", "HAS_LAYOUT") for name in taken)
+
+    assert lookups(12) < lookups(2) + 20
 
 
 def test_this_torch_keeps_layouts_where_they_are_looked_for():
