@@ -179,7 +179,7 @@ class Reason(enum.Enum):
     TENSOR_ATTRIBUTE = _tensor("a tensor's `{}` is changed in place", _OUTSIDE)
     INPUT_RESHAPED_BY = _tensor("{} changes the shape of an input in place", _NEW_TENSOR)
     VALUE_UNKNOWN = _tensor(
-        "a tensor's value is needed where none is known: in a backward pass, or on proxies",
+        "a tensor's value is needed where none is known: in a backward pass, on proxies, or under torch.func",
         "Use `torch.where` in place of a branch.",
     )
     MEMORY_REPLACED = _tensor("`{}` changes which memory a tensor uses", "Use `copy_`, or make a new tensor.")
@@ -315,8 +315,16 @@ class Reason(enum.Enum):
 
     DISPATCH_MODE = _mode("a torch dispatch mode is active, and must see every operator", _LEAVE_MODE)
     UNDER_TRANSFORM = _mode(
-        "the call is inside vmap, forward-mode differentiation or torch.jit.trace",
+        "the call is inside forward_ad.dual_level, torch.func.functionalize or torch.jit.trace",
         "Call the original function there.",
+    )
+    AROUND_FUNCTORCH = _mode(
+        "the call is inside a transform of torch.func, and {}", "Put `sferic.jit` around the transform."
+    )
+    INSIDE_FUNCTORCH = _mode("`{}` is used inside a transform of torch.func", "Use it around the transform.")
+    LEAVES_FUNCTORCH = _mode(
+        "a tensor from inside torch.func gets a hook, or outlives the call as in the function from `vjp`",
+        "Return it from the transformed function, and call the function from `vjp` inside the jitted one.",
     )
     MODE_LEFT_OPEN = _mode("one of torch's modes is entered and not left", _USE_WITH)
     FUNCTION_MODE_OFF = _mode("a torch function mode is active, and turned off", _LEAVE_MODE)

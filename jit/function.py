@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,12 +23,14 @@ from sferic.interpreter.suspension import Site, Suspended, passes_result_on
 from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.errors import Abort
 from sferic.ir.location import Location
+from sferic.ir.private import functorch_private, torch_private
 from sferic.ir.private.binding import MISSING_REQUIRED
 from sferic.ir.private.dynamo_private import hidden_from_dynamo
 from sferic.ir.reasons import Reason
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
+from sferic.lifted_entry import LiftedEntry
 from sferic.options import Options
 from sferic.pieces import MOST_CALLS_THAT_MISS, Pieces
 from sferic.pipeline import compile_traces
@@ -84,7 +88,7 @@ class _Crashed:
 class JittedFunction(Transparent):
     __wrapped__: Any
 
-    def __init__(self, fn: Any, options: Options, fallbacks: type[Fallbacks] = Fallbacks) -> None:
+    def __init__(self, fn: Any, options: Options, fallbacks: Callable[..., Fallbacks] = Fallbacks) -> None:
         if isinstance(fn, (types.FunctionType, types.MethodType, types.BuiltinFunctionType)):
             functools.update_wrapper(self, fn, updated=())
         self.__wrapped__ = fn
@@ -245,7 +249,8 @@ class JittedFunction(Transparent):
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
             self._add(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
-            self.store.save_later(fn, entry)
+            if type(entry) is not LiftedEntry:
+                self.store.save_later(fn, entry)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
 
     def _give_up(self, result: Untraceable | _Crashed, site: Site | None) -> None:
@@ -276,15 +281,18 @@ class JittedFunction(Transparent):
             new_recorder=self.options.recorder(),
             executors=self.options.executors,
             cuts=self.pieces.cuts,
+            levels=(levels := torch_private.liftable_levels()),
         )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.
         while True:
-            with tracing_lock:
+            with tracing_lock, functorch_private.without_levels() if levels else contextlib.nullcontext():
                 result = trace(
                     fn, args, kwargs, path.outcomes, replaced, log, self._past, fixed, path.numbers
                 )
             if not isinstance(result, Traced):
                 return result, fixed
+            if levels:
+                return LiftedEntry(result, _lifted_jit(self.options, self.fallbacks)), fixed
             if result.symbolic_failure is not None:
                 bugs["tracing with symbolic numbers"] = result.symbolic_failure
             try:
@@ -353,6 +361,12 @@ def _derivatives_jit(options: Options) -> Jit:
         options, strict=False, transforms=(), agree_on_recomputation=False, cuda_graphs=False, frozen=False
     )
     return functools.partial(JittedFunction, options=own, fallbacks=QuietFallbacks)
+
+
+def _lifted_jit(options: Options, fallbacks: Fallbacks) -> Jit:
+    """It reports what it cannot compile as the function itself would."""
+    own = dataclasses.replace(options, transforms=(), agree_on_recomputation=False, frozen=False)
+    return functools.partial(JittedFunction, options=own, fallbacks=lambda *_: fallbacks)
 
 
 # Traced code that reaches a jitted module's `forward` carries on into the original.

@@ -34,7 +34,7 @@ LAYERS = [
     "tracing",
     "checking turns",
     "entry",
-    "storing",
+    "storing lifted_entry",
     "fallbacks pieces function submodules module_classes module api",
     "backend diagnostics exporting testing",
     "__init__ __main__",

@@ -20,7 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from sferic.ir.autograd.assignments import without_selections
 from sferic.ir.autograd.own_pass import in_own_pass
 from sferic.ir.errors import Abort
-from sferic.ir.private import torch_private
+from sferic.ir.private import functorch_private, torch_private
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.node_sources import Formula
 from sferic.ir.recording.recorder import Recorder
@@ -74,7 +74,7 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     with torch_private.no_torch_function():
         if tensor.grad_fn is not None:
             return redirected((tensor.grad_fn, tensor.output_nr))
-        with torch_private.no_torch_dispatch(), torch.enable_grad():
+        with functorch_private.without_levels(), torch_private.no_torch_dispatch(), torch.enable_grad():
             probe = _Probe.apply(tensor)  # in some releases of torch, its node dies with it
             return Edge(probe.grad_fn.next_functions[0][0], 0)
 

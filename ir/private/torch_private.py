@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.autograd import forward_ad
 
+from sferic.ir.private import functorch_private
 from sferic.ir.private.binding import find, required, watched
 
 if TYPE_CHECKING:
@@ -57,8 +58,18 @@ class DispatchMode(TorchDispatchMode):
 
 
 def is_transformed() -> bool:
-    """Whether vmap, forward-mode differentiation or torch.jit.trace is watching."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
+    """Whether torch.func, forward-mode differentiation or torch.jit.trace is watching."""
+    has_duals = forward_ad._current_level >= 0 and functorch_private.has_duals()  # the first half is quicker
+    return _C._are_functorch_transforms_active() or has_duals or _C._is_tracing()
+
+
+def liftable_levels() -> tuple[str, ...]:
+    """The transforms that are watching, if all are vmap, grad or jvp. Otherwise none."""
+    kinds = functorch_private.level_kinds()
+    is_liftable = {*kinds} <= {"Vmap", "Grad", "Jvp"} and not (
+        functorch_private.has_duals() or _C._is_tracing()
+    )
+    return kinds if is_liftable else ()
 
 
 def schema(op: OpOverload) -> Any:
@@ -107,7 +118,8 @@ def dispatch_keys() -> tuple[Any, Any]:
 @contextmanager
 def plain_torch(keys: tuple[Any, Any]) -> Iterator[None]:
     """Run torch on real tensors with the given `dispatch_keys()`, even from inside a handler."""
-    with no_torch_function(), _C._ForceDispatchKeyGuard(*keys), no_torch_dispatch():
+    levels = functorch_private.without_levels()
+    with no_torch_function(), levels, _C._ForceDispatchKeyGuard(*keys), no_torch_dispatch():
         yield
 
 
@@ -320,9 +332,7 @@ QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[
 
 IS_ANOTHER_COMPILERS_TENSOR: tuple[Any, ...] = (
     watched("torch._is_functional_tensor"),
-    watched("torch._C._functorch.is_functorch_wrapped_tensor"),
     watched("torch._C._functorch.is_legacy_batchedtensor"),
-    watched("torch._C._functorch.is_batchedtensor"),
     *filter(None, [find("torch._C._is_fake_tensor")]),  # new in torch 2.14
 )
 

@@ -52,6 +52,9 @@ def handle(recorder: Recorder, fn: Any, args: Any, kwargs: Any) -> Any:
     name = operators.function_name(fn)
     if name == torch_private.TENSOR_HOOKS and args[1:] == (None,):
         return None  # autograd clears them on a tensor that a custom function has changed in place
+    is_transformed = recorder.functorch.sees((args, kwargs))
+    if is_transformed and (result := recorder.functorch.handle(name, fn, args, kwargs)) is not NotImplemented:
+        return result
     if name in function_kinds.REFUSED:
         recorder.abort(function_kinds.REFUSED[name], name)
     is_setter = getattr(fn, "__name__", None) == "__set__"
@@ -75,6 +78,8 @@ def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
 def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
     """A `formula` gives the call's parts in place of the function itself."""
     tensors, args, kwargs = recorder.tensors, call.args, call.kwargs
+    if recorder.functorch.sees((args, kwargs)):
+        return recorder.functorch.run(call.name, call.fn, args, kwargs)
     fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
     symbol = operators.call_symbol(fn)
     try:
@@ -133,14 +138,18 @@ def _over_sequences(recorder: Recorder, call: _TorchCall) -> Any:
 
 
 @_rule(function_kinds.PROPERTY_GUARDS)
-def _depend_on_property(recorder: Recorder, call: _TorchCall) -> Any:
+def _read_property(recorder: Recorder, call: _TorchCall) -> Any:
     if call.is_on_tensor:
-        proxy = recorder.proxy(call.args[0])
-        for other, real in list(recorder.tensors.inputs.items()):
-            if other is proxy or _share_memory(other, proxy):
-                with recorder.paused():
-                    recorder.host.depend_on(real, function_kinds.PROPERTY_GUARDS[call.name])
+        depend_on_property(recorder, call.name, call.args[0])
     return _record(recorder, call)
+
+
+def depend_on_property(recorder: Recorder, name: str, tensor: torch.Tensor) -> None:
+    proxy = recorder.proxy(tensor)
+    for other, real in list(recorder.tensors.inputs.items()):
+        if other is proxy or _share_memory(other, proxy):
+            with recorder.paused():
+                recorder.host.depend_on(real, function_kinds.PROPERTY_GUARDS[name])
 
 
 @_rule(["requires_grad_"])

@@ -116,7 +116,12 @@ class Numbers:
 
     def blame(self, numbers: Iterable[Symbolic], culprit: str) -> None:
         """Something has raised that was given these. If one can vary, that may be the reason."""
-        keys = {self.keys.get(v) for number in numbers for v in number.solver.variables_behind(number)}
+        self._blame({self.keys.get(v) for n in numbers for v in n.solver.variables_behind(n)}, culprit)
+
+    def blame_all(self, culprit: str) -> None:
+        self._blame(set(self.keys.values()), culprit)
+
+    def _blame(self, keys: set[Hashable], culprit: str) -> None:
         if keys := {key for key in keys if key is not None and not self._recorder.host.must_be_fixed(key)}:
             place = self._recorder.host.location()
             self._recorder.failure = self._recorder.failure or NeedsConcrete(keys, culprit, place)

@@ -29,6 +29,7 @@ from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import functions, handlers, tensor_lists
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
+from sferic.ir.recording.functorch import Functorch
 from sferic.ir.recording.host import Host
 from sferic.ir.recording.modes import FunctionMode, OperatorMode, is_function_mode_on
 from sferic.ir.recording.node_sources import NodeSources
@@ -68,6 +69,7 @@ class Recorder:
         self.numbers = Numbers(self)
         self.node_sources = NodeSources(self)
         self.runners = Runners(self)
+        self.functorch = Functorch(self)
         self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
         self._scope = self.bound_symbols
@@ -183,6 +185,8 @@ class Recorder:
 
     def record(self, symbol: Symbol, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """Record what `run` does as a call to `symbol`, or piece by piece if no call could repeat it."""
+        if self.functorch.sees((args, kwargs)):
+            return run()
         tensors = self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor))
         (args, kwargs), mode = self.tensors.proxies((args, kwargs)), self._mode()
         with self.collecting() as parts:
@@ -223,6 +227,10 @@ class Recorder:
     def custom_function(self, apply: Callable[[], Any]) -> Any:
         return apply()
 
+    def operators_of(self, run: Callable[[], Any], operands: list[torch.Tensor]) -> Any:
+        """`run` calls operators that belong to no call of the trace."""
+        return run()
+
     def backward_pass(self, walk: Callable[..., Any], outputs: Any, seeds: Any, wanted: Any) -> Any:
         return walk(outputs, seeds, wanted)
 
@@ -244,6 +252,8 @@ class Recorder:
             self.node_sources.before_operator(op, args, kwargs)
             if tensor_lists.can_unroll(op, args):
                 return tensor_lists.unroll(self, op, args, kwargs)
+            if self.functorch.is_used:
+                return self.functorch.record(self._operators.record, op, args, kwargs)
             return self._operators.record(op, args, kwargs)
 
     # ----- Values

@@ -18,7 +18,7 @@ from sferic.ir import subclasses
 from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.errors import BrokenSubclassError, Refusal
 from sferic.ir.layout import Layout
-from sferic.ir.private import torch_private
+from sferic.ir.private import functorch_private, torch_private
 from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
@@ -94,12 +94,18 @@ class Tensors:
         return self._histories[id(stand_in)]
 
     def is_made_here(self, tensor: torch.Tensor) -> bool:
-        return (type(tensor) is StandIn or id(tensor) in self._wrappers) and id(tensor) not in self._real
+        is_traced = self.is_stand_in(tensor) or self._recorder.functorch.is_own(tensor)
+        return is_traced and id(tensor) not in self._real
+
+    def is_stand_in(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) is StandIn or id(tensor) in self._wrappers
 
     def stand_in(self, tensor: torch.Tensor) -> Any:
         if type(tensor) is StandIn or id(tensor) in self._wrappers:
             return self._unless_sealed(tensor) if self._sealed else tensor
         if id(tensor) not in self._stand_ins:
+            if self._recorder.functorch.is_own(tensor):
+                return tensor
             if is_wrapper(tensor) and self._host.is_fresh(tensor):
                 return self.add_wrapper(tensor)
             if not is_wrapper(tensor):
@@ -112,11 +118,11 @@ class Tensors:
 
     def proxy(self, tensor: torch.Tensor) -> Any:
         tensor = self.stand_in(tensor)
-        return (
-            tensor.sferic_proxy
-            if type(tensor) is StandIn
-            else self._wrapper_proxy(self._wrappers[id(tensor)])
-        )
+        if type(tensor) is StandIn:
+            return tensor.sferic_proxy
+        if self._recorder.functorch.is_own(tensor):
+            self._recorder.abort(Reason.LEAVES_FUNCTORCH)
+        return self._wrapper_proxy(self._wrappers[id(tensor)])
 
     def stand_ins(self, tree: Any) -> Any:
         return map_leaves(self.stand_in, tree, torch.Tensor)
@@ -177,7 +183,8 @@ class Tensors:
     def _add_input(self, tensor: torch.Tensor) -> None:
         with self._recorder.paused():
             layout = self._input_layout(tensor)
-            proxy = TensorProxy(layout, Storage(tensor.untyped_storage().nbytes(), is_input=True))
+            nbytes = functorch_private.innermost(tensor).untyped_storage().nbytes()
+            proxy = TensorProxy(layout, Storage(nbytes, is_input=True))
             self._declare(tensor, proxy, like_input(stand_in_for, proxy, tensor))
         self._recorder.evaluation.add_input(proxy, tensor)
 

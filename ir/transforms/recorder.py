@@ -14,7 +14,7 @@ from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Edge
 from sferic.ir.mode import Mode
 from sferic.ir.passes.flatten_subclasses import needs_flattening
-from sferic.ir.private import torch_private
+from sferic.ir.private import functorch_private, torch_private
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
@@ -74,6 +74,15 @@ class GraphRecorder(Recorder):
         finally:
             self._is_hiding = outer
         self.note(leaves(result, torch.Tensor))
+        return result
+
+    def operators_of(self, run: Callable[[], Any], operands: list[torch.Tensor]) -> Any:
+        first = len(self.made)
+        with functorch_private.without_levels():
+            self.note(operands)
+        result = run()
+        with functorch_private.without_levels():
+            self.note([*operands, *self.made[first:]])
         return result
 
     def backward_pass(self, walk: Walk, outputs: Any, seeds: Any, wanted: Any) -> dict[Edge, Any]:

@@ -8,6 +8,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     checkpoints,
     distributed,
     flex_attention,
+    functorch,
     inference_mode,
     jagged,
     misc,

@@ -33,7 +33,6 @@ def current_gpu() -> int:
 # What every trace depends on.
 QUERIES: tuple[Any, ...] = (
     torch_private.dispatch_mode_count,
-    torch_private.is_transformed,
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     torch.get_default_dtype,
@@ -88,6 +87,10 @@ class Ambient:
             self._provenance.poll(default_device, (), {})
         for query in (*QUERIES, current_gpu) if torch.cuda.device_count() > 1 else QUERIES:
             self._provenance.poll(query, (), {})
+        if levels := self._tracer.levels:
+            self._provenance.check("{}() == {}", torch_private.liftable_levels, levels)
+        else:
+            self._provenance.poll(torch_private.is_transformed, (), {})
         if torch_private.is_any_autocast_enabled():
             self._provenance.check("{}() == {}", current_autocast, current_autocast())
         else:
@@ -98,6 +101,7 @@ class Ambient:
         if torch_private.dispatch_mode_count():
             raise Abort(Reason.DISPATCH_MODE)
         if torch_private.is_transformed():
+            self._provenance.poll(torch_private.liftable_levels, (), {})
             raise Abort(Reason.UNDER_TRANSFORM)
         self._journal.on_undo(self._undo)
         # Torch itself changes these around a custom function or a backward pass, so they are noted up front.

@@ -76,6 +76,21 @@ class Journal:
     def record(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self.calls.append(Call(fn, args, kwargs))
 
+    def merged(self) -> dict[int, Call]:
+        """The calls by position, with the writes to one name made one where nothing could see between them.
+
+        `functional_call` swaps tensors into a module and out again, and the trace need not return those.
+        """
+        calls: dict[int, Call] = {}
+        first: dict[tuple[int, str], int] = {}  # which keeps the name's place in the dict
+        for position, call in enumerate(self.calls):
+            if call.fn is dict.__setitem__ and type(call.args[1]) is str:
+                position = first.setdefault((id(call.args[0]), call.args[1]), position)
+            elif not (call.fn is list.append and type(call.args[0]) is list):
+                first.clear()
+            calls[position] = call
+        return calls
+
     def reaches_handlers(self) -> bool:
         """Whether repeating the effects could run Python of the user's, such as a stream's `write`."""
         functions = (call.fn for call in self.calls if call.fn not in (set_field, refill))

@@ -32,6 +32,7 @@ from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
+from sferic.tracing.liftable import require_liftable
 from sferic.tracing.lookasides.pytorch.autograd import Backpropagation
 from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
@@ -89,10 +90,12 @@ def trace_call(
     new_recorder: Callable[..., Recorder] = Recorder,
     executors: Sequence[Executor] = (),
     cuts: Cuts | None = None,
+    levels: tuple[str, ...] = (),
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`.
 
     Without `cuts` every loop is unrolled. With them `fn` may be a Site, and the result may be Suspended.
+    `levels` are transforms of torch.func that the caller has set aside, and will apply to the trace.
     """
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
@@ -106,6 +109,7 @@ def trace_call(
             tracer.recorder.numbers.known_values = known_numbers or {}
             tracer.executors, tracer.cutter.cuts = executors, cuts or tracer.cutter.cuts
             tracer.cutter.refused_breaks = refused_breaks
+            tracer.levels, tracer.recorder.has_values = levels, not levels
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
@@ -231,7 +235,7 @@ class _Session:
         if is_plain:
             results, output = leaves(result, torch.Tensor), tensors.proxies(result)
         else:
-            for position, call in enumerate(tracer.journal.calls):
+            for position, call in tracer.journal.merged().items():
                 builder.add_effect(call, tracer.journal.placeholders.get(position))
             result = builder.value(result)
             if tracer.cutter.cut and any(map(builder.rebuilds, tracer.exposure.addressed)):
@@ -239,6 +243,8 @@ class _Session:
             results, output = list(builder.tensors.values()), (*builder.tensors, *builder.numbers.values())
         self._check_may_leave(result, results)
         recorded = self._recorded(results, output, names)
+        if tracer.levels:
+            require_liftable(tracer, recorded)
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
             tracer.provenance.poll(torch.cuda.current_device, (), {})
             tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics

@@ -101,6 +101,7 @@ class Tracer(GuardedMachine, Host):
         self.catches_operator_errors = False
         self.reshapes_an_input = False
         self.executors: Sequence[Executor] = ()
+        self.levels: tuple[str, ...] = ()  # the transforms of torch.func around the call
         self.stopped_at: Location | None = None
         self.stopped_frames: list[Frame] = []  # the innermost first
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
@@ -153,7 +154,7 @@ class Tracer(GuardedMachine, Host):
             executor.foresee(op)
 
     def memory_apart(self, lines: Sequence[BoundSymbol]) -> frozenset[Storage]:
-        return guard_apart(self, lines)
+        return frozenset() if self.levels else guard_apart(self, lines)
 
     def number_before_call(self, counter: TensorProxy, value: float) -> Any:
         return self.ambient.tracker(Counts).read(counter, value) if self._reads_counters else None

@@ -97,7 +97,7 @@ print(sferic.stats(jitted).hits)
     ("kind", "hits", "warning"),
     [
         ("optional", 2, "Sferic finds no `torch._C._FunctionBase` in torch"),
-        ("required", 0, "Sferic needs `torch._ops.OpOverload`, which torch"),
+        ("required", 0, "Sferic needs `torch._C._are_functorch_transforms_active`, which torch"),
     ],
 )
 def test_a_torch_that_lacks_private_names_costs_a_warning(kind, hits, warning):

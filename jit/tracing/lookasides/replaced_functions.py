@@ -44,6 +44,8 @@ def gradient_rule(replaced: Replaced, fn: Any, args: Any, kwargs: Any) -> Gradie
 def _call(fn: Any, executors: Sequence[OperatorExecutor], m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     recorder = m.recorder
     step_into = functools.partial(m.call, fn, args, kwargs, only_rules=True)
+    if recorder.functorch.sees((args, kwargs)):
+        return step_into()
     given, args = args, tuple(_spread(m, a) if isinstance(a, torch.nn.Module) else a for a in args)
     plain = [a for a, before in zip(args, given) if a is before]
     m.exposure.deeply((plain, kwargs))

@@ -48,10 +48,8 @@ def dual(x):
 
 
 CONSTRUCTS = {
-    "torch.vmap is not traced": lambda x: torch.vmap(torch.sin)(x),
-    "torch.func.grad is not traced": lambda x: torch.func.grad(torch.sum)(x),
-    "torch.func.jacrev is not traced": torch.func.jacrev(torch.sin),
     "torch.autograd.forward_ad.dual_level is not traced": dual,
+    "torch.func.functionalize is not traced": torch.func.functionalize(torch.sin),
     "torch.manual_seed is not traced": lambda x: (torch.manual_seed(0), x)[1],
     "inspect.currentframe is not traced": lambda x: x + bool(inspect.currentframe()),
     "sys._getframe is written in C": lambda x: x + bool(sys._getframe()),

@@ -41,7 +41,7 @@ def _correct_aliasing(m: Tracer, func: Any, args: Any, kwargs: Any, out: Any) ->
     """This touches only the wrappers, which hold no data."""
     args, kwargs, out = m.recorder.tensors.stand_ins((args, kwargs, out))
     with torch_private.no_torch_function():
-        return m.recorder.tensors.visible(torch_private.correct_aliasing()(func, args, kwargs, out))
+        return m.recorder.tensors.visible(torch_private.correct_aliasing(func, args, kwargs, out))
 
 
 @lookaside(torch_private.disabled_torch_function)
