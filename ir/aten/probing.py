@@ -25,6 +25,7 @@ from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.runtime.randomness import preserved_random_state
+from sferic.ir.sizes import current_value
 from sferic.ir.tree import leaves, map_leaves, signature
 
 _META = torch.device("meta")
@@ -207,5 +208,5 @@ def _zeros(proxy: TensorProxy) -> torch.Tensor:
 
 
 def _meta_tensor(proxy: TensorProxy) -> torch.Tensor:
-    length = proxy.storage.nbytes // proxy.dtype.itemsize
+    length = current_value(proxy.storage.nbytes) // proxy.dtype.itemsize
     return proxy.layout.over(torch.empty(length, dtype=proxy.dtype, device=_META))

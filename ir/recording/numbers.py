@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from sferic.ir.symbolic.solver import Solver
 
 _MOST_LISTED = 1024  # numbers from one `tolist`
-_MOST_STACKED = 8
+MOST_STACKED = 8
 _SIMPLE_INDICES = (int, TracedInt, slice, type(None), type(Ellipsis), torch.Tensor)
 
 
@@ -59,7 +60,7 @@ class Numbers:
         self.known_values: dict[Any, Any] = {}  # by the names of variables, from a run that left a trace
         self.counters = Counters(recorder)
         self._recorder = recorder
-        self._ordinals = itertools.count()
+        self._names = map("u{}".format, itertools.count())
 
     @functools.cached_property
     def solver(self) -> Solver:
@@ -81,7 +82,16 @@ class Numbers:
         return self.solver.new_variable(variable, value, limits)
 
     def new_variable(self) -> NumberProxy:
-        return NumberProxy(f"u{next(self._ordinals)}", is_from_data=True)
+        return NumberProxy(next(self._names), is_from_data=True)
+
+    @contextlib.contextmanager
+    def named_apart(self, prefix: str) -> Iterator[None]:
+        """Later variables get the names that they would have without the block, since exits go by name."""
+        outer, self._names = self._names, map(f"{prefix}{{}}".format, itertools.count())
+        try:
+            yield
+        finally:
+            self._names = outer
 
     def from_data(self, variable: NumberProxy, value: Any, limits: Limits) -> Any:
         number = self.new(variable.hint, variable, value, limits)
@@ -157,7 +167,7 @@ class Numbers:
         """`torch.tensor` of a few numbers, which would read those that are symbolic."""
         items = data if type(data) in (list, tuple, torch.Size) else [data]
         is_flat = all(is_traced(item) or type(item) in (int, float) for item in items)
-        if not (is_flat and any(map(is_traced, items)) and len(items) <= _MOST_STACKED):
+        if not (is_flat and any(map(is_traced, items)) and len(items) <= MOST_STACKED):
             return None
         if not options.keys() <= {"dtype", "device"}:
             return None

@@ -266,6 +266,9 @@ class Recorder:
         if position >= _MOST_VALUE_GUARDS:
             self.abort(Reason.TOO_MANY_VALUE_GUARDS, _MOST_VALUE_GUARDS)
         is_known = self.has_values and position < len(self._known_outcomes)
+        is_list = read.sym.name == "tolist" and bool(read.args[0].shape)
+        if is_known and is_list != (type(self._known_outcomes[position]) is list):
+            is_known, self._known_outcomes = False, ()  # only one of the two traces has looked at that list
         value = self._known_outcomes[position] if is_known else self.real_value(read.output)
         self.outcomes.append(value)
         self.add(GUARD.bind(read.output, value, position).replace(effects=Effect.EXITS))

@@ -99,7 +99,7 @@ class ExampleCall(NamedTuple):
 
     def past(self, allows_symbolic: bool) -> PastCalls:
         """Marks and the state are dynamic, and nothing else. Equal sizes of the state are one variable."""
-        past = PastCalls(dynamic=False, is_enabled=allows_symbolic, reads_counters=False)
+        past = PastCalls(dynamic=False, is_enabled=allows_symbolic, has_own_python=False)
         for place, value in self.places().items():
             if place in self.state and isinstance(value, torch.Tensor):
                 past.expect_sizes(place, value.ndim, marked_dims(value))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -99,28 +98,3 @@ def use_of_address(code: CodeType, position: int) -> Instruction | None:
     if not (variable and callee) or not (variable.name in _LOADS and callee.name == "LOAD_GLOBAL"):
         return None
     return _from(instructions, position) if callee.value == "id" else None
-
-
-class StoredText(NamedTuple):
-    parts_before: int  # of the f-string, which are on the stack already
-    is_added: bool  # to the value below those
-
-
-def text_to_variable(code: CodeType, position: int) -> StoredText | None:
-    """If the instruction formats a part of an f-string whose other parts are simple, and that is stored."""
-    steps = [step for step in decode(code).instructions[position:] if step.name != "EXTENDED_ARG"]
-    if not steps[0].name.startswith("FORMAT"):
-        return None
-    later = list(itertools.takewhile(_makes_simple_part, steps[1:]))
-    count = sum(step.name in _LOADS for step in later)
-    join, *rest = steps[1 + len(later) :]
-    if join.name != "BUILD_STRING" or join.arg <= count or (later and later[0].name not in _LOADS):
-        return None
-    is_added = rest[0].name == "BINARY_OP" and rest[0].value in ("+", "+=")
-    return StoredText(join.arg - 1 - count, is_added) if rest[is_added].name == "STORE_FAST" else None
-
-
-def _makes_simple_part(step: Instruction) -> bool:
-    """None of these looks below the part that it works on, as formatting with a computed width would."""
-    is_plain_format = step.name == "FORMAT_SIMPLE" or (step.name == "FORMAT_VALUE" and not step.arg)
-    return is_plain_format or step.name in (*_LOADS, "LOAD_ATTR")

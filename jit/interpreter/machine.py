@@ -236,7 +236,7 @@ class Machine:
                     self.stopped_in(frame)
                     raise
                 except BaseException as raised:
-                    error = raised
+                    self.raised(error := raised)
                 if error is not frame.reraising:
                     self._chain(error)
                 mirrors.settle_traceback(error, None if frame.keeps_traceback else frame)
@@ -244,6 +244,9 @@ class Machine:
         finally:
             self._depth -= 1
             self.frame, frame.caller, frame.reraising, error = frame.caller, None, None, None
+
+    def raised(self, error: BaseException) -> None:
+        """The program's handlers are about to see the exception."""
 
     def stopped_in(self, frame: Frame) -> None:
         """An uncatchable exception is passing through the frame."""

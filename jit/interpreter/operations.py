@@ -118,7 +118,8 @@ def _through_class(m: Machine, native: Any, name: str, value: Any, *args: Any) -
 def truth(m: Machine, value: Any) -> bool:
     if type(value) in SCALARS:
         return bool(value)
-    cls = m.type_of(value)
+    if (cls := m.type_of(value)) is str:  # it only passes for one, and its length is more than is asked
+        return m.call_native(bool, (value,), {})
     if m.lookup(cls, "__bool__") is not MISSING:
         result = _through_class(m, bool, "__bool__", value)
         if type(result) is not bool:

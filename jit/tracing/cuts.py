@@ -38,7 +38,6 @@ from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced
 from sferic.tracing import places, resuming
 from sferic.tracing.sources import Source
-from sferic.tracing.unread import Growing
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -227,12 +226,6 @@ class _Watch:
         position, recorder = f.position - 1, self._m.recorder
         if position in self._cuts or position in self._breaks:
             self._m.cutter.suspend_unless_first(f, position in self._breaks)
-        if (
-            i.name == "BINARY_OP"
-            and i.value in ("+", "+=")
-            and [*map(type, f.stack[-2:])] == [Growing, tuple]
-        ):
-            return f.stack.append(Growing.plus(*f.pop(2)))
         if i.name.startswith("COMPARE") and any(map(is_traced, f.stack[-2:])):
             self._comparisons.append(position)
         self._operations[position] = len(recorder.bound_symbols)

@@ -30,13 +30,13 @@ from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Symbol
 from sferic.ir.trace import Trace
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds
+from sferic.tracing.deferred import Deferred, UnknownKey
 from sferic.tracing.journal import Call, refill
 from sferic.tracing.kinds import contents
 from sferic.tracing.lookasides.stdlib import weak_references
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source, template_symbol
-from sferic.tracing.unread import Growing
 
 _REBUILDABLE_BASES = (object, types.SimpleNamespace, collections.defaultdict, *kinds.CONTAINERS[:-2])
 _ANNOTATIONS = "__annotate__" if hasattr(types.FunctionType, "__annotate__") else "__annotations__"
@@ -46,6 +46,8 @@ _EXCEPTION_FIELDS = ("__context__", "__cause__", "name", "path")
 
 def is_plain_result(value: Any, provenance: Provenance, seen: set[int]) -> bool:
     """Whether a return statement can spell it: tensors and constants, in fresh lists, tuples and dicts."""
+    if type(value) is Deferred:
+        return False
     if kinds.is_tensor(value):
         return type(value) is not StandIn or not value.__dict__
     if kinds.is_value(value) or is_traced(value) or type(value) is torch.Size:
@@ -76,6 +78,7 @@ class EpilogueBuilder:
         self._arrays, self._recipe_for_generator = arrays, recipe_for_generator
         self.tensors: dict[Proxy, torch.Tensor] = {}
         self.numbers: dict[Proxy, Any] = {}
+        self.deferred: list[Deferred] = []
         self._traced = tensors
         self.sources: dict[Source, Proxy] = {}
         self._provenance = provenance
@@ -111,10 +114,15 @@ class EpilogueBuilder:
 
     def value(self, value: Any) -> Any:
         """What stands for a value in the epilogue."""
-        if kinds.is_value(value) or isinstance(value, Proxy):
-            return value
         if id(value) in self._rebuilt:
             return self._rebuilt[id(value)][1]
+        if type(value) is Deferred:
+            self.deferred.append(value)
+            return self._remember(value, self.value(value.source) or self._call(*value.recipe))
+        if type(value) is UnknownKey:
+            return self.value(value.key)
+        if kinds.is_value(value) or isinstance(value, Proxy):
+            return value
         if type(value) is Source:
             return self.sources.setdefault(value, Proxy("_".join(value.path[-2:]) or None))
         if is_traced(value):
@@ -122,7 +130,7 @@ class EpilogueBuilder:
             return self.value(value)
         if type(value) is tuple:
             return tuple(map(self.value, value))
-        if (outside := self._provenance.find(value)) is not None:
+        if outside := self._provenance.find(value) or self._provenance.originals.get(id(value)):
             return self.value(outside.source) if type(outside.source) is Source else outside.source
         if kinds.is_tensor(value) and (real := self._traced.visible(value)) is not value:
             return self.value(real)
@@ -141,8 +149,6 @@ class EpilogueBuilder:
             raise Abort(Reason.WORK_OUTLIVES)
         if dynamo_private.is_compiled_module(cls):
             raise Abort(Reason.OUTLIVES, "a module under `torch.compile`")
-        if cls is Growing:
-            return self._remember(value, self._call(*value.recipe()))
         if cls is types.GeneratorType and (recipe := self._recipe_for_generator(value)) is not None:
             return self._remember(value, self._call(*recipe))
         if cls in _IMMUTABLE:

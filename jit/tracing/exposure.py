@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import types
@@ -18,9 +17,11 @@ from sferic.ir.errors import Abort
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete, is_traced
 from sferic.tracing import kinds
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.kinds import contents
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.tripwire import Tripwire
+from sferic.tracing.unknown_keys import before_use
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -36,7 +37,6 @@ _VALUE_HOOKS = {
     "__float__": 0,
     "__int__": 0,
 }
-_VIEWS = {type(view) for d in ({}, collections.OrderedDict()) for view in (d.keys(), d.values(), d.items())}  # type: ignore[var-annotated]
 _ARITHMETIC = ("__add__", "__sub__", "__mul__", "__or__")
 _GUARDED_BASES = {
     object,
@@ -61,6 +61,9 @@ class Exposure:
     def shallowly(self, values: Any) -> None:
         """For C that looks at the elements of these values, and not into them."""
         for value in values:
+            if type(value) is Deferred:
+                value.refuse()
+            before_use(self._tracer, value)
             if not kinds.is_tensor(value) and not kinds.is_pinned(value) and not is_traced(value):
                 self.tripwire.watch(type(value))
             outside = self._provenance.find(value)
@@ -94,7 +97,7 @@ class Exposure:
         elif base := kinds.container_base(value):
             is_mapping = hasattr(base, "items")
             parts = [part for item in contents(value) for part in (item if is_mapping else [item])]
-        elif type(value) in _VIEWS:
+        elif type(value) in kinds.DICT_VIEWS:
             parts = list(value)
         else:
             parts = self._state_of(value, formats)
@@ -129,7 +132,8 @@ class Exposure:
     def address_of(self, value: Any) -> int:
         if self._provenance.find(value) is not None:
             return self._provenance.poll(id, (value,), {})
-        self._tracer.type_of(value)  # which refuses what only stands for an object
+        if type(value) is Deferred:
+            value.refuse()
         self.addressed.append(value)
         return id(value)
 

@@ -20,11 +20,11 @@ from sferic.ir.reasons import Reason
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import TracedFloat, TracedInt, concrete
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.journal import Journal
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
-from sferic.tracing.unread import Growing
 
 _APPARENT_CLASSES = {StandIn: torch.Tensor, TracedInt: int, TracedFloat: float}
 
@@ -46,8 +46,8 @@ class GuardedMachine(Machine):
     def type_of(self, value: Any) -> type:
         if id(value) in self.new_parameters:
             return torch.nn.Parameter
-        if type(value) is Growing:
-            value.refuse()
+        if type(value) is Deferred:
+            return value.cls
         return _APPARENT_CLASSES.get(type(value)) or type(value)
 
     def class_entry(self, cls: type, name: str) -> Any:
@@ -78,6 +78,8 @@ class GuardedMachine(Machine):
         return self.provenance.read_key(mapping, key, may_vary=True)
 
     def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
+        if type(value) is Deferred:
+            return value.example.dtype if name == "dtype" else value.refuse()
         if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
             if self.function_modes.stack:
                 return self.function_modes.handle(descriptor.__get__, (torch.Tensor,), (value,))
@@ -119,8 +121,8 @@ class GuardedMachine(Machine):
             self.provenance.read_key(self.provenance.pin(sys.modules, "modules").value, name)
 
     def compare_identity(self, a: Any, b: Any) -> bool:
-        if a is not b and Growing in (kinds := {type(a), type(b)}) and kinds <= {Growing, tuple}:
-            (a if type(a) is Growing else b).refuse()
+        if a is not b and Deferred in (type(a), type(b)) and self.type_of(a) is self.type_of(b):
+            (a if type(a) is Deferred else b).refuse()
         if a is not b and type(a) is type(b):
             first, second = self.provenance.find(a), self.provenance.find(b)
             if first and second and Source in (type(first.source), type(second.source)):
@@ -130,6 +132,8 @@ class GuardedMachine(Machine):
     # ----- Writes
 
     def write_field(self, value: Any, descriptor: Any, content: Any) -> None:
+        if type(value) is Deferred:
+            value.refuse()
         name = descriptor.__name__
         is_tensor_field = descriptor.__objclass__ is torch_private.TensorBase
         if is_tensor_field and self.function_modes.stack and content is not MISSING:

@@ -91,6 +91,11 @@ class Journal:
             calls[position] = call
         return calls
 
+    def give_result(self, placeholder: Any) -> Any:
+        """The program gets this in place of what the last recorded call returns."""
+        self.placeholders[len(self.calls) - 1] = placeholder
+        return placeholder
+
     def reaches_handlers(self) -> bool:
         """Whether repeating the effects could run Python of the user's, such as a stream's `write`."""
         functions = (call.fn for call in self.calls if call.fn not in (set_field, refill))

@@ -23,6 +23,7 @@ from sferic.ir.private.torch_private import (
     TensorBase,
     VariableFunctions,
 )
+from sferic.tracing.deferred import Deferred
 
 TORCH_VALUES = (torch.Size, torch.device, torch.finfo, torch.iinfo)
 # Immutable, and guarded by equality.
@@ -38,6 +39,8 @@ SCALAR_BASES = (int, float, complex, str, bytes)
 COMPARED_BY_ATTRIBUTES = frozenset({types.SimpleNamespace})
 # Mutable containers. An instance of a subclass counts as the first of these among its bases.
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, types.MappingProxyType)
+_DICTS: tuple[Any, ...] = {}, collections.OrderedDict()
+DICT_VIEWS = {type(view) for d in _DICTS for view in (d.keys(), d.values(), d.items())}
 
 # Immutable wrappers, whose parts the interpreter reads without asking.
 PARTS: dict[type, tuple[str, ...]] = {
@@ -60,7 +63,10 @@ _INTERPRETED_ANYWAY = {"__torch_function__", "triplet_margin_with_distance_loss"
 
 
 def is_value(value: Any) -> bool:
+    """Code that asks is about to use the value, so code that hands a placeholder on has to look first."""
     kind = type(value)
+    if kind is Deferred:
+        value.refuse()
     if kind is torch.Size:
         return all(type(size) is int for size in value)
     return (

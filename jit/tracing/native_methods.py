@@ -16,6 +16,8 @@ from sferic.tracing import kinds
 from sferic.tracing.journal import refill
 from sferic.tracing.kinds import contents
 from sferic.tracing.provenance import Outside
+from sferic.tracing.unknown_keys import before_use
+from sferic.tracing.varying_items import twin_of
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -34,6 +36,7 @@ STATELESS = FORMATTING | _COMPARISONS | words("__init__ __get__ __subclasscheck_
 _COMPARING = _COMPARISONS | words("index count remove sort __contains__")
 _KEYED = words("__getitem__ get __contains__ __setitem__ __delitem__ pop setdefault")
 _INDEXED = words("__getitem__ __setitem__ __delitem__ insert pop")
+_WALKING = words("__getitem__ __iter__ __reversed__ copy keys values items")
 _APPENDING = words("append appendleft add extend extendleft __iadd__")
 _CHANGING = words(
     "__setitem__ __delitem__ __init__ __imul__ __ior__ __iand__ __isub__ __ixor__ pop popleft popitem insert "
@@ -62,11 +65,14 @@ def call(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     receiver, owner, name = args[0], fn.__objclass__, getattr(fn, "__name__", "")
     if owner is type and name in ("__setattr__", "__delattr__"):
         m.forget_lookups()
+    before_use(m, receiver)
     outside = None if kinds.is_value(receiver) else m.provenance.find(receiver)
     is_container = issubclass(owner, (*kinds.CONTAINERS, tuple, frozenset))
     is_keyed = issubclass(owner, (dict, types.MappingProxyType)) and name in _KEYED and len(args) > 1
     if is_keyed or (issubclass(owner, (set, frozenset)) and name in ("add", "discard", "__contains__")):
         m.exposure.key(args[1])
+    elif owner in kinds.DICT_VIEWS and name in ("__iter__", "__reversed__", "__len__"):
+        m.exposure.shallowly(args)
     elif name in FORMATTING or name in _COMPARING or not is_container:
         kwargs = _expose_whole(m, fn, name, args, kwargs)
     else:
@@ -108,7 +114,7 @@ def _call_keyed(m: Tracer, mapping: Outside, fn: Any, name: str, args: tuple[Any
     key = args[1]
     if name != "__setitem__":
         only_presence, is_read = name in ("__contains__", "__delitem__"), name in ("__getitem__", "get")
-        found = m.provenance.read_key(mapping.value, key, only_presence, may_vary=is_read)
+        found = m.provenance.read_key(mapping.value, key, only_presence, may_vary=is_read or name == "pop")
         if is_read and key in mapping.substitutes:
             return found
         changes = found is MISSING if name == "setdefault" else found is not MISSING and name in _CHANGING
@@ -119,6 +125,7 @@ def _call_keyed(m: Tracer, mapping: Outside, fn: Any, name: str, args: tuple[Any
     else:
         m.journal.before_change(mapping)
     result = fn(*args, **kwargs)
+    result = mapping.substitutes.get(key, result) if name == "pop" else result
     mapping.overwrite(key)
     m.journal.record(fn, *args, **kwargs)
     return result
@@ -133,6 +140,8 @@ def _call_on_container(
         fn is set.__contains__ and container.original is None and m.provenance.operand(args[1]) is not MISSING
     ):
         return m.provenance.poll(fn, args, {})  # the other members and their order may change
+    elif name in _WALKING and (twin := twin_of(m, container.value)) is not container.value:
+        return fn(twin, *args[1:], **kwargs)
     elif name in _APPENDING and len(args) == 2:
         # Needs no guard on the contents, so a growing log causes no recompilation.
         is_one_item = name in ("append", "appendleft", "add")

@@ -26,13 +26,15 @@ from sferic.ir.printer import Constant, is_plain_name
 from sferic.ir.private.torch_private import MEMBER_TABLES
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import concrete
-from sferic.ir.tree import map_leaves, signature
+from sferic.ir.tree import leaves, signature
 from sferic.tracing import kinds
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.guard_list import GuardList, lacks_all
 from sferic.tracing.kinds import contents
 from sferic.tracing.sources import Source
 
 _SUBSCRIPTABLE = (dict, collections.OrderedDict, types.MappingProxyType)
+VARYING = (int, float, str, bytes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +47,7 @@ class Outside:
     is_fully_known: bool = False
     original: Any = None
     is_namespace: bool = False
-    # By key or field: what the program got in place of a number, or a tuple of them, that varies.
+    # By key or field: what the program got in place of a number, a string or a tuple that varies.
     substitutes: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def overwrite(self, key: Any) -> None:
@@ -54,15 +56,23 @@ class Outside:
 
     def recall(self, key: Any, value: Any, may_vary: bool) -> Any:
         if key in self.substitutes and not may_vary:
-            map_leaves(concrete, self.substitutes[key])
+            _guard_by_value(self.substitutes[key])
         return self.substitutes.get(key, value) if may_vary else value
+
+
+def _guard_by_value(substitutes: Any) -> None:
+    for leaf in leaves(substitutes):
+        if type(leaf) is Deferred:
+            leaf.refuse()
+        concrete(leaf)
 
 
 class Provenance(GuardList):
     def __init__(self, vary: Callable[[Any, Source], Any], locate: Callable[[], Location | None]) -> None:
-        """`vary` gives the symbolic number that stands for an int or a float, or None for a constant."""
+        """`vary` gives what stands for a number or a string, or None for a constant."""
         super().__init__(locate)
         self._vary = vary
+        self.originals: dict[int, Outside] = {}  # of containers, by the ids of their twins
         self._outside: dict[int, Outside] = {}
         self._fresh_classes: dict[int, Any] = {}
         self._class_dicts: dict[type, Any] = {}
@@ -118,11 +128,11 @@ class Provenance(GuardList):
         return value
 
     def adopt_varying(self, value: Any, source: Source) -> Any:
-        """For a reader that goes on with the result, in which numbers may be symbolic."""
+        """For a reader that goes on with the result, in which numbers and strings may be unknown."""
         kind = type(value)
-        if kind in (int, float) and (number := self._vary(value, source)) is not None:
-            return number
-        if kind not in (tuple, torch.Size) or not any(type(item) in (int, float) for item in value):
+        if kind in VARYING and (substitute := self._vary(value, source)) is not None:
+            return substitute
+        if kind not in (tuple, torch.Size) or not any(type(item) in VARYING for item in value):
             return self.adopt(value, source)
         self.check_type(source, kind)
         self.check("len({}) == {}", source, len(value))
@@ -162,10 +172,14 @@ class Provenance(GuardList):
             )
             self._adopt_items(list(base.__iter__(value)), items)
 
-    def _adopt_items(self, items: list[Any], sequence: Source) -> None:
+    def _adopt_items(self, items: list[Any], sequence: Source, varying_in: Outside | None = None) -> None:
         self.check("len({}) == {}", sequence, len(items))
         for index, item in enumerate(items):
-            self.adopt(item, Source("{}[{}]", sequence, index, key=index))
+            source = Source("{}[{}]", sequence, index, key=index)
+            if varying_in is None:
+                self.adopt(item, source)
+            else:
+                self._adopt_member(varying_in, index, item, source, may_vary=True)
 
     def operand(self, value: Any) -> Any:
         """How a guard can refer to a value, or MISSING if it was made during the call."""
@@ -299,23 +313,25 @@ class Provenance(GuardList):
             else:
                 self.check_empty(outside.source)
 
-    def read_all(self, outside: Outside) -> None:
-        """Guard all that a container held when the call began."""
+    def read_all(self, outside: Outside, may_vary: bool = False) -> None:
+        """Guard all that a container held when the call began. Items that `may_vary` get substitutes."""
         if outside.is_fully_known:
-            return
+            return _guard_by_value(outside.substitutes)
         outside.is_fully_known = True
-        outside.substitutes.clear()  # each number is now guarded by its value
+        if not may_vary:
+            outside.substitutes.clear()  # each is now guarded by its value
         container, source = outside.value, outside.source
         items = contents(container) if outside.original is None else outside.original
         is_mapping = hasattr(kinds.container_base(container), "items")
         if type(container) is list:
-            self._adopt_items(items, source)
+            self._adopt_items(items, source, outside if may_vary else None)
         elif type(container) in _SUBSCRIPTABLE and all(type(key) is str for key, _ in items):
             self.check(
                 "tuple({}) == {}", source, tuple(key for key, _ in items), label="the keys of {0} are {1}"
             )
             for key, value in items:
-                self.adopt(value, self._item(outside, key, key))
+                if key not in outside.substitutes:
+                    self._adopt_member(outside, key, value, self._item(outside, key, key), may_vary)
         else:
             listed = Source(
                 "{}({})", contents, source, label="list({1}.items())" if is_mapping else "list({1})"

@@ -13,7 +13,7 @@ from sferic.interpreter import flow, iterators
 from sferic.interpreter.frame import NULL, Frame
 from sferic.interpreter.suspension import Site, Suspended
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.symbolic.traced import concrete, is_traced
+from sferic.tracing.deferred import is_unknown
 from sferic.tracing.sources import Source
 from sferic.tracing.unread import Variables
 
@@ -67,11 +67,9 @@ def _is_in_loop(frame: Frame, head: int) -> bool:
 def _variables(m: Tracer, frame: Frame) -> Iterator[Any]:
     """A tensor, a number or a text that nothing will read need not be computed."""
     variables = frame.variables if type(frame.variables) is Variables else Variables(m, frame.variables)
-    for number in variables.awaited:
-        concrete(number)
     for index, value in enumerate(list.__iter__(variables)):
         is_tensor = type(value) is StandIn and not weakref.getweakrefcount(value)
-        is_computed = is_tensor or is_traced(value) or variables.shown.get(index)
+        is_computed = is_tensor or is_unknown(value)
         if is_computed and not _may_read(frame, frame.names[index]):
             yield None
         else:

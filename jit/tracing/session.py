@@ -29,6 +29,7 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import breaks, places
 from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
+from sferic.tracing.deferred import Inspected
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.interrupts import Interrupted, signals_deferred
@@ -121,7 +122,7 @@ def trace_call(
                 continue
             except NeedsConcrete as failure:
                 fixed.keys.update(failure.keys)
-                fixed.reasons.append(str(failure))
+                fixed.reasons += [] if type(failure) is Inspected else [str(failure)]
                 continue
             if isinstance(result, Traced):
                 tracer.variation.remember()
@@ -238,6 +239,8 @@ class _Session:
             for position, call in tracer.journal.merged().items():
                 builder.add_effect(call, tracer.journal.placeholders.get(position))
             result = builder.value(result)
+            if builder.deferred and not tracer.has_own_python:
+                builder.deferred[0].refuse()
             if tracer.cutter.cut and any(map(builder.rebuilds, tracer.exposure.addressed)):
                 raise Abort(Reason.OUTLIVES, "an object whose address is known")
             results, output = list(builder.tensors.values()), (*builder.tensors, *builder.numbers.values())

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from sferic.ir.runtime import operator_log
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves
-from sferic.tracing import function_modes, kinds, places
+from sferic.tracing import deferred, function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.apart import guard_apart
 from sferic.tracing.counts import Counts
@@ -47,7 +47,9 @@ from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kerne
 from sferic.tracing.lookasides.stdlib import generators, numbers
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
+from sferic.tracing.unknown_keys import Stores, before_use
 from sferic.tracing.variation import FixedVariables, PastCalls, Variation
+from sferic.tracing.varying_items import twin_of
 
 
 class Transparent:
@@ -88,10 +90,12 @@ class Tracer(GuardedMachine, Host):
     ) -> None:
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
         self.variation = Variation(self, past, fixed)
-        super().__init__(depth_limit, Provenance(self.variation.number, self.location))
+        super().__init__(depth_limit, Provenance(self.variation.substitute, self.location))
         self.reads_symbolically, self._fixed = past.is_enabled, fixed
         self.recorder = new_recorder(self, outcomes, log=log)
-        self._reads_counters = past.reads_counters
+        self.has_own_python = past.has_own_python
+        self.deferred_keys: set[Hashable] = set()
+        self.unknown_stores: dict[int, Stores] = {}  # by the id of the container
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
@@ -157,7 +161,7 @@ class Tracer(GuardedMachine, Host):
         return frozenset() if self.levels else guard_apart(self, lines)
 
     def number_before_call(self, counter: TensorProxy, value: float) -> Any:
-        return self.ambient.tracker(Counts).read(counter, value) if self._reads_counters else None
+        return self.ambient.tracker(Counts).read(counter, value) if self.has_own_python else None
 
     def rely_on(self, query: Any, answer: Any) -> None:
         if query not in self._relied_on:
@@ -244,6 +248,20 @@ class Tracer(GuardedMachine, Host):
         if type(value) is StandIn and self.frame is not None and places.is_users(self.frame.code.co_filename):
             value.sferic_proxy.hint = value.sferic_proxy.hint or (name if name != "_" else None)
 
+    # ----- Deferred values
+
+    def is_inspected(self, key: Hashable) -> bool:
+        """Whether an earlier attempt has found that the program needs the real value."""
+        return key in self._fixed.keys
+
+    def read_key(self, mapping: dict[Any, Any], key: Any) -> Any:
+        before_use(self, mapping)
+        return super().read_key(mapping, key)
+
+    def raised(self, error: BaseException) -> None:
+        if self.deferred_keys:
+            deferred.blame(self, error)
+
     # ----- Calls
 
     def handlers_for(self, frame: Frame) -> Any:
@@ -251,7 +269,8 @@ class Tracer(GuardedMachine, Host):
 
     def is_hidden_from_c(self, iterable: Any) -> bool:
         is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None
-        return is_outside_array or generators.is_outside_iterator(self, iterable)
+        has_twin = twin_of(self, iterable) is not iterable
+        return is_outside_array or has_twin or generators.is_outside_iterator(self, iterable)
 
     def instantiate(self, cls: type, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         if not is_builtin_class(cls) and self.lookup(cls, "__del__") is not MISSING:
@@ -277,6 +296,7 @@ class Tracer(GuardedMachine, Host):
             self._raise_swallowed_abort()
 
     def call_torch(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        args = tuple(twin_of(self, arg) if type(arg) is list else arg for arg in args)
         self.exposure.deeply((args, kwargs))
         for leaf in leaves((args, kwargs)):
             if not (_is_operand(leaf) or kinds.is_pinned(leaf)) or callable(leaf):

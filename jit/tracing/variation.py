@@ -18,6 +18,7 @@ from sferic.ir.sizes import NO_LIMITS, SIZE_LIMITS, Shape, Size, Symbolic, ints,
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbolic.traced import traced
 from sferic.ir.symbols import BoundSymbol, Symbol
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.sources import Source
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class PastCalls:
 
     dynamic: bool | None = False
     is_enabled: bool = False
-    reads_counters: bool = True  # in the prologue, which an export does not have
+    has_own_python: bool = True  # a prologue and an epilogue, which an export does not have
     values: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     varying: set[Hashable] = dataclasses.field(default_factory=set)
     gradients: SeenGradients = dataclasses.field(default_factory=SeenGradients)
@@ -104,8 +105,10 @@ class Variation:
             self._varying.add(key)
         return (key in self._varying or key in past.varying) and key not in self._fixed
 
-    def has_changed(self, key: Hashable, value: Any) -> bool:
-        return self._past.is_enabled and self._varies(key, value)
+    def has_changed(self, key: Hashable, value: Any, source: Source | None = None) -> bool:
+        """With `dynamic=True`, what a `source` finds among the arguments has."""
+        is_argument = source is not None and self._past.dynamic is True and source.parameter in _ARGUMENTS
+        return self._past.is_enabled and self._varies(key, value, is_argument)
 
     def _is_dynamic_argument(self, source: Source) -> bool:
         """A number that is an argument, or in a tuple that is. One deeper down is usually a setting."""
@@ -113,10 +116,23 @@ class Variation:
             source = source.operands[0]
         return self._past.dynamic is True and source.template in _ARGUMENTS
 
-    # ----- Numbers
+    # ----- Numbers and strings
+
+    def substitute(self, value: Any, source: Source) -> Any:
+        """What the program gets for a number or a string from outside, or None if it is to be a constant."""
+        return self.number(value, source) if type(value) in (int, float) else self._text(value, source)
+
+    def _text(self, value: str | bytes, source: Source) -> Deferred | None:
+        """Past calls count even if they could not be traced, or each new string would be tried again."""
+        past, key = self._past, (str(source), type(value).__name__)
+        if past.values.setdefault(key, value) != value and past.dynamic is not False:
+            past.varying.add(key)
+        if key not in past.varying or self._tracer.is_inspected(key):
+            return None
+        self._tracer.provenance.check_type(source, type(value))
+        return Deferred(self._tracer, key, value, source=source)
 
     def number(self, value: float, source: Source) -> Any:
-        """What the program gets for an int or a float from outside, or None if it is to be a constant."""
         if not self._past.is_enabled:
             return None
         key = (str(source), type(value).__name__)
@@ -171,6 +187,10 @@ class Variation:
                 shape[dim] = variable
         return layout._replace(shape=tuple(shape), strides=self._strides(tensor, source, shape, before))
 
+    def note_sizes(self, shape: Sequence[int], source: Source) -> None:
+        """Of a tensor that may be an input of a later trace."""
+        self._seen |= {(str(source), len(shape), SIZE.name, dim): size for dim, size in enumerate(shape)}
+
     def _strides(self, tensor: torch.Tensor, source: Source, shape: list[Size], before: list[Any]) -> Shape:
         """In terms of `shape`, where they follow from it. `before` has the sizes of the last trace."""
         layout, name = Layout.of(tensor), (str(source), len(shape))
@@ -224,6 +244,14 @@ class Variation:
         spellings = [size.spelling() if type(size) is Symbolic else (str(size), ()) for size in sizes]
         template = f"({', '.join(template for template, _ in spellings)}{',' * (len(sizes) == 1)})"
         return Source(template, *(self._sources[v] for _, variables in spellings for v in variables))
+
+    def in_prologue(self, number: Any) -> Any:
+        """How a guard can spell a number, or None if that comes from data."""
+        if type(number) is not Symbolic:
+            return number
+        template, variables = number.spelling()
+        is_known = all(variable in self._sources for variable in variables)
+        return Source(f"({template})", *map(self._sources.get, variables)) if is_known else None
 
     def definitions(self, proxies: dict[int, Proxy], needed: Iterable[NumberProxy]) -> list[BoundSymbol]:
         """The lines with which a trace reads sizes from its arguments, given by the ids of the real ones."""

@@ -167,7 +167,7 @@ def test_one_rank_falls_back_after_a_collective(rank):
         dist.all_reduce(x[:2])
         total = funcol.all_reduce(x, "sum", world())
         if x[3].sum() > 0:
-            x.numpy()
+            x.numpy().sum()
         dist.all_reduce(x)
         return total + x
 

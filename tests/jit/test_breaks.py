@@ -208,7 +208,7 @@ def test_the_work_around_a_line_stays_compiled(line):
 def test_one_warning_names_the_line_and_both_sides_are_fused():
     def fn(x):
         y = (x * 2).tanh()
-        y.numpy()
+        y.numpy().sum()
         return (y + 1).sin()
 
     jitted = sferic.jit(fn)
@@ -363,7 +363,7 @@ def test_a_generator_that_is_open_at_the_line_sees_a_later_error():
 def test_what_keeps_missing_after_a_line_runs_eagerly():
     def fn(x):
         text = str(x.numpy().sum())
-        return x * len(text)
+        return x * len(set(text))
 
     jitted = sferic.jit(fn, executors=[])
     with pytest.warns(

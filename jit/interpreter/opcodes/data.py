@@ -49,7 +49,7 @@ opcode("BUILD_TUPLE")(lambda f, i: f.stack.append(tuple(f.pop(i.arg))))
 opcode("BUILD_LIST")(lambda f, i: f.stack.append(f.pop(i.arg)))
 opcode("BUILD_SET")(lambda f, i: f.stack.append(f.machine.invoke(set, f.pop(i.arg))))
 opcode("BUILD_SLICE")(lambda f, i: f.stack.append(slice(*f.pop(i.arg))))
-opcode("BUILD_STRING")(lambda f, i: f.stack.append("".join(f.pop(i.arg))))
+opcode("BUILD_STRING")(lambda f, i: f.stack.append(f.machine.call_native(str.join, ("", f.pop(i.arg)), {})))
 replaces(1, "LIST_TO_TUPLE")(lambda m, i, items: tuple(items))
 
 

@@ -313,7 +313,7 @@ def test_outside_streams_advance_once(name):
 )
 def test_clocks_and_entropy_are_never_baked_in(source):
     with pytest.raises(sferic.UnsupportedError):
-        sferic.jit(lambda: str(source()), strict=True)()
+        sferic.jit(lambda: len(str(source())), strict=True)()
 
 
 @falls_back("time.sleep")

@@ -73,7 +73,7 @@ def _on_real_tensor(method: Any, m: Tracer, tensor: torch.Tensor, *args: Any) ->
     hooks = m.ambient.tracker(Hooks)
     hooks.add(m.recorder.tensors.stand_in(tensor))
     m.journal.record(method, tensor, *args)
-    return m.journal.placeholders.setdefault(m.side_effect_count() - 1, _Handle()) if args else None
+    return m.journal.give_result(_Handle()) if args else None
 
 
 class Backpropagation(Tracker):

@@ -42,7 +42,7 @@ class ContextVariables(Tracker):
         for variable, tokens in self.tokens.items():
             for token, value in zip(tokens, self.values[variable]):
                 journal.record(contextvars.ContextVar.set, variable, value)
-                journal.placeholders[len(journal.calls) - 1] = token
+                journal.give_result(token)
 
     def _reset(self) -> None:
         for variable, tokens in self.tokens.items():
@@ -50,11 +50,11 @@ class ContextVariables(Tracker):
                 variable.reset(tokens[0])
 
 
-def with_variables(values: Sequence[tuple[Any, Any]], fn: Any, /, *args: Any, **kwargs: Any) -> None:
+def with_variables(values: Sequence[tuple[Any, Any]], fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for variable, value in values:
             stack.callback(variable.reset, variable.set(value))
-        fn(*args, **kwargs)
+        return fn(*args, **kwargs)
 
 
 @lookaside(contextvars.ContextVar.get, with_original=True)

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import logging
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from sferic.interpreter import operations
-from sferic.interpreter.attributes import real_dict
 from sferic.interpreter.frame import Frame
-from sferic.interpreter.lookasides.table import ONE, TWO
+from sferic.interpreter.lookasides.table import DECLINED, ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
-from sferic.ir.proxies import TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.symbolic.traced import is_traced
-from sferic.ir.tree import leaves, rebuild_tuple
-from sferic.tracing import kinds
-from sferic.tracing.ambient import Tracker
+from sferic.tracing.deferred import Deferred, place
 from sferic.tracing.lookasides.stdlib.context_variables import ContextVariables
+from sferic.tracing.snapshots import snapshot
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -31,65 +23,19 @@ if TYPE_CHECKING:
 _emit = logging.Logger._log  # what `info` and its kin call once they know that the level is enabled
 
 
-class Formatted:
-    """What an object looked like when it was printed."""
-
-    def __init__(self, as_str: str, as_repr: str) -> None:
-        self._str, self._repr = as_str, as_repr
-
-    def __str__(self) -> str:
-        return self._str
-
-    def __repr__(self) -> str:
-        return self._repr
-
-
-class _PrintedTensors(Tracker):
-    """The epilogue shows the values that they have at the end, so those must be the ones from back then."""
-
-    def __init__(self, m: Tracer) -> None:
-        super().__init__(m)
-        self._printed: list[tuple[TensorProxy, int]] = []  # each with the length of the trace at the time
-
-    def add(self, tensor: torch.Tensor) -> None:
-        self._printed.append((self.m.recorder.proxy(tensor), len(self.m.recorder.bound_symbols)))
-
-    def finish(self) -> None:
-        for proxy, position in self._printed:
-            later = self.m.recorder.bound_symbols[position:]
-            if proxy.storage.may_alias({tensor.storage for bound in later for tensor in bound.writes}):
-                raise Abort(Reason.PRINTED_TENSOR_CHANGED)
-
-
-def _snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """Something that the epilogue formats as the value looks now."""
-    if kinds.is_tensor(value):
-        m.ambient.tracker(_PrintedTensors).add(value)
-        return value
-    if kinds.is_value(value) or is_traced(value):
-        return value
-    if id(value) in enclosing:
-        raise Abort(Reason.CYCLE_PRINTED)
-    inner = functools.partial(_snapshot, m, enclosing=(*enclosing, id(value)))
-    if isinstance(value, tuple) and not real_dict(value):
-        return rebuild_tuple(type(value), list(map(inner, tuple.__iter__(value))))
-    if type(value) is list:
-        return list(map(inner, m.invoke(list, value)))
-    if type(value) is dict:
-        return {key: inner(item) for key, item in m.invoke(dict.items, value)}
-    if m.provenance.find(value) is not None:  # the epilogue repeats the changes to it in order
-        m.exposure.deeply(value)
-        for tensor in leaves(value, torch.Tensor):
-            inner(tensor)
-        return value
-    return Formatted(operations.to_text(m, str, value), operations.to_text(m, repr, value))
+def text_later(m: Tracer, convert: Any, value: Any) -> Any:
+    """`convert(value)`. It counts as an effect, since it depends on print options that the call may set."""
+    if not m.has_own_python or not m.recorder.has_values or m.is_inspected(key := place(m)):
+        return DECLINED
+    m.ambient.tracker(ContextVariables).record(convert, kept := snapshot(m, value))
+    return m.journal.give_result(Deferred(m, key, "...", made_from=kept))
 
 
 @lookaside(print)
 def _print(m: Tracer, /, *values: Any, **options: Any) -> None:
     if options.get("file") is not None and m.provenance.find(options["file"]) is None:
         raise Abort(Reason.PRINT_TARGET)
-    m.ambient.tracker(ContextVariables).record(print, *(_snapshot(m, value) for value in values), **options)
+    m.ambient.tracker(ContextVariables).record(print, *(snapshot(m, value) for value in values), **options)
 
 
 def caller(m: Tracer, stacklevel: int) -> Frame:
@@ -125,16 +71,16 @@ def _log(m: Tracer, logger: Any, level: int, message: Any, args: Any, /, **optio
     if type(options.get("extra")) is dict:
         options["extra"] = m.invoke(dict, options["extra"])
     m.ambient.tracker(ContextVariables).record(
-        call, _emit, logger, level, _snapshot(m, message), _snapshot(m, args), **options
+        call, _emit, logger, level, snapshot(m, message), snapshot(m, args), **options
     )
 
 
 @lookaside(io.TextIOWrapper.write, io.StringIO.write, arity=TWO, with_original=True)
-def _write(fn: Any, m: Tracer, stream: Any, text: Any) -> int:
-    if m.provenance.find(stream) is None or type(text) is not str:
+def _write(fn: Any, m: Tracer, stream: Any, text: Any) -> Any:
+    if m.provenance.find(stream) is None or m.type_of(text) is not str:
         return m.call_native(fn, (stream, text), {})
     m.journal.record(fn, stream, text)
-    return len(text)
+    return len(text) if type(text) is str else Deferred(m, place(m), 0, len, text)
 
 
 @lookaside(io.TextIOWrapper.flush, io.StringIO.flush, arity=ONE, with_original=True)

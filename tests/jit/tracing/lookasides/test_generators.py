@@ -119,8 +119,8 @@ def test_draws_are_printed_and_logged_by_the_epilogue(jit):
     return between(f), stream.getvalue(), messages
 
 
-def test_formatted_float_runs_eagerly_without_compiling_again():
-    f = sferic.jit(lambda: f"{random.random():.3f} {time.time():.0f}"[:5])
+def test_a_look_at_a_formatted_float_runs_eagerly_without_compiling_again():
+    f = sferic.jit(lambda: f"{random.random():.3f} {time.time():.0f}".split()[0])
     random.seed(0)
     with pytest.warns(UserWarning, match="is formatted") as caught:
         seen = [f() for _ in range(70)]
