@@ -13,6 +13,7 @@ from sferic.executors.results import AllBacked, backed, restride
 from sferic.executors.writes import note_writes
 from sferic.ir.generated import define_function
 from sferic.ir.printer import Printer
+from sferic.ir.private.memory_private import empty_on_cpu
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, is_static, simplified
 from sferic.ir.symbols import BoundSymbol, Symbol
@@ -38,13 +39,14 @@ class Launcher:
             "torch": torch,
             "device": device,
             "empty": torch.empty_strided,
+            "empty_on_cpu": empty_on_cpu,
             "backed": backed,
             "restride": functools.partial(restride, device=device),
             "note_writes": note_writes,
         }
         self._lines: list[str] = []
         self._closing: list[str] = []
-        self._not_exported: set[str] = set()
+        self._in_export: dict[str, str] = {}  # what an export has in place of a line, if anything
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"namespace": {k: v for k, v in self.namespace.items() if k != "__builtins__"}}
@@ -73,7 +75,7 @@ class Launcher:
         extent = tensor.layout.span * tensor.dtype.itemsize
         arguments = f"{name}, {self.spell(extent)}" if is_static(extent) else name
         self.add(line := f"{name} = backed({arguments})")
-        self._not_exported.add(line)
+        self._in_export[line] = ""
 
     def check_all(self, tensors: Sequence[TensorProxy], written: Collection[TensorProxy]) -> None:
         """Many of the caller's tensors, such as a model's weights, are quicker to check together."""
@@ -83,7 +85,7 @@ class Launcher:
         if names := ", ".join(map(self.names.__getitem__, together)):
             self.namespace["all_backed"] = AllBacked(together.values())
             self.add(line := f"{names} = all_backed({names})")
-            self._not_exported.add(line)
+            self._in_export[line] = ""
 
     def _check_all_but(
         self,
@@ -115,7 +117,13 @@ class Launcher:
 
     def allocate(self, tensor: TensorProxy, name: str) -> None:
         self.names[tensor] = name
-        self.add(f"{name} = empty({self._outline(tensor)}, dtype={tensor.dtype}, device=device)")
+        self._add_empty(name, self._outline(tensor), tensor.dtype)
+
+    def _add_empty(self, name: str, outline: str, dtype: torch.dtype) -> None:
+        line = portable = f"{name} = empty({outline}, dtype={dtype}, device=device)"
+        if self.device == torch.device("cpu"):
+            self._in_export[line := f"{name} = empty_on_cpu({outline}, {dtype})"] = portable
+        self.add(line)
 
     def _outline(self, tensor: TensorProxy) -> str:
         return f"{self.spell_tuple(tensor.shape)}, {self.spell_tuple(tensor.strides)}"
@@ -127,7 +135,7 @@ class Launcher:
 
     def exported_definition(self) -> str:
         """The function's text for an export, whose loader checks the caller's tensors itself."""
-        return self._definition(line for line in self._lines if line not in self._not_exported)
+        return self._definition(filter(None, map(self._in_export.get, self._lines, self._lines)))
 
     def _definition(self, lines: Iterable[str]) -> str:
         parameters = [*map(self.names.__getitem__, self.inputs), *self.numbers.values()]

@@ -221,7 +221,7 @@ class _RunLauncher(Launcher):
 
     def finish(self, outputs: list[Any], driver: Any) -> None:
         if self._places:
-            self.add(f"buffer = empty(({self._buffer_size},), (1,), dtype=torch.uint8, device=device)")
+            self._add_empty("buffer", f"({self._buffer_size},), (1,)", torch.uint8)
         others = list(self._bases)[self._gathered :]
         bases = f"{'addresses + ' if self._gathered else ''}pack({', '.join(others)})"
         self.add(f"if error := driver(table, {bases}, threads()): fail(errors, error)")

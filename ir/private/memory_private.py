@@ -5,10 +5,20 @@ from __future__ import annotations
 import torch
 
 from sferic.ir.private import torch_private
-from sferic.ir.private.binding import required
+from sferic.ir.private.binding import optional, required
 
 ZERO_TENSOR = required("torch.ops.aten._efficientzerotensor.default")
 """Makes zeros that have no memory. Some derivatives, such as that of `sgn`, give them."""
+
+
+def _empty_on_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+empty_on_cpu = optional(
+    "torch._C._dynamo.guards._empty_strided_cpu", "a kernel's launch costs a little more", _empty_on_cpu
+)
+"""Allocates without torch's parsing of arguments and its dispatcher, which take most of the time."""
 
 
 def is_computed_on_demand(tensor: torch.Tensor) -> bool:

@@ -24,6 +24,12 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return function.apply if apply is None else apply.__get__(None, function)
 
 
+def call_backward_directly(function: Any) -> None:
+    """The engine calls its node's `apply`, in which torch would look for `backward` each time."""
+    if (node_class := getattr(function, "_backward_cls", None)) is not None:
+        node_class.apply = function.backward
+
+
 def give_turns(node: Any, turns: Sequence[int]) -> None:
     """Accumulators share the highest sequence number, so the engine takes ready ones in no useful order."""
     for (target, _), turn in zip(node.next_functions if len(turns) > 1 else (), turns):

@@ -93,6 +93,7 @@ class SfericCall(Function):
 
 
 _apply = training_private.quick_apply(SfericCall)
+training_private.call_backward_directly(SfericCall)
 
 
 def _the_long_way(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
