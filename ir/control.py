@@ -1,8 +1,11 @@
-"""The lines of a trace that compute no tensor: they check, read a size, or call a nested trace."""
+"""The lines of a trace that compute no tensor themselves: they check, read a size, or call a nested trace."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.runtime import exits
@@ -20,6 +23,29 @@ CALL = Symbol(
     lambda body, *args: body(*args),
     syntax=lambda printer, bound: f"{printer.value(bound.args[0])}({printer.arguments(bound.args[1:])})",
 )
+
+
+def loop(
+    body: Callable[..., Any],
+    indices: tuple[int, ...],
+    carried: Sequence[torch.Tensor],
+    scanned: Sequence[torch.Tensor],
+    captured: Sequence[torch.Tensor],
+    copied: Sequence[int] = (),
+) -> tuple[Any, Any]:
+    """Call `body` for each of `range(*indices)`. Gives what it carries in the end, and stacks of its items.
+
+    The body gets the index, what it carries, that row of each of `scanned`, and `captured`. It gives what to
+    carry on, and its items. It may write to the carried tensors at the positions in `copied`.
+    """
+    carried, collected = [t.clone() if i in copied else t for i, t in enumerate(carried)], []
+    for index in range(*indices):
+        carried, items = body(index, *carried, *[rows[index] for rows in scanned], *captured)
+        collected.append(items)
+    return carried, [torch.stack(items).contiguous() for items in zip(*collected)]
+
+
+LOOP = Symbol("loop", loop, path="prims.loop")
 
 
 def _reader(name: str, template: str) -> Symbol:

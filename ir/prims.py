@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from sferic.ir import codes, windows
+from sferic.ir.control import loop
 from sferic.ir.layout import Layout
 from sferic.ir.printer import MODULES
 from sferic.ir.proxies import TensorProxy
@@ -29,7 +30,7 @@ from sferic.ir.subclasses import tensor_subclass_ctor
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.tree import leaves
 
-__all__ = ["branch", "geometry", "guard", "runtime_assert", "tensor_subclass_ctor"]
+__all__ = ["branch", "geometry", "guard", "loop", "runtime_assert", "tensor_subclass_ctor"]
 
 MODULES["prims"] = sys.modules[__name__]
 

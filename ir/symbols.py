@@ -164,6 +164,11 @@ class TraceBase:
     roles: dict[Proxy, str]
     result_roles: tuple[str, ...]
 
+    def free_variables(self) -> list[NumberProxy]:
+        """The numbers that a loop's body takes from the trace around it, as a closure does."""
+        own = {*self.args, *(proxy for bound in self.bound_symbols for proxy in bound.results)}
+        return [variable for variable in variables_of(self.bound_symbols) if variable not in own]
+
     def name_proxies(self) -> None:
         for proxy in self.args:
             self.names.assign(proxy)
@@ -186,7 +191,8 @@ def variables_of(bound_symbols: Iterable[BoundSymbol]) -> list[NumberProxy]:
     found: dict[NumberProxy, None] = {}
     for bound in bound_symbols:
         numbers.update(dict.fromkeys(numbers_in((bound.args, bound.kwargs, bound.output))))
-        found.update(dict.fromkeys(leaves((bound.args, bound.kwargs), NumberProxy)))
+        for leaf in leaves((bound.args, bound.kwargs), (NumberProxy, TraceBase)):
+            found.update(dict.fromkeys(leaf.free_variables() if isinstance(leaf, TraceBase) else [leaf]))
     return list(found | {variable: None for number in numbers for variable in number.spelling().variables})
 
 

@@ -105,7 +105,11 @@ class JittedFunction(Transparent):
         self.agreement = None if group is False else Agreement(None if group is True else group)
         # A transform is given the whole call, and ranks that agree on a plan need the same trace.
         may_cut = not options.transforms and self.agreement is None
-        self.pieces = Pieces(Cuts(is_enabled=may_cut, allows_breaks=may_cut and self.fallbacks.allows_breaks))
+        allows_breaks = may_cut and self.fallbacks.allows_breaks
+        allows_rolling = may_cut and all(executor.takes_symbolic_sizes for executor in options.executors)
+        self.pieces = Pieces(
+            Cuts(is_enabled=may_cut, allows_breaks=allows_breaks, allows_rolling=allows_rolling)
+        )
         self._copies, self._jit = Copies(), _derivatives_jit(options)
         self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.

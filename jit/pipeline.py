@@ -122,7 +122,10 @@ def _checked(lowered: list[Trace], recorded: Recorded) -> list[Trace]:
 
 
 def _lower(trace: Trace, options: Options, is_backward: bool = False) -> list[Trace]:
-    traces = [remove_common_subexpressions(map_nested(trace, lambda body: _lower(body, options)[-1]))]
+    def lower_body(body: Trace) -> Trace:
+        return _lower(functionalize(body) if options.functionalize else body, options)[-1]
+
+    traces = [remove_common_subexpressions(map_nested(trace, lower_body))]
     traces.append(remove_dead_code(traces[-1]))
     traces.append(_claim_with_available(traces[-1], options))
     if has_waits(traces[-1]):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sferic.ir.control import CALL
+from sferic.ir.control import CALL, LOOP
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.proxies import Proxy
-from sferic.ir.symbols import RETURN, BoundSymbol, Effect, variables_of
+from sferic.ir.symbols import RETURN, BoundSymbol, Effect, TraceBase, variables_of
 from sferic.ir.trace import Trace
 
 
@@ -37,6 +37,14 @@ def outline(trace: Trace, lines: Sequence[BoundSymbol], name: str = "body") -> T
     return trace.derive([*before, call, *after], trace.origin)
 
 
+def all_lines(trace: TraceBase) -> Iterator[BoundSymbol]:
+    """Those of the traces that it calls too."""
+    for bound in trace.bound_symbols:
+        yield bound
+        if bound.sym.fn in (CALL.fn, LOOP.fn):
+            yield from all_lines(bound.args[0])
+
+
 def _results(lines: Iterable[BoundSymbol]) -> dict[Proxy, None]:
     return {proxy: None for line in lines for proxy in line.results}
 
@@ -48,8 +56,9 @@ def map_nested(trace: Trace, transform: Callable[[Trace], Trace]) -> Trace:
     """
 
     def transformed(bound: BoundSymbol) -> BoundSymbol:
-        if bound.sym.fn is not CALL.fn or bound.differentiable:
+        if bound.sym.fn not in (CALL.fn, LOOP.fn) or bound.differentiable:
             return bound
-        return bound.replace(args=(transform(bound.args[0]), *bound.args[1:]))
+        body = transform(bound.args[0])
+        return bound if body is bound.args[0] else bound.replace(args=(body, *bound.args[1:]))
 
     return trace.derive(map(transformed, trace.bound_symbols), trace.origin)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 
+from sferic.ir.control import LOOP
 from sferic.ir.symbols import BoundSymbol, Level
 
 
@@ -15,7 +17,7 @@ def untracked(
     That keeps casts that know no gradient out of autocast's cache, where eager code would find them.
     """
     result = []
-    for bound in bound_symbols:
+    for bound in map(_with_untracked_body, bound_symbols):
         if bound.mode is None or not (bound.mode.grad or bound.differentiable or bound.mode.autocast):
             result.append(bound.replace(differentiable=False) if bound.differentiable else bound)
             continue
@@ -29,3 +31,12 @@ def untracked(
             mode = bound.mode._replace(grad=False)
             result.append(bound.replace(mode=mode, differentiable=False, subsymbols=tuple(parts)))
     return result
+
+
+def _with_untracked_body(bound: BoundSymbol) -> BoundSymbol:
+    if bound.sym.fn is not LOOP.fn:
+        return bound
+    body, *rest = bound.args
+    lines = untracked(body.bound_symbols, lambda call: False)
+    body = dataclasses.replace(body, bound_symbols=lines, mode=body.mode._replace(grad=False))
+    return bound.replace(args=(body, *rest))

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sferic.ir.aten.footprints import footprint_of
-from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.control import LOOP
+from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy
 from sferic.ir.runtime import operator_log, randomness
 from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.sizes import Symbolic, current_value
 from sferic.ir.symbols import BoundSymbol
+from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 
 class EvaluationSoFar:
     """Runs each operator at most once, and can take back what that did to inputs and generators."""
 
-    def __init__(self, log: operator_log.Log) -> None:
+    def __init__(self, log: operator_log.Log, value_of: Callable[[NumberProxy], Any]) -> None:
+        self._value_of = value_of
         self._attempt = operator_log.Attempt(log)
         self._values: dict[Proxy, Any] = {}
         self._holders: dict[Proxy, weakref.ref[torch.Tensor]] = {}
@@ -34,6 +40,9 @@ class EvaluationSoFar:
     def held_by(self, proxy: Proxy, stand_in: torch.Tensor) -> None:
         """Keep the proxy's value for as long as the program holds its stand-in."""
         self._holders[proxy] = weakref.ref(stand_in)
+
+    def holder_of(self, proxy: Proxy) -> torch.Tensor | None:
+        return self._holders[proxy]() if proxy in self._holders else None
 
     def defer(self, bound: BoundSymbol) -> None:
         self._pending.append(bound)
@@ -80,6 +89,8 @@ class EvaluationSoFar:
             self._snapshot.save(self._inputs[written.storage], target, indices)
         self._save_states(randomness.generators_used([bound]))
         args, kwargs = self._real((bound.args, bound.kwargs))
+        if bound.sym is LOOP:
+            args = (self._runnable(args[0]), *args[1:])
         if operator_log.is_logged(bound.sym.fn):
             output = self._attempt.run(bound.sym.fn, args, kwargs, operator_log.Keep.COPIES)
         else:
@@ -90,6 +101,11 @@ class EvaluationSoFar:
             pairs = zip(leaves(bound.output), leaves(output))
             self._values.update((proxy, value) for proxy, value in pairs if isinstance(proxy, Proxy))
 
+    def _runnable(self, body: Trace) -> Callable[..., Any]:
+        free = body.free_variables()
+        closed = dataclasses.replace(_as_operators(body), args=(*free, *body.args))
+        return functools.partial(closed.compile().function, *map(self._value_of, free))
+
     def undo(self) -> None:
         self._attempt.close(is_complete=False)
         snapshot, self._snapshot = self._snapshot, Snapshot(())
@@ -97,3 +113,12 @@ class EvaluationSoFar:
         self._values.clear()
         self._inputs.clear()
         self._saved_generators.clear()
+
+
+def _as_operators(body: Trace) -> Trace:
+    """These need no mode: autocast has made its casts already."""
+    lines = [op for line in body.bound_symbols for op in line.operators()]
+    for position, op in enumerate(lines):
+        if op.sym is LOOP:
+            lines[position] = op.replace(args=(_as_operators(op.args[0]), *op.args[1:]))
+    return dataclasses.replace(body, bound_symbols=lines, mode=None)

@@ -81,6 +81,9 @@ class Numbers:
         self.keys[variable] = key
         return self.solver.new_variable(variable, value, limits)
 
+    def value_of(self, variable: NumberProxy) -> Any:
+        return self.solver.variables[variable].value
+
     def new_variable(self) -> NumberProxy:
         return NumberProxy(next(self._names), is_from_data=True)
 

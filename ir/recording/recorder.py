@@ -10,6 +10,7 @@ unless `handlers.py` finds a subclass that takes it.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +24,10 @@ from sferic.ir.aten import operators
 from sferic.ir.control import GUARD
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.mode import Mode
+from sferic.ir.names import Names
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
-from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.proxies import Proxy, Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import functions, handlers, tensor_lists
 from sferic.ir.recording.evaluation_so_far import EvaluationSoFar
@@ -57,23 +59,26 @@ class Recorder:
     ) -> None:
         self.host = host
         self.bound_symbols: list[BoundSymbol] = []
+        self.names = Names()
         self.outcomes: list[Any] = []
         self.failure: Abort | Crash | None = None
         self.has_values = has_values
+        self.backward_pass_count = 0
+        self.write_counts = collections.Counter[Storage]()
         self.call_mode: Mode | None = None  # of the innermost call that is being recorded
         self.call_name: str | None = None  # of that call
         # False once calling the trace under autograd would not give eager's gradients.
         self.keeps_autograd = True
-        self.evaluation = EvaluationSoFar({} if log is None else log)
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
+        self.evaluation = EvaluationSoFar({} if log is None else log, self.numbers.value_of)
         self.node_sources = NodeSources(self)
         self.runners = Runners(self)
         self.functorch = Functorch(self)
         self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
         self._scope = self.bound_symbols
-        self._operation_count = 0
+        self.operation_count = 0
         self._is_below_autograd = False
         self._checkpoint, self._checkpoint_numbers = 0, itertools.count(1)
         self._keys = torch_private.dispatch_keys()
@@ -128,19 +133,22 @@ class Recorder:
 
     def emit(self, bound: BoundSymbol) -> None:
         """Add an operation that computes something, so that later values may depend on it."""
-        self._operation_count += 1
-        if self._operation_count > _MOST_OPERATIONS:
+        self.operation_count += 1
+        if self.operation_count > _MOST_OPERATIONS:
             self.abort(Reason.TOO_MANY_OPERATIONS, _MOST_OPERATIONS)
-        mode = self.call_mode or self._mode()
+        mode = self.call_mode or self.current_mode()
         bound.mode = mode._replace(autocast=())  # autocast has already made its casts
         if bound.effects & (Effect.RAISES | Effect.OPAQUE):
             self.host.operator_may_raise()
         self.add(bound)
+        for tensor in bound.writes:
+            self.write_counts[tensor.storage] += 1
         self.host.foresee(bound)
-        self.evaluation.defer(bound)
+        if self.has_values:
+            self.evaluation.defer(bound)
         self.numbers.counters.note(bound)
 
-    def _mode(self) -> Mode:
+    def current_mode(self) -> Mode:
         grad, inference, autocast, _ = Mode.current()
         return Mode(grad and not self._is_below_autograd, inference, autocast, self._checkpoint)
 
@@ -177,7 +185,7 @@ class Recorder:
     def calling(self, name: str) -> Iterator[None]:
         """The block's operators are those of one torch function, and were called in its mode."""
         outer = self.call_mode, self.call_name
-        self.call_mode, self.call_name = self._mode(), name
+        self.call_mode, self.call_name = self.current_mode(), name
         try:
             yield
         finally:
@@ -188,7 +196,7 @@ class Recorder:
         if self.functorch.sees((args, kwargs)):
             return run()
         tensors = self.tensors.stand_ins(leaves((args, kwargs), torch.Tensor))
-        (args, kwargs), mode = self.tensors.proxies((args, kwargs)), self._mode()
+        (args, kwargs), mode = self.tensors.proxies((args, kwargs)), self.current_mode()
         with self.collecting() as parts:
             result = self.node_sources.run_call(symbol, run, args, kwargs, tensors)
             output = self.tensors.proxies(result)
@@ -232,6 +240,7 @@ class Recorder:
         return run()
 
     def backward_pass(self, walk: Callable[..., Any], outputs: Any, seeds: Any, wanted: Any) -> Any:
+        self.backward_pass_count += 1
         return walk(outputs, seeds, wanted)
 
     # ----- Operators

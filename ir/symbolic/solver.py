@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 
 from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
-from sferic.ir.sizes import COMPARISONS, Spelling, Symbolic, fits, is_float
+from sferic.ir.sizes import COMPARISONS, SIZE_LIMITS, Spelling, Symbolic, fits, is_float
 from sferic.ir.symbolic import atoms
 from sferic.ir.symbolic.arithmetic import Arithmetic
 from sferic.ir.symbolic.atoms import Expr
@@ -45,6 +45,8 @@ class Solver(Arithmetic):
         self._equalities: dict[Expr, bool] = {}  # whether each is zero
         self._answers: dict[Spelling, bool] = {}  # to questions from which no algebra follows
         self._may_branch_on_data = True
+        self._counts: dict[NumberProxy, Any] = {}  # of the iterations of a loop, by its index
+        self.unsteady_answers = 0  # how many questions had no answer for all iterations
 
     @contextmanager
     def without_branching_on_data(self) -> Iterator[None]:
@@ -132,6 +134,8 @@ class Solver(Arithmetic):
         answer = COMPARISONS[symbol](self.value(left), self.value(right))
         if self.is_closed:
             return answer
+        if (index := self._index_in(left, right)) is not None:
+            return self._decide_for_all(index, symbol, left, right, is_assertion)
         if is_float(left) or is_float(right):
             self._add_answer(self._spell_comparison(symbol, left, right), answer, is_assertion)
         else:
@@ -151,6 +155,8 @@ class Solver(Arithmetic):
         least, most = atoms.bounds(number.expr, self._atoms.__getitem__)
         if lower <= least and most <= upper:
             return True
+        if answer and not number.is_float and (index := self._index_in(number)) is not None:
+            return all(self.fits(end, lower, upper) for end in self._ends(index, number)) or self._give_up()
         if number.is_float:  # asked the other way round, which is false for infinities and NaN
             template, holds = f"{upper!r} < abs({{}}) < math.inf", not answer
         else:
@@ -175,10 +181,60 @@ class Solver(Arithmetic):
     def _spell_comparison(self, symbol: str, left: Any, right: Any) -> Spelling:
         return atoms.joined(f"{{}} {symbol} {{}}", map(self.spell, (left, right)))
 
+    # ----- The index of a loop. No condition can name it, so an answer has to hold in every iteration.
+
+    def new_index(self, variable: NumberProxy, count: Any) -> Symbolic:
+        most = atoms.bounds(self._expr(count), self._atoms.__getitem__)[1]
+        index = self.new_variable(variable, 0, (0, min(most, SIZE_LIMITS[1]) - 1))
+        self._counts[variable] = count
+        self._note(self._expr(count - 1 - index))
+        return index
+
+    def depends_on_data(self, *numbers: Any) -> bool:
+        return super().depends_on_data(*numbers) or self._index_in(*numbers) is not None
+
+    def _index_in(self, *numbers: Any) -> NumberProxy | None:
+        """That of the innermost loop."""
+        used = {v for number in numbers for v in self.spell(number).variables} if self._counts else ()
+        return next((index for index in reversed(self._counts) if index in used), None)
+
+    def _ends(self, index: NumberProxy, number: Any) -> list[Any]:
+        """Its values in the first iteration and in the last, between which it must move steadily."""
+        expr, symbol = self._expr(number), self._symbols[index]
+        rest = self._number(sympy.expand(expr - expr.coeff(symbol) * symbol))
+        slope = self._number(expr.coeff(symbol))
+        self._require_steady(self.spell(rest), self.spell(slope), indices=[index])
+        return [rest, rest + slope * (self._counts[index] - 1)]
+
+    def _decide_for_all(
+        self, index: NumberProxy, symbol: str, left: Any, right: Any, is_assertion: bool
+    ) -> bool:
+        if is_float(left) or is_float(right):
+            self._give_up()
+        first, last = self._ends(index, left - right)
+        answer = COMPARISONS[symbol](self.value(first), 0)
+        holding = symbol if answer else _OPPOSITES[symbol]
+        if holding == "!=":
+            holding = ">" if self.value(first) > 0 else "<"
+        if not COMPARISONS[holding](self.value(last), 0):
+            self._give_up()
+        for end in (first, last):
+            self.decide(holding, end, 0, is_assertion and answer)
+        return answer
+
+    def _require_steady(self, *spellings: Spelling, indices: Collection[NumberProxy] = ()) -> None:
+        if any(v in (indices or self._counts) for spelling in spellings for v in spelling.variables):
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        self.unsteady_answers += self._may_branch_on_data  # in case torch or the program catches the error
+        raise Undecided
+
     # ----- Learning
 
     def _add(self, spelling: Spelling, is_assertion: bool) -> None:
         condition = Condition(spelling, self.locate(), is_assertion)
+        self._require_steady(spelling)
         if condition.depends_on_data and not self._may_branch_on_data:
             raise Undecided
         self.conditions.append(condition)
@@ -194,6 +250,7 @@ class Solver(Arithmetic):
         self._answers[question] = answer
 
     def _define(self, variable: NumberProxy, spelling: Spelling) -> None:
+        self._require_steady(spelling)
         self.conditions.append(Condition(spelling, self.locate(), defines=variable))
         self._drop_examples(spelling.variables)  # so that the new variable's never has to change
 

@@ -92,7 +92,7 @@ class GraphRecorder(Recorder):
         return backward_pass.gradients
 
     def mode(self) -> Mode:
-        return self._mode()
+        return self.current_mode()
 
     def note(self, tensors: Sequence[torch.Tensor]) -> None:
         # Asked for its node, a view of something that has been written is made again, or else refuses.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from types import CodeType
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 from sferic.interpreter.bytecode import Instruction, decode
 
@@ -14,11 +15,14 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _FORGETS = ("STORE_FAST", "DELETE_FAST")
 _LOADS = ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF")
 _IDLE = ("EXTENDED_ARG", "PRECALL", "NOP")  # a long jump's argument begins in an instruction of its own
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ADDS_TO_RESULT = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
 _READS_BY_NAME = frozenset({"locals", "vars", "eval", "exec"})
 
 
 class Loop(NamedTuple):
     head: int  # the position to which each iteration jumps back
+    start: int  # of its first instruction that does something
     end: int  # the first one after the loop
     is_for: bool
     leaves_early: bool  # by `break` or `return`
@@ -32,8 +36,12 @@ def _target(instruction: Instruction) -> int | None:
     return instruction.value if is_jump else None
 
 
+def _skipping_idle(instructions: list[Instruction], position: int) -> int:
+    return next(at for at in range(position, len(instructions)) if instructions[at].name not in _IDLE)
+
+
 def _from(instructions: list[Instruction], position: int) -> Instruction:
-    return next(step for step in instructions[position:] if step.name not in _IDLE)
+    return instructions[_skipping_idle(instructions, position)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,7 +51,7 @@ def loops(code: CodeType) -> dict[int, Loop]:
     for position, jump in enumerate(instructions):
         if (head := _target(jump)) is None or head > position or jump.name.endswith("NO_INTERRUPT"):
             continue
-        first = _from(instructions, head)
+        first = instructions[start := _skipping_idle(instructions, head)]
         is_for = first.name == "FOR_ITER"
         end = first.value if is_for else position + 1
         leaves_early = any(
@@ -51,15 +59,66 @@ def loops(code: CodeType) -> dict[int, Loop]:
             for step in instructions[head:end]
             if step is not first
         )
-        found[position] = Loop(head, end, is_for, leaves_early)
+        found[position] = Loop(head, start, end, is_for, leaves_early)
     return found
 
 
-def loop_over_result(code: CodeType, position: int) -> int | None:
-    """The head of the `for` loop that iterates over what the instruction before `position` gives."""
+def for_loop(code: CodeType, start: int) -> Loop:
+    """One that never goes round is taken to leave early."""
+    never_repeated = Loop(start, start, start + 1, is_for=True, leaves_early=True)
+    return next((loop for loop in loops(code).values() if loop.start == start), never_repeated)
+
+
+def loop_over_result(code: CodeType, position: int, stack: Sequence[Any]) -> tuple[CodeType, int] | None:
+    """The FOR_ITER that iterates over what the instruction before `position` gives, or that it starts.
+
+    The result may pass through `enumerate`. Until Python 3.12, a comprehension is a function that is called
+    with its iterator.
+    """
     instructions = decode(code).instructions
-    is_iterated = instructions[position].name == "GET_ITER"
-    return position + 1 if is_iterated and _from(instructions, position + 1).name == "FOR_ITER" else None
+    if any(value is enumerate for value in stack[-2:]) and _from(instructions, position).name == "CALL":
+        position = _skipping_idle(instructions, position) + 1
+    if instructions[position - 1].name != "GET_ITER":
+        if instructions[position].name != "GET_ITER":
+            return None
+        position += 1
+    if instructions[position := _skipping_idle(instructions, position)].name == "FOR_ITER":
+        return code, position
+    callee = next((value.__code__ for value in stack[-1:] if type(value) is FunctionType), None)
+    if callee is None or callee.co_name != "<listcomp>" or instructions[position].name != "CALL":
+        return None
+    return callee, [step.name for step in decode(callee).instructions].index("FOR_ITER")
+
+
+class Uses(NamedTuple):
+    """The variables that a loop names."""
+
+    live: list[str]  # that may be read as they are at its head
+    dead: list[str]
+    only_appended: set[str]
+    builds: bool  # it may be part of a comprehension, whose result lies on the stack
+
+
+@functools.lru_cache(maxsize=256)
+def uses_in_loop(code: CodeType, start: int) -> Uses:
+    _, instructions, names = decode(code)
+    steps = [step for step in instructions[start : for_loop(code, start).end] if step.name not in _IDLE]
+    cells = {*code.co_cellvars, *code.co_freevars}
+    reads_any = "super" in code.co_names or not _READS_BY_NAME.isdisjoint(code.co_names)
+    named, otherwise = set(names if reads_any else ()), set(cells)
+    for step, following in itertools.pairwise(steps):
+        if "FAST" in step.name or "DEREF" in step.name or step.name == "LOAD_CLOSURE":
+            *firsts, last = step.value if type(step.value) is tuple else [step.value]
+            is_append = (
+                step.name.endswith("LOAD_FAST")
+                and following.name in _ATTRIBUTE_LOADS
+                and following.value == "append"
+            )
+            named.update([*firsts, last])
+            otherwise.update(firsts if is_append else [*firsts, last])
+    live = [name for name in names if name in named and (name in cells or may_read(code, start, name))]
+    builds = any(step.name in _ADDS_TO_RESULT for step in steps)
+    return Uses(live, sorted(named.difference(live)), named - otherwise, builds)
 
 
 def _successors(instruction: Instruction, position: int) -> Iterator[int]:

@@ -36,6 +36,30 @@ class Counting(_Iterator):
         self.count = count + self.step
         return count
 
+    def remaining(self) -> Any:
+        """Negative once it has passed its end."""
+        distance = self.stop - self.count if self.step > 0 else self.count - self.stop
+        return (distance + abs(self.step) - 1) // abs(self.step)
+
+
+class Rows(_Iterator):
+    """`iter(tensor.unbind(dim))`, for a `count` of rows that may be symbolic."""
+
+    __slots__ = ("count", "dim", "index", "tensor")
+
+    def __init__(self, tensor: Any, dim: int, count: Any) -> None:
+        self.tensor, self.dim, self.count, self.index = tensor, dim, count, 0
+
+    def __next__(self) -> Any:
+        index = self.index
+        if index >= self.count:
+            raise StopIteration
+        self.index = index + 1
+        return self.tensor.select(self.dim, index)
+
+    def remaining(self) -> Any:
+        return self.count - self.index
+
 
 class Indexing(_Iterator):
     """`iter(items)` or `reversed(items)` for a list or a tuple. It sees what is appended meanwhile."""
@@ -64,6 +88,9 @@ class Enumerating(_Iterator):
         self.count += 1
         return pair
 
+    def remaining(self) -> Any:
+        return self.inner.remaining()  # type: ignore[attr-defined]
+
 
 class Zipping(_Iterator):
     __slots__ = ("inners",)
@@ -73,6 +100,9 @@ class Zipping(_Iterator):
 
     def __next__(self) -> Any:
         return tuple([next(inner) for inner in self.inners])
+
+    def remaining(self) -> Any:
+        return min(inner.remaining() for inner in self.inners)  # type: ignore[attr-defined]
 
 
 Convert = Callable[[Any], Any]
@@ -118,3 +148,17 @@ def equivalent(iterator: Any, convert: Convert) -> Any:
         return convert(inner)
     make = _EQUIVALENTS.get(type(iterator))
     return None if make is None else make(convert, *iterator.__reduce__()[1:])
+
+
+def counted(iterator: Any) -> Any:
+    """An equivalent that knows how many items are `remaining`, or None."""
+    if type(iterator) in (Counting, RANGE_ITERATOR):
+        return equivalent(iterator, counted) or iterator
+    return _over_rows(iterator)
+
+
+def _over_rows(iterator: Any) -> Any:
+    """Any other iterator inside it could be known elsewhere."""
+    found = equivalent(iterator, _over_rows) or iterator
+    inners = [found.inner] if type(found) is Enumerating else found.inners if type(found) is Zipping else []
+    return found if type(found) is Rows or (inners and None not in inners) else None

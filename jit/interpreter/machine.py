@@ -137,6 +137,9 @@ class Machine:
     def class_created(self, cls: Any) -> None:
         pass
 
+    def at_loop_head(self, frame: Frame) -> None:
+        pass
+
     def handlers_for(self, frame: Frame) -> Any:
         return opcodes.HANDLERS
 

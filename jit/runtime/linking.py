@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.passes.nesting import map_nested
 from sferic.ir.private.profiler_private import is_profiling
 from sferic.ir.stopwatch import stage
 from sferic.ir.symbols import DELETE, BoundSymbol
@@ -18,7 +19,8 @@ from sferic.ir.trace import Program, Trace
 @stage("linking")
 def linked(trace: Trace) -> Trace | None:
     """None if no executor has anything to link."""
-    lines = before = [bound for bound in trace.bound_symbols if bound.sym is not DELETE]
+    before = [bound for bound in trace.bound_symbols if bound.sym is not DELETE]
+    lines = map_nested(trace.derive(before, trace.origin), lambda body: linked(body) or body).bound_symbols
     executors: Any = dict.fromkeys(bound.sym.executor for bound in before if bound.sym.executor is not None)
     for executor in executors:
         lines = list(executor.link(lines))

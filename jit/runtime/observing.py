@@ -11,6 +11,7 @@ from typing import Any
 
 from sferic.executors.launchers import called_by_trace
 from sferic.executors.torch_executor import torch_executor
+from sferic.ir.passes.nesting import all_lines
 from sferic.ir.private import profiler_private
 from sferic.ir.symbols import Symbol
 from sferic.ir.trace import Program, Trace
@@ -36,7 +37,7 @@ observer = Observer()
 
 def compile_observed(trace: Trace, consumes_arguments: bool = False) -> Program:
     instrumented = observer.instrument(trace)
-    kernels = [bound.sym for bound in trace.bound_symbols if bound.sym.executor not in (None, torch_executor)]
+    kernels = [bound.sym for bound in all_lines(trace) if bound.sym.executor not in (None, torch_executor)]
     make_labelled = functools.partial(_compile_with_labels, instrumented, kernels, consumes_arguments)
     if instrumented is not trace or not kernels:
         return make_labelled()

@@ -79,6 +79,7 @@ class Cuts:
     unrolled: set[CodeType] = dataclasses.field(default_factory=set)  # whose loops are not to be cut
     is_enabled: bool = True
     allows_breaks: bool = False
+    allows_rolling: bool = False
     breaks: dict[Cut, Break] = dataclasses.field(default_factory=dict)
     _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
 
@@ -87,6 +88,10 @@ class Cuts:
             return False
         has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
         return has_loops and code not in self.unrolled
+
+    def positions_in(self, code: CodeType) -> list[int]:
+        cuts = (*self.breaks, *(cut for cut, is_cut in self.verdicts.items() if is_cut))
+        return [cut.position for cut in cuts if cut.code == code]
 
     def is_break(self, site: Site) -> bool:
         return bool(self.breaks) and Cut(site.places[-1].code, site.places[-1].position) in self.breaks
@@ -245,6 +250,8 @@ class _Watch:
     def _go_round(self, f: Frame, loop: flow.Loop) -> None:
         m, is_first = self._m, loop.head not in self._repeated
         self._repeated.add(loop.head)
+        if m.roller.watches(f, loop):
+            return
         if is_first and any(map(loop.holds, self._cuts)):
             return  # the piece is on its way to that cut
         wanted = (Cut(self._code, position) for position in self._where_to_cut(f, loop))
@@ -279,7 +286,14 @@ def _count(m: Tracer, *args: Any) -> Any:
 
 def _begins_a_loop(m: Tracer) -> bool:
     frame, cuts = m.frame, m.cutter.cuts
-    if frame is None or not cuts.may_cut(frame.code):
+    if frame is None or (loop := loop_over_result(frame)) is None:
         return False
-    head = flow.loop_over_result(frame.code, frame.position)
-    return head is not None and cuts.verdicts.get(Cut(frame.code, head), True) and m.cutter.can_suspend()
+    if m.roller.expects(loop):
+        return True
+    is_wanted = cuts.verdicts.get(Cut(frame.code, flow.for_loop(*loop).head), True)
+    return loop.code is frame.code and cuts.may_cut(frame.code) and is_wanted and m.cutter.can_suspend()
+
+
+def loop_over_result(frame: Frame) -> Cut | None:
+    found = flow.loop_over_result(frame.code, frame.position, frame.stack)
+    return None if found is None else Cut(*found)

@@ -32,8 +32,9 @@ def give_up(m: Tracer, keys: Collection[Hashable]) -> NoReturn:
 class Deferred:
     """The prologue finds the value at `source`, or else the epilogue calls `recipe[0]` with the rest.
 
-    With neither, it is the result of an effect. `example` is exact for one with a source. For the others it
-    only fails wherever the real value would. `keys` name it, and those that it is made from, in each attempt.
+    With neither, it is the result of an effect, or cannot leave the trace. `example` is exact for one with a
+    source. For the others it only fails wherever the real value would. `keys` name it, and those that it is
+    made from, in each attempt.
     """
 
     __slots__ = ("_m", "cls", "example", "keys", "recipe", "source")

@@ -117,7 +117,7 @@ class EpilogueBuilder:
         if id(value) in self._rebuilt:
             return self._rebuilt[id(value)][1]
         if type(value) is Deferred:
-            self.deferred.append(value)
+            self.deferred.append(value if value.source or value.recipe else value.refuse())
             return self._remember(value, self.value(value.source) or self._call(*value.recipe))
         if type(value) is UnknownKey:
             return self.value(value.key)

@@ -230,7 +230,7 @@ class _Session:
         self._check_loose_ends()
         for wrapper in tensors.changed_input_wrappers():
             tracer.journal.record(torch_private.increment_version, wrapper)
-        arrays, names = tracer.ambient.tracker(Arrays), Names()
+        arrays, names = tracer.ambient.tracker(Arrays), tracer.recorder.names
         builder = EpilogueBuilder(tracer.provenance, tensors, arrays, tracer.cutter.recipe_for_generator)
         is_plain = not tracer.journal.calls and is_plain_result(result, tracer.provenance, set())
         if is_plain:

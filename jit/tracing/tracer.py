@@ -45,6 +45,7 @@ from sferic.tracing.interrupts import Interrupted
 from sferic.tracing.lookasides import replaced_functions, user
 from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kernels
 from sferic.tracing.lookasides.stdlib import generators, numbers
+from sferic.tracing.loops.rolling import Roller
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
 from sferic.tracing.unknown_keys import Stores, before_use
@@ -91,7 +92,7 @@ class Tracer(GuardedMachine, Host):
         """Calls to the functions in `replaced` are recorded whole, for an executor to claim."""
         self.variation = Variation(self, past, fixed)
         super().__init__(depth_limit, Provenance(self.variation.substitute, self.location))
-        self.reads_symbolically, self._fixed = past.is_enabled, fixed
+        self.reads_symbolically, self.fixed = past.is_enabled, fixed
         self.recorder = new_recorder(self, outcomes, log=log)
         self.has_own_python = past.has_own_python
         self.deferred_keys: set[Hashable] = set()
@@ -99,7 +100,7 @@ class Tracer(GuardedMachine, Host):
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
-        self.cutter = Cutter(self)
+        self.cutter, self.roller = Cutter(self), Roller(self)
         self.roles: dict[Proxy, str] = {}
         self.opaque_backwards = opaque_backwards
         self.catches_operator_errors = False
@@ -133,7 +134,7 @@ class Tracer(GuardedMachine, Host):
         return outside.source
 
     def must_be_fixed(self, key: Any) -> bool:
-        return key in self._fixed
+        return key in self.fixed
 
     def input_layout(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor] = ()) -> Layout:
         return self.variation.layout(tensor, self.source_of(tensor), holders)
@@ -252,7 +253,7 @@ class Tracer(GuardedMachine, Host):
 
     def is_inspected(self, key: Hashable) -> bool:
         """Whether an earlier attempt has found that the program needs the real value."""
-        return key in self._fixed.keys
+        return key in self.fixed.keys
 
     def read_key(self, mapping: dict[Any, Any], key: Any) -> Any:
         before_use(self, mapping)
@@ -266,6 +267,9 @@ class Tracer(GuardedMachine, Host):
 
     def handlers_for(self, frame: Frame) -> Any:
         return self.cutter.handlers_for(frame)
+
+    def at_loop_head(self, frame: Frame) -> None:
+        self.roller.at_head(frame)
 
     def is_hidden_from_c(self, iterable: Any) -> bool:
         is_outside_array = kinds.is_array(iterable) and self.provenance.find(iterable) is not None

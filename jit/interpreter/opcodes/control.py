@@ -49,6 +49,7 @@ replaces(1, "GET_ITER")(lambda m, i, value: operations.iterate(m, value))
 @opcode("FOR_ITER")
 def for_iter(f: Frame, i: Instruction) -> None:
     f.iterators[f.position - 1] = len(f.stack) - 1
+    f.machine.at_loop_head(f)
     try:
         f.stack.append(operations.advance(f.machine, f.stack[-1]))
     except StopIteration:
