@@ -424,9 +424,9 @@ class Reason(enum.Enum):
         "after a loop was cut, {}",
         "That holds for the rest of this call only. Later calls unroll their loops.",
     )
-    PIECE_KEEPS_MISSING = _limit(
-        "what follows an untraced line was traced again in {} calls; the last time, {}",
-        "Have that line give tensors or numbers, and not text or arrays that change.",
+    KEEPS_MISSING = _limit(
+        "{} calls needed a new trace for one reason; the last time, {}",
+        "Pass what changes as a tensor or a number, or raise `recompile_limit`.",
     )
     TOO_MANY_TRACES = _limit(
         "the function was traced {} times, which is the limit; the last time, {}",

@@ -34,6 +34,7 @@ def jit(
     agree_on_recomputation: bool | torch.distributed.ProcessGroup = False,
     cuda_graphs: bool = False,
     frozen: bool = False,
+    recompile_limit: int | None = None,
 ) -> Any:
     """Compile a function, a method or an nn.Module. Works as `@jit` and as `@jit(strict=True)` too.
 
@@ -49,6 +50,8 @@ def jit(
     agree_on_recomputation: have all ranks, or those of a group, save the same activations for backward.
     cuda_graphs: capture each trace's launches on a GPU, and replay them in later calls.
     frozen: for inference. What depends on parameters and buffers alone is computed once, and kept.
+    recompile_limit: after this many calls that needed a new trace for one reason, further ones run eagerly.
+        By default that is 8, or 64 with `strict=True` or `dynamic=False`.
     """
     options = checked_options(
         executors,
@@ -62,6 +65,7 @@ def jit(
         agree_on_recomputation,
         cuda_graphs,
         frozen,
+        recompile_limit,
     )
     return (
         functools.partial(_wrap, options=options)

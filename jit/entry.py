@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from sferic.runtime.unit import Compiled, Unit, without_handlers
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.prologue import Guards
 from sferic.tracing.session import Traced
+from sferic.tracing.sources import Source
 
 WALKS_BEFORE_COMPILING = 1
 
@@ -29,9 +31,19 @@ class Miss(NamedTuple):
 
     reason: str
     location: Location | None = None
+    failed: FailedGuard | None = None
 
     def __str__(self) -> str:
         return self.reason
+
+
+class FailedGuard(NamedTuple):
+    version: Guarded
+    subject: Source  # the expression whose value it tests
+
+    def subject_for(self, *call: Any) -> Any:
+        walk = Walk(self.version.guards)
+        return self.version.unobserved(functools.partial(walk.value_of, self.subject))(*call)
 
 
 class Guarded:
@@ -52,7 +64,7 @@ class Guarded:
         self._walks += 1
         if self._walks <= WALKS_BEFORE_COMPILING:
             return self.walk(*call)
-        vars(self)["prologue"] = self._unobserved(self._native() or self.guards.prologue.compile().function)
+        vars(self)["prologue"] = self.unobserved(self._native() or self.guards.prologue.compile().function)
         return self.prologue(*call)
 
     def _native(self) -> Callable[..., Any] | None:
@@ -66,7 +78,7 @@ class Guarded:
 
     def walk(self, *call: Any) -> Any:
         """The prologue's answer, for a caller that asks once."""
-        return self._unobserved(Walk(self.guards).run)(*call)
+        return self.unobserved(Walk(self.guards).run)(*call)
 
     def load(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
         try:
@@ -80,7 +92,7 @@ class Guarded:
         """What the prologue loads, or why it does not."""
         walk = Walk(self.guards)
         try:
-            result = self._unobserved(walk.run)(fn, args, kwargs)
+            result = self.unobserved(walk.run)(fn, args, kwargs)
         except Exception as error:
             pass_on_if_from_signal(error)
             location = walk.current.location if walk.current else None
@@ -88,13 +100,13 @@ class Guarded:
         if type(result) is not int:
             return result
         guard = self.guards.conditions[result]
-        return Miss(f"it no longer holds that {guard}", guard.location)
+        return Miss(f"it no longer holds that {guard}", guard.location, FailedGuard(self, guard.subject()))
 
     def failed_guard(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
         result = self.examine(fn, args, kwargs)
         return result if isinstance(result, Miss) else None
 
-    def _unobserved(self, prologue: Callable[..., Any]) -> Callable[..., Any]:
+    def unobserved(self, prologue: Callable[..., Any]) -> Callable[..., Any]:
         if self.guards.reads_subclasses:
             prologue = without_handlers(prologue)
         return _unseen_by_modes(prologue) if self.guards.has_callers_modes else prologue

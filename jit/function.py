@@ -31,8 +31,9 @@ from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.lifted_entry import LiftedEntry
-from sferic.options import Options
-from sferic.pieces import MOST_CALLS_THAT_MISS, Pieces
+from sferic.misses import Misses
+from sferic.options import MOST_TRACES, Options
+from sferic.pieces import Pieces
 from sferic.pipeline import compile_traces
 from sferic.runtime import observing
 from sferic.runtime.branches import Path
@@ -48,8 +49,6 @@ from sferic.tracing.session import Raised, Traced, Untraceable, trace_call
 from sferic.tracing.tracer import Transparent
 from sferic.tracing.variation import FixedVariables, PastCalls
 from sferic.turns import is_compiling_allowed, tracing_lock, turn_to_compile
-
-MOST_VERSIONS = 64
 
 
 @dataclasses.dataclass
@@ -110,6 +109,7 @@ class JittedFunction(Transparent):
         self.pieces = Pieces(
             Cuts(is_enabled=may_cut, allows_breaks=allows_breaks, allows_rolling=allows_rolling)
         )
+        self._misses = Misses(options.misses_allowed())
         self._copies, self._jit = Copies(), _derivatives_jit(options)
         self.store = Store(options, self._past, self.pieces.cuts, [self._copies, self._jit])
         # Tuples are replaced whole, so that calls need no lock. The entry that ran last comes first.
@@ -221,29 +221,41 @@ class JittedFunction(Transparent):
         if not is_compiling_allowed():
             self.fallbacks.note(Abort(Reason.COMPILING_STOPPED), None)
             return None, eagerly
+        site = fn if type(fn) is Site else None
+        if (streak := self._misses.not_worth_tracing(site, (fn, args, kwargs), path)) is not None:
+            if not streak.is_untraceable:  # which the user has been told
+                cause = Abort(Reason.KEEPS_MISSING, self._misses.limit, streak.last)
+                self.fallbacks.note(cause, streak.last.location)
+            return None, eagerly
         with turn_to_compile(self):
             with tracing_lock:  # another thread may have got there first, or have been tracing
                 entry, loaded = self._find(fn, args, kwargs, path)
             if entry is not None:
                 return entry, loaded
-            if (refusal := self._refusal(path, site := fn if type(fn) is Site else None)) is not None:
+            if (refusal := self._refusal(site)) is not None:
                 self.fallbacks.note(refusal, None)
                 return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
+            self.pieces.consider_forking(path, self._entries)
             with progress.compiling(self.name) as stopwatch:
                 if stored := self.store.load((fn, args, kwargs), path):
-                    self._add(Compilation(stored[0], *miss, stopwatch.seconds, site=site))
+                    self._add(
+                        Compilation(stored[0], miss.reason, miss.location, stopwatch.seconds, site=site)
+                    )
                     self.stats.loads += 1
                     return stored
                 result, fixed = self._trace_and_compile(fn, args, kwargs, path, log)
             if isinstance(result, Raised):
                 return None, functools.partial(self.fallbacks.run_after_tracing_error, result.error, eagerly)
+            failure = (str(result.cause), result.location) if isinstance(result, Untraceable) else None
+            self._misses.note(site, miss, self.pieces.call_number(site), failure)
             if not isinstance(result, Entry):
                 self._give_up(result, site)
                 return None, eagerly
             for why in self.pieces.cuts.breaks.values():
                 self.fallbacks.note_break(why)
             entry = result
+            self._entries = self.pieces.without_superseded(self._entries)
             is_shared = entry.guards.find_locks is not None and threading.active_count() > 1
             if isinstance(loaded := entry.examine(fn, args, kwargs), Miss):
                 with tracing_lock:  # it may have seen another trace's writes
@@ -252,7 +264,9 @@ class JittedFunction(Transparent):
                 self.fallbacks.note(Abort(Reason.CHANGES_BY_ITSELF, loaded), None)
                 self._eager_entries += (entry,)  # counts toward the limit
                 return None, eagerly
-            self._add(Compilation(entry, *miss, stopwatch.seconds, tuple(fixed.reasons), site))
+            self._add(
+                Compilation(entry, miss.reason, miss.location, stopwatch.seconds, tuple(fixed.reasons), site)
+            )
             if type(entry) is not LiftedEntry:
                 self.store.save_later(fn, entry)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
@@ -321,22 +335,17 @@ class JittedFunction(Transparent):
             )
         return entry, fixed
 
-    def _refusal(self, path: Path, site: Site | None) -> Abort | None:
+    def _refusal(self, site: Site | None) -> Abort | None:
         if not bytecode.IS_SUPPORTED:
             known = ", ".join(f"{major}.{minor}" for major, minor in bytecode.SUPPORTED_VERSIONS)
             return Abort(Reason.PYTHON_VERSION, known, sys.version.split()[0])
         if MISSING_REQUIRED:
             return Abort(Reason.TORCH_VERSION, MISSING_REQUIRED[0], torch.__version__)
-        if self.pieces.keeps_missing(site):
-            cause = next(each.reason for each in reversed(self.compilations) if each.site is site)
-            return Abort(Reason.PIECE_KEEPS_MISSING, MOST_CALLS_THAT_MISS, cause)
-        if sum(each.site is site for each in self.compilations) + len(self._eager_entries) < MOST_VERSIONS:
+        most = max(MOST_TRACES, self._misses.limit)
+        if sum(each.site is site for each in self.compilations) + len(self._eager_entries) < most:
             return None
-        if path.reason and not self.options.strict and site is None:
-            # These would run as far as their exit on every call, for nothing.
-            self._entries = tuple(entry for entry in self._entries if not entry.branches)
         cause = self.compilations[-1].reason if self.compilations else "it could not be traced"
-        return Abort(Reason.TOO_MANY_TRACES, MOST_VERSIONS, cause)
+        return Abort(Reason.TOO_MANY_TRACES, most, cause)
 
     def _why_compile(self, fn: Any, args: Any, kwargs: Any, path: Path) -> Miss:
         """The guard that fails in the version that comes closest."""

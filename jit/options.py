@@ -18,6 +18,9 @@ from sferic.ir.transforms.recorder import GraphRecorder
 
 Transform = Callable[[Trace], Trace]
 
+MOST_TRACES = 64  # of a function, or from one site
+_MOST_MISSES = 8  # on one guard
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -32,6 +35,11 @@ class Options:
     dynamic: bool | None = None
     cuda_graphs: bool = False
     frozen: bool = False
+    recompile_limit: int | None = None
+
+    def misses_allowed(self) -> int:
+        """`strict` would raise at the limit, and `dynamic=False` asks for a trace for each shape."""
+        return self.recompile_limit or (MOST_TRACES if self.strict or self.dynamic is False else _MOST_MISSES)
 
     def allows_symbolic(self) -> bool:
         """`link` and `export` are called once the guards are final, too late to fix a size for them."""
@@ -69,6 +77,7 @@ def checked_options(
     agree: Any,
     cuda_graphs: Any,
     frozen: Any,
+    limit: Any,
 ) -> Options:
     flags = {"strict": strict, "functionalize": functionalize, "verify": verify, "cuda_graphs": cuda_graphs}
     for name, value in (flags | {"frozen": frozen}).items():
@@ -92,6 +101,9 @@ def checked_options(
         )
     if not isinstance(agree, (bool, *distributed_private.PROCESS_GROUPS)):
         raise TypeError(f"agree_on_recomputation must be True, False or a process group, got {agree!r}")
+    if limit is not None and (type(limit) is not int or limit < 1):
+        error = ValueError if type(limit) is int else TypeError
+        raise error(f"recompile_limit must be a positive integer or None, got {limit!r}")
     return Options(
         resolve_executors(executors),
         strict,
@@ -104,4 +116,5 @@ def checked_options(
         dynamic,
         cuda_graphs,
         frozen,
+        limit,
     )

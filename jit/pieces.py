@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sferic.entry import Entry
 from sferic.interpreter.suspension import Site, Suspended
 from sferic.ir.runtime.operator_log import Log, run_eagerly
+from sferic.runtime.branches import Path
 from sferic.tracing.cuts import Cuts
 
 _MOST_MISSES_IN_A_ROW = 16
-MOST_CALLS_THAT_MISS = 8  # at one site after a break, whose line may well give new values each time
+_LEAST_BRANCHES = 3  # two have four combinations, which take fewer traces whole than in pieces
 
 
 class Pieces:
     def __init__(self, cuts: Cuts) -> None:
         self.cuts = cuts
         self._runs: dict[Entry, int] = {}  # in the last call that was suspended
-        self._calls_that_missed: collections.Counter[Site] = collections.Counter()
+        self._call_count = 0
 
-    def keeps_missing(self, site: Site | None) -> bool:
-        return (
-            bool(self.cuts.breaks)
-            and site is not None
-            and self._calls_that_missed[site] >= MOST_CALLS_THAT_MISS
-        )
+    def call_number(self, site: Site | None) -> int:
+        """The same for all pieces of one call."""
+        self._call_count += site is None
+        return self._call_count
+
+    def consider_forking(self, path: Path, entries: Iterable[Entry]) -> None:
+        """A call has left a trace, and needs a new one. That is cut at its branches, if that saves work."""
+        if (branch := path.branch) is None or not self.cuts.is_enabled:
+            return
+        others = (other for entry in entries for other in entry.branches.of_program)
+        multiplies = any(o.location == branch.location and o.key != branch.key for o in others)
+        if branch.follows_much_work or (multiplies and path.branch_count >= _LEAST_BRANCHES):
+            self.cuts.forks.add(branch.location)
+
+    def without_superseded(self, entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+        """Traces from before a fork was cut would still start the call again there."""
+        fresh, self.cuts.new_forks = self.cuts.new_forks, set()
+        return tuple(e for e in entries if fresh.isdisjoint(b.location for b in e.branches.of_program))
 
     def runs_up_to(self, last: Entry) -> dict[Entry, int]:
         """How often each trace ran in the last call, given the one that ran last."""
@@ -38,7 +50,7 @@ class Pieces:
         call: Callable[..., Any] = function.call
         self._runs = runs = {function.last: 1}
         counts, misses, before = function.stats, 0, function.stats.compiles
-        missed: set[Site] = set()
+        self._call_count += 1
         try:
             while True:
                 compiles, site = counts.compiles, suspended.site
@@ -49,9 +61,6 @@ class Pieces:
                     if suspended.values is None:  # it has been finished without a trace
                         return result
                     runs[function.last] = runs.get(function.last, 0) + 1
-                if counts.compiles > compiles and site not in missed:
-                    missed.add(site)
-                    self._calls_that_missed[site] += 1
                 if type(result) is not Suspended:
                     counts.hits += is_hit and counts.compiles == before
                     return result

@@ -35,7 +35,7 @@ LAYERS = [
     "checking turns",
     "entry",
     "storing lifted_entry",
-    "fallbacks pieces function submodules module_classes module api",
+    "fallbacks misses pieces function submodules module_classes module api",
     "backend diagnostics exporting testing",
     "__init__ __main__",
 ]

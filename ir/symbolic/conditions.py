@@ -49,6 +49,11 @@ class Condition:
     def depends_on_data(self) -> bool:
         return self.defines is not None or any(variable.is_from_data for variable in self.spelling.variables)
 
+    @property
+    def is_programs_own(self) -> bool:
+        """Whether the program's Python has branched on it, and no operator or pass."""
+        return self.location is not None and not (self.location.operator or self.is_assertion or self.defines)
+
     def __str__(self) -> str:
         return str(self.spelling)
 

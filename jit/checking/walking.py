@@ -33,6 +33,11 @@ class Walk:
                 return number
         return tuple(map(self._evaluate, self._guards.results))
 
+    def value_of(self, operand: Any, *call: Any) -> Any:
+        """One expression by itself, without the guards that come before it."""
+        self._values = dict(zip(self._guards.parameters, call))
+        return self._value(operand)
+
     def _evaluate(self, source: Source) -> Any:
         self.current = source
         return self._value(source)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sferic.ir.codes import PACK
@@ -11,16 +11,31 @@ from sferic.ir.control import DEFINITION
 from sferic.ir.errors import has_plain_message
 from sferic.ir.location import Location
 from sferic.ir.passes.conditions import checked_condition
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.runtime import exits
 from sferic.ir.runtime.exits import CodesExit, ConditionExit, Exit, GuardExit, outcome_key
+from sferic.ir.sizes import hint
 from sferic.ir.symbolic.conditions import Condition
+from sferic.ir.symbols import DELETE, BoundSymbol
 from sferic.ir.trace import Trace
+from sferic.ir.tree import leaves
+
+_WORK_OF_A_CALL = 5_000
+_MUCH_WORK = 500_000  # several times what it costs to go from one piece to the next
 
 
 class _Check(NamedTuple):
     condition: Condition
     guards_before: int  # on tensors' values
     key: int  # the same in every trace that reaches this check by the same branches
+
+
+class Branch(NamedTuple):
+    """One that the program itself takes on a value. An operator's assumptions about sizes are none."""
+
+    location: Location
+    key: int  # the same in every trace that comes here by the same branches
+    follows_much_work: bool  # which starting the call again would repeat
 
 
 class Branches:
@@ -30,9 +45,15 @@ class Branches:
         self.outcomes, self.outcome_keys = outcomes, [outcome_key(outcome) for outcome in outcomes]
         self.guard_locations: list[Location | None] = []
         self.checks: dict[int, _Check] = {}
-        key = 0
+        self.by_exit: dict[tuple[type, int], Branch] = {}  # by its class, and its position or number
+        key, work, shapes = 0, 0, set[Any]()
         for bound in trace.bound_symbols:
-            if bound.sym.fn is exits.guard:
+            work += _work_of(bound)
+            if bound.location is not None and (exit_ := _exit_of_program(bound, conditions, shapes)):
+                self.by_exit[exit_] = Branch(bound.location, key, work > _MUCH_WORK)
+            if bound.sym.fn is exits.geometry:
+                shapes.add(bound.output)
+            elif bound.sym.fn is exits.guard:
                 key = hash((key, outcome_key(bound.args[1])))
                 self.guard_locations.append(bound.location)
             elif bound.sym.fn is DEFINITION.fn:
@@ -43,8 +64,27 @@ class Branches:
         self.packing_key = _packing_key(trace)
         self.keys = frozenset([self.packing_key, *(check.key for check in self.checks.values())])
 
+    @property
+    def of_program(self) -> Iterable[Branch]:
+        return self.by_exit.values()
+
     def __bool__(self) -> bool:
         return bool(self.outcomes or self.checks)
+
+
+def _exit_of_program(bound: BoundSymbol, conditions: Sequence[Condition], shapes: set[Any]) -> Any:
+    if bound.sym.fn is exits.guard:
+        return None if bound.args[0] in shapes else (GuardExit, bound.args[2])
+    is_programs = bound.sym.fn is exits.branch and conditions[bound.args[1]].is_programs_own
+    return (ConditionExit, bound.args[1]) if is_programs else None
+
+
+def _work_of(bound: BoundSymbol) -> int:
+    """In elements that are read or made."""
+    tensors = (
+        [] if bound.is_view or bound.sym is DELETE else leaves((bound.operands, bound.results), TensorProxy)
+    )
+    return sum(hint(tensor.numel()) for tensor in tensors) + _WORK_OF_A_CALL * bool(tensors)
 
 
 def _packing_key(trace: Trace) -> int:
@@ -61,6 +101,8 @@ class Path:
     numbers: dict[str, Any] = dataclasses.field(default_factory=dict)
     reason: str | None = None  # why the last trace was left
     location: Location | None = None  # and where
+    branch: Branch | None = None  # if that was one of the program's
+    branch_count: int = 0  # of that trace
     failed_assertion: str | None = None
     _failed: set[int] = dataclasses.field(default_factory=set)
 
@@ -71,6 +113,8 @@ class Path:
 
     def leave(self, branches: Branches, exit_: Exit) -> bool:
         """False if this has taught nothing, so that another trace would end in the same way."""
+        number = exit_.position if isinstance(exit_, GuardExit) else getattr(exit_, "number", -1)
+        self.branch, self.branch_count = branches.by_exit.get((type(exit_), number)), len(branches.by_exit)
         if isinstance(exit_, GuardExit):
             self.outcomes = [*branches.outcomes[: exit_.position], exit_.value]
             self.location = branches.guard_locations[exit_.position]

@@ -33,6 +33,7 @@ from sferic.interpreter.suspension import (
     remade_generator,
     resume,
 )
+from sferic.ir.control import GUARD
 from sferic.ir.location import Location
 from sferic.ir.reasons import Reason
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced
@@ -81,13 +82,19 @@ class Cuts:
     allows_breaks: bool = False
     allows_rolling: bool = False
     breaks: dict[Cut, Break] = dataclasses.field(default_factory=dict)
+    forks: set[Location] = dataclasses.field(default_factory=set)  # whose functions are cut at each branch
+    new_forks: set[Location] = dataclasses.field(default_factory=set)  # where the last trace has found a cut
     _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
 
     def may_cut(self, code: CodeType) -> bool:
         if not self.is_enabled or generators.suspends(code):
             return False
         has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
-        return has_loops and code not in self.unrolled
+        return (has_loops or self.has_forks(code)) and code not in self.unrolled
+
+    def has_forks(self, code: CodeType) -> bool:
+        wanted = {fork.line for fork in self.forks if fork.filename == code.co_filename}
+        return bool(wanted) and any(line in wanted for _, _, line in code.co_lines())
 
     def positions_in(self, code: CodeType) -> list[int]:
         cuts = (*self.breaks, *(cut for cut, is_cut in self.verdicts.items() if is_cut))
@@ -108,6 +115,8 @@ class Cuts:
     def stored_site(self, fields: Sequence[tuple[Any, ...]]) -> Site:
         """The one at which a trace from disk ends. Traces that are made here will end there too."""
         last = (found := [Place(*place) for place in fields])[-1]
+        if self.is_enabled and not self.may_cut(last.code):
+            self.forks.add(Site(found).location)
         if not self.may_cut(last.code) or not self.verdicts.setdefault(Cut(last.code, last.position), True):
             raise LookupError("this process does not cut that loop")
         return self.site(found)
@@ -217,6 +226,7 @@ class _Watch:
         self._m, self._code, self._loops = m, code, flow.loops(code) if m.cutter.cuts.may_cut(code) else {}
         self._breaks = m.cutter.breaks_in(code)
         self._verdicts = m.cutter.cuts.verdicts
+        self._has_forks = m.cutter.cuts.has_forks(code) and m.cutter.cuts.may_cut(code)
         self._cuts = {cut.position for cut, is_cut in self._verdicts.items() if is_cut and cut.code == code}
         self._branches: list[int] = []  # the positions that have branched on data, in the order of time
         self._comparisons: list[int] = []  # and those that have compared a symbolic number
@@ -239,9 +249,21 @@ class _Watch:
         on_data = any(c.depends_on_data and c.defines is None for c in self._conditions()[conditions:])
         if on_data or len(recorder.outcomes) > outcomes:
             self._branches.append(position)
+            if self._has_forks:
+                self._fork(Cut(self._code, position), Location(self._code.co_filename, i.line), conditions)
         if (loop := self._loops.get(position)) is not None and f.position == loop.head:
             self._go_round(f, loop)
         return outcome
+
+    def _fork(self, cut: Cut, location: Location, known_conditions: int) -> None:
+        """The instruction has branched, or has called something that did."""
+        m, lines = self._m, self._m.recorder.bound_symbols
+        places = [c.location for c in self._conditions()[known_conditions:] if c.is_programs_own]
+        places += [line.location for line in lines[-1:] if line.sym is GUARD]
+        if location in places and cut not in self._verdicts and m.cutter.can_suspend():
+            self._verdicts[cut] = True
+            m.cutter.cuts.new_forks.add(location)
+            raise CutsChanged
 
     def _conditions(self) -> Any:
         numbers = self._m.recorder.numbers

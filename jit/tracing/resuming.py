@@ -13,6 +13,9 @@ from sferic.interpreter import flow, iterators
 from sferic.interpreter.frame import NULL, Frame
 from sferic.interpreter.suspension import Site, Suspended
 from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.sizes import current_value
+from sferic.ir.symbolic.nodes import from_torch
+from sferic.ir.symbolic.traced import is_traced
 from sferic.tracing.deferred import is_unknown
 from sferic.tracing.sources import Source
 from sferic.tracing.unread import Variables
@@ -27,7 +30,7 @@ def resumed_frames(m: Tracer, site: Site, suspended: Suspended, source: Source) 
     frames, values, start = site.frames(m, suspended.values), Source("{}.values", source), 0
     for frame in frames:
         m.provenance.pin(frame.globals, frame.globals.get("__name__", "globals")).is_namespace = True
-        names = [*frame.names, *(f"pending{depth}" for depth in range(len(frame.stack)))]
+        names = _names(frame)
         sources = [_source(values, index, frame, name) for index, name in enumerate(names, start)]
         count, start = len(frame.names), start + len(names)
         frame.variables = variables = Variables(m, frame.variables)
@@ -36,9 +39,17 @@ def resumed_frames(m: Tracer, site: Site, suspended: Suspended, source: Source) 
     return frames
 
 
+def _names(frame: Frame) -> list[str]:
+    return [*frame.names, *(f"pending{depth}" for depth in range(len(frame.stack)))]
+
+
+def _place(frame: Frame, name: str) -> str:
+    return f"{frame.code.co_name}.{name}"
+
+
 def _source(values: Source, index: int, frame: Frame, name: str) -> Source:
-    function = frame.code.co_name.replace("{", "{{").replace("}", "}}")
-    return Source("{}[{}]", values, index, label=f"{function}.{name}", key=None if name == "self" else name)
+    label = _place(frame, name).replace("{", "{{").replace("}", "}}")
+    return Source("{}[{}]", values, index, label=label, key=None if name == "self" else name)
 
 
 def suspended_values(m: Tracer, frames: Sequence[Frame]) -> tuple[Any, ...]:
@@ -55,8 +66,11 @@ def suspended_values(m: Tracer, frames: Sequence[Frame]) -> tuple[Any, ...]:
     values: list[Any] = []
     for frame in frames:
         looping = {at for head, at in frame.iterators.items() if _is_in_loop(frame, head)}
-        values += _variables(m, frame)
-        values += (convert(value) if at in looping else value for at, value in enumerate(frame.stack))
+        stack = (convert(value) if at in looping else value for at, value in enumerate(frame.stack))
+        values += (own := [*_variables(m, frame), *stack])
+        for name, value in zip(_names(frame), own):
+            if is_traced(value):
+                m.variation.keep_symbolic(_place(frame, name), current_value(from_torch(value)))
     return tuple(values)
 
 

@@ -102,6 +102,7 @@ def trace_call(
     signals: set[int] = set()
     refused_breaks: set[Cut] = set()
     symbolic_failure = None
+    symbolic_refusal: Any = None
     past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
     was_fixed = fixed.covers_all
     with room_to_recurse() as depth_limit:
@@ -134,13 +135,22 @@ def trace_call(
             if isinstance(result, Untraceable) and _adds_break(tracer, result, is_fixed):
                 fixed.covers_all, fixed.reasons[:] = was_fixed, []
                 continue
+            if isinstance(result, Untraceable):
+                tracer.variation.remember()
             if is_fixed:
-                return result
+                return symbolic_refusal if _are_alike(symbolic_refusal, result) else result
+            symbolic_refusal = result
             fixed.covers_all = True
             if isinstance(result, Raised):
                 symbolic_failure = result.error or result.cause
             cause = result.cause if isinstance(result, Untraceable) else repr(symbolic_failure)
             fixed.reasons.append(f"tracing with symbolic numbers failed: {cause}")
+
+
+def _are_alike(symbolic: Any, fixed: Any) -> bool:
+    """If the sizes were not the cause, the wider guards spare tracing other sizes in vain."""
+    are_refusals = isinstance(symbolic, Untraceable) and isinstance(fixed, Untraceable)
+    return are_refusals and (symbolic.cause.reason, symbolic.location) == (fixed.cause.reason, fixed.location)
 
 
 def _adds_break(tracer: Tracer, result: Untraceable, is_fixed: bool) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 from sferic.ir.location import Location
@@ -11,6 +12,7 @@ from sferic.ir.private.distributed_private import is_description
 from sferic.ir.symbols import BoundSymbol, Symbol
 
 _LONGEST_CONSTANT = 60
+_LEFT_SIDE = re.compile(r"(\{\}[\w.()]*|(?:len|tuple|type)\(\{\}\)) (?:==|is) \S+$")  # such as `{}.shape`
 
 
 class Source:
@@ -43,6 +45,14 @@ class Source:
     def parameter(self) -> str | None:
         """The parameter of the prologue that the expression starts from, if it starts from one."""
         return self.start.template if type(self.start) is Source and not self.start.operands else None
+
+    def subject(self) -> Source:
+        """Of a guard: the side of its comparison that comes from the call. Otherwise all its operands."""
+        sources = dict.fromkeys(operand for operand in self.operands if type(operand) is Source)
+        left = _LEFT_SIDE.match(self.template)
+        if left is not None and type(self.operands[0]) is Source:
+            return Source(left[1], self.operands[0])
+        return Source(f"({'{}, ' * len(sources)})", *sources) if sources else self
 
     def __str__(self) -> str:
         return (self.label or self.template).format(*map(_describe, self.operands))

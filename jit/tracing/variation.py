@@ -110,6 +110,10 @@ class Variation:
         is_argument = source is not None and self._past.dynamic is True and source.parameter in _ARGUMENTS
         return self._past.is_enabled and self._varies(key, value, is_argument)
 
+    def keep_symbolic(self, place: str, value: float) -> None:
+        """For a number that the next piece of the call will read."""
+        self._varying.add((place, type(value).__name__))
+
     def _is_dynamic_argument(self, source: Source) -> bool:
         """A number that is an argument, or in a tuple that is. One deeper down is usually a setting."""
         while source.template == "{}[{}]" and type(source.operands[0]) is Source and source.label is None:

@@ -187,9 +187,9 @@ def counting_by_hand(x):
     return total
 
 
-@pytest.mark.parametrize("fn", [over_rows, backwards, counting_by_hand])
-def test_a_loop_over_a_symbolic_size(fn):
-    compare(fn, [torch.randn(length, 3) for length in (*range(4, 20), 300, 2)], most=7)
+@pytest.mark.parametrize(("fn", "is_cut"), [(over_rows, False), (backwards, True), (counting_by_hand, True)])
+def test_a_loop_over_a_symbolic_size(fn, is_cut):
+    compare(fn, [torch.randn(length, 3) for length in (*range(4, 20), 300, 2)], most=7, is_cut=is_cut)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,9 @@ class _Collected(NamedTuple):
     before: list[Any]
     stack: torch.Tensor
     item: StandIn
-    shared: set[Storage]  # of the tensors in whose memory eager's rows may lie, and which must stay as they are
+    shared: set[
+        Storage
+    ]  # of the tensors in whose memory eager's rows may lie, and which must stay as they are
     write_counts: collections.Counter[Storage]
 
 
@@ -40,7 +42,9 @@ class Collections(Tracker):
 
     def add(self, loop: Loop, before: list[Any], stack: Any, item: StandIn, shared: set[Storage]) -> Deferred:
         can_leave = not shared and item.is_contiguous() and not item.sferic_proxy.layout.offset
-        placeholder = Deferred(self.m, loop.key, [object()], *((with_rows, before, stack) if can_leave else ()))
+        placeholder = Deferred(
+            self.m, loop.key, [object()], *((with_rows, before, stack) if can_leave else ())
+        )
         counts = self.m.recorder.write_counts.copy()
         self.by_id[id(placeholder)] = _Collected(placeholder, before, stack, item, shared, counts)
         return placeholder
@@ -57,8 +61,12 @@ def _join(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     dims, adds_a_dim = [concrete(dim) for dim in (*args[1:], *kwargs.values())] or [0], fn is torch.stack
     rank, parts = found.item.dim() + adds_a_dim, [*found.before, found.item]
     is_plain = kwargs.keys() <= {"dim", "axis"} and [*map(type, dims)] == [int] and -rank <= dims[0] < rank
-    are_alike = all(type(part) in (StandIn, torch.Tensor) and part.dim() == found.item.dim() for part in parts)
-    is_changed = any(storage.may_alias(found.shared) for storage in m.recorder.write_counts - found.write_counts)
+    are_alike = all(
+        type(part) in (StandIn, torch.Tensor) and part.dim() == found.item.dim() for part in parts
+    )
+    is_changed = any(
+        storage.may_alias(found.shared) for storage in m.recorder.write_counts - found.write_counts
+    )
     if not is_plain or not are_alike or is_changed or m.function_modes.stack:
         found.placeholder.refuse()
     if rank in _CHANNELS_LAST_RANKS and not all(part.is_contiguous() for part in parts):

@@ -111,6 +111,8 @@ class Iterations:
                 found.carried.append(path)
             elif {type(old), type(new)} <= {int, TracedInt}:
                 found.steps[path] = new - old
+            elif type(new) in (int, TracedInt):  # most likely the loop's own variable
+                found.steps[path] = getattr(self._frame.stack[self._depth - 1], "step", 1)
             elif not (kinds.is_value(old) and type(old) is type(new) and repr(old) == repr(new)):
                 return None
         return found
@@ -138,7 +140,7 @@ class Iterations:
         with body.recording():
             self._run_once(loop)
         end = self.look()
-        following = [end.state.leaves.get(group[0]) for group in paths]
+        following: list[Any] = [end.state.leaves.get(group[0]) for group in paths]
         self._check_alike(changes, earlier, start, end, state_with(following, loop.index + 1))
         body.check_effects()
         _check_carried(body, placeholders, following)

@@ -7,6 +7,7 @@ only tensors and counters, the rest of the loop is **rolled**. Otherwise it is c
 from __future__ import annotations
 
 import dataclasses
+import operator
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -156,7 +157,7 @@ def _rolls(watched: _Watched, loop: Loop, earlier: Sight, changes: Changes) -> b
 def _is_long_range(stack: list[Any]) -> bool:
     if type(stack[-1]) is not RANGE_ITERATOR or sys.getrefcount(stack[-1]) != _REFERENCES_OF_A_TEMPORARY:
         return False
-    return stack[-1].__length_hint__() >= _LEAST_ITERATIONS
+    return operator.length_hint(stack[-1]) >= _LEAST_ITERATIONS
 
 
 @lookaside(torch.Tensor.__iter__, torch.Tensor.unbind, torch.unbind, with_original=True)

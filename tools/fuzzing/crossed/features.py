@@ -232,6 +232,7 @@ BRANCHES = rows(
     "{a}[:, : ids[0, 0].item() + 1]",
     "{a}[:, {b}[0, :, 0] >= {b}[0, 0, 0]]",
     "{a} * ids[0, -1].item()",
+    "{v} = {a}\nfor i in range(4):\n    {v} = {v}.sin() if ids[0, -1] >> i & 1 else {v} * {bias}.sigmoid()",
     "{a}[:, : sum((ids[0, -1] + i).item() % 2 for i in range(12))]",
 )
 # `ids` decide how often each goes round. The bodies keep the shape, and bring any error back towards zero.
@@ -246,6 +247,15 @@ LOOPS = rows(
     "{v} = {a} * 1\nfor i in range({a}.shape[1] % 5):\n    {v}[:, i].mul_(0.5).add_({b}[:, -1])",
     "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, :1]",
     "{v} = again(lambda t: {of_t}, {a}, ids[0, -1] % 3)",
+) + rows(
+    "loops over rows",
+    "h, out = {b}[:, 0], []\nfor i in range({a}.shape[1]):\n"
+    "    h = (h * {bias}.sigmoid() + {a}[:, i]).tanh()\n    out.append(h)\n{v} = torch.stack(out, 1)",
+    "h, {v} = {b}[:, 0], torch.zeros_like({a})\nfor i, row in enumerate({a}.unbind(1)):\n"
+    "    h = (F.linear(h, {square}) / 4 + row).tanh()\n    {v}[:, i] = h",
+    "{v} = torch.cat([(lambda t: {of_t})({a}[:, i : i + 1]) for i in range({a}.shape[1])], 1)",
+    "{v} = {a}\nfor i in range(40):\n"
+    "    {v} = F.layer_norm({v} / 8, {a}.shape[-1:], eps=1).tanh() / (i + 2) + {a}",
 )
 # A program with one of these is not compiled under `strict`.
 UNTRACED = rows(
@@ -291,6 +301,7 @@ ON_WEIGHTS = rows(
 NOT_EXPORTED = {
     "branches",
     "loops",
+    "loops over rows",
     "untraced lines",
     "try",
     "offsets",
