@@ -425,7 +425,7 @@ class Reason(enum.Enum):
         "That holds for the rest of this call only. Later calls unroll their loops.",
     )
     KEEPS_MISSING = _limit(
-        "{} calls needed a new trace for one reason; the last time, {}",
+        "it was traced again in {} calls, for one reason; the last time, {}",
         "Pass what changes as a tensor or a number, or raise `recompile_limit`.",
     )
     TOO_MANY_TRACES = _limit(

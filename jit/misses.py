@@ -29,7 +29,7 @@ class Streak:
 
 
 class Misses:
-    """After `limit` calls that miss on one guard, a value has to come that often to get a trace."""
+    """After `limit` calls have been traced that differ in one guard, a value has to come that often to get a trace."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -47,7 +47,7 @@ class Misses:
     def not_worth_tracing(self, site: Site | None, call: tuple[Any, Any, Any], path: Path) -> Streak | None:
         """The streak that the call goes on with. This evaluates one guard for each, and no whole prologue."""
         for streak in self._streaks[site].values():
-            if len(streak.calls) < self.limit and not streak.is_untraceable:
+            if 1 + len(streak.calls) < self.limit and not streak.is_untraceable:
                 continue
             if (value := _offending_value(streak.last, call, path)) is not None:
                 if len(streak.values) > _MOST_REMEMBERED:

@@ -31,13 +31,14 @@ class Pieces:
         if (branch := path.branch) is None or not self.cuts.is_enabled:
             return
         others = (other for entry in entries for other in entry.branches.of_program)
-        multiplies = any(o.location == branch.location and o.key != branch.key for o in others)
+        multiplies = any(other[:2] == branch[:2] and other.key != branch.key for other in others)
         if branch.follows_much_work or (multiplies and path.branch_count >= _LEAST_BRANCHES):
             self.cuts.forks.add(branch.location)
 
     def without_superseded(self, entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
         """Traces from before a fork was cut would still start the call again there."""
-        fresh, self.cuts.new_forks = self.cuts.new_forks, set()
+        found, self.cuts.new_forks = self.cuts.new_forks, {}
+        fresh = {location for cut, location in found.items() if self.cuts.verdicts[cut]}
         return tuple(e for e in entries if fresh.isdisjoint(b.location for b in e.branches.of_program))
 
     def runs_up_to(self, last: Entry) -> dict[Entry, int]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sferic.ir.codes import PACK
@@ -34,6 +36,7 @@ class Branch(NamedTuple):
     """One that the program itself takes on a value. An operator's assumptions about sizes are none."""
 
     location: Location
+    turn: int  # how often the trace has branched there before
     key: int  # the same in every trace that comes here by the same branches
     follows_much_work: bool  # which starting the call again would repeat
 
@@ -47,10 +50,13 @@ class Branches:
         self.checks: dict[int, _Check] = {}
         self.by_exit: dict[tuple[type, int], Branch] = {}  # by its class, and its position or number
         key, work, shapes = 0, 0, set[Any]()
+        turns: dict[Location, Iterator[int]] = collections.defaultdict(itertools.count)
         for bound in trace.bound_symbols:
             work += _work_of(bound)
             if bound.location is not None and (exit_ := _exit_of_program(bound, conditions, shapes)):
-                self.by_exit[exit_] = Branch(bound.location, key, work > _MUCH_WORK)
+                self.by_exit[exit_] = Branch(
+                    bound.location, next(turns[bound.location]), key, work > _MUCH_WORK
+                )
             if bound.sym.fn is exits.geometry:
                 shapes.add(bound.output)
             elif bound.sym.fn is exits.guard:

@@ -83,7 +83,7 @@ class Cuts:
     allows_rolling: bool = False
     breaks: dict[Cut, Break] = dataclasses.field(default_factory=dict)
     forks: set[Location] = dataclasses.field(default_factory=set)  # whose functions are cut at each branch
-    new_forks: set[Location] = dataclasses.field(default_factory=set)  # where the last trace has found a cut
+    new_forks: dict[Cut, Location] = dataclasses.field(default_factory=dict)  # that the last trace has found
     _sites: dict[Any, Site] = dataclasses.field(default_factory=dict)
 
     def may_cut(self, code: CodeType) -> bool:
@@ -262,7 +262,7 @@ class _Watch:
         places += [line.location for line in lines[-1:] if line.sym is GUARD]
         if location in places and cut not in self._verdicts and m.cutter.can_suspend():
             self._verdicts[cut] = True
-            m.cutter.cuts.new_forks.add(location)
+            m.cutter.cuts.new_forks[cut] = location
             raise CutsChanged
 
     def _conditions(self) -> Any:

@@ -368,7 +368,7 @@ def test_what_keeps_missing_after_a_line_runs_eagerly():
     jitted = sferic.jit(fn, executors=[])
     with pytest.warns(
         UserWarning,
-        match="8 calls needed a new trace for one reason; the last time, it no longer holds that fn.text",
+        match="was traced again in 8 calls, for one reason; the last time, it no longer holds that fn.text",
     ):
         for _ in range(20):
             assert_same(jitted(x := torch.randn(3)), fn(x))

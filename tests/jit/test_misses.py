@@ -69,15 +69,15 @@ def scaled(x, text):
 
 def test_a_guard_that_keeps_failing_is_named_and_given_up():
     f, x = sferic.jit(scaled, **OPTIONS), torch.randn(3)
-    with pytest.warns(UserWarning, match=r"8 calls needed a new trace.*args\[1\].*recompile_limit") as caught:
+    with pytest.warns(UserWarning, match=r"in 8 calls, for one reason.*args\[1\].*recompile_limit") as caught:
         for n in range(40):
             torch.testing.assert_close(f(x, f"text {n}"), scaled(x, f"text {n}"))
-    assert len(caught) == 1 and sferic.stats(f).compiles == 9
+    assert len(caught) == 1 and sferic.stats(f).compiles == 8
     f(x, "text 3")
     assert sferic.stats(f).hits == 1
     for _ in range(10):
         torch.testing.assert_close(f(x, "common"), scaled(x, "common"))
-    assert (sferic.stats(f).compiles, sferic.stats(f).hits) == (10, 3)
+    assert (sferic.stats(f).compiles, sferic.stats(f).hits) == (9, 3)
 
 
 def test_a_value_of_a_tensor_that_keeps_changing():
@@ -85,7 +85,7 @@ def test_a_value_of_a_tensor_that_keeps_changing():
         return x * len(bin(x.long().item()))
 
     f = sferic.jit(fn, recompile_limit=3, **OPTIONS)
-    with pytest.warns(UserWarning, match="test_misses.py:.*3 calls needed a new trace"):
+    with pytest.warns(UserWarning, match="test_misses.py:.*in 3 calls, for one reason"):
         for x in torch.arange(20.0):
             torch.testing.assert_close(f(x), fn(x))
     assert sferic.stats(f).compiles <= 5
@@ -97,7 +97,7 @@ def test_strict_raises_only_at_a_limit_that_is_given():
     patient, brief = (sferic.jit(scaled, strict=True, recompile_limit=n, **OPTIONS) for n in (None, 2))
     for n in range(12):
         patient(torch.ones(1), str(n))
-    with pytest.raises(sferic.UnsupportedError, match="2 calls needed a new trace"):
+    with pytest.raises(sferic.UnsupportedError, match="in 2 calls, for one reason"):
         for n in range(4):
             brief(torch.ones(1), str(n))
 
