@@ -29,7 +29,7 @@ class Streak:
 
 
 class Misses:
-    """After `limit` calls have been traced that differ in one guard, a value has to come that often to get a trace."""
+    """Once one guard has cost `limit` traces, a value has to come that often to get another."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
