@@ -1,0 +1,1 @@
+"""The architectures of other libraries, each built small with random weights."""
