@@ -173,6 +173,10 @@ class Reason(enum.Enum):
         "the call changes the shape of an input that needs gradients", _NEW_TENSOR
     )
     LIST_OF_TENSORS = _tensor("`{}` reads a list of tensors number by number", "`torch.stack` can be traced.")
+    CUDNN_RECURRENT = _tensor(
+        "cuDNN runs `{}` with dropout or under autocast",
+        "Put `nn.Dropout` between single layers, and cast the module itself.",
+    )
     PACKED_SEQUENCE = _tensor(
         "`{}` reads the lengths of a packed sequence", "Pad the sequences, or jit the parts around the layer."
     )

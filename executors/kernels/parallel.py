@@ -14,6 +14,14 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def results_in_parallel(
+    work: Callable[[Item], Result], items: Sequence[Item], most_threads: int | None = None
+) -> list[Result]:
+    """What fails is tried again alone: Python 3.11 fails now and then if two threads parse at once."""
+    attempts = zip(items, in_parallel(work, items, most_threads))
+    return [work(item) if outcome.exception() else outcome.result() for item, outcome in attempts]
+
+
 def in_parallel(
     work: Callable[[Item], Result], items: Sequence[Item], most_threads: int | None = None
 ) -> list[Future[Result]]:

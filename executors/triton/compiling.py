@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sferic.executors.kernels.parallel import in_parallel
+from sferic.executors.kernels.parallel import results_in_parallel
 from sferic.executors.triton import library, standalone
 from sferic.executors.triton.function import Blocks, Function, Variant, language_lock
 
@@ -37,9 +37,7 @@ def _compile(request: Request) -> Any:
 def compile_all(requests: Sequence[Request]) -> list[Any]:
     """On all cores: the compiler's passes and the assembler run outside Python."""
     with language_lock:
-        attempts = zip(requests, in_parallel(_compile, requests, most_threads=8))
-        # The parser of some releases of Python fails now and then if two threads use it at once.
-        return [_compile(request) if done.exception() else done.result() for request, done in attempts]
+        return results_in_parallel(_compile, requests, most_threads=8)
 
 
 def compile_for(function: Function, capability: int, blocks: Blocks | None = None) -> Any:

@@ -66,7 +66,7 @@ _DOUBLE = _ANY_TYPE | {
     "neg": "{0} * -1.0",  # Triton 3.6 negates by subtracting from zero, which loses the sign of zero
     "div": "{0} / {1}",
     "sqrt": "libdevice.sqrt({0})",
-    "round": "libdevice.rint({0})",
+    "round": "libdevice.nearbyint({0})",  # Triton 3.6 has no `rint` for ROCm
     "logaddexp": "log_add_exp({0}, {1})",
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",

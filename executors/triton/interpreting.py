@@ -29,7 +29,7 @@ class Libdevice:
     """The interpreter has no libdevice. Torch has each function that kernels use, by nearly the same name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        compute = getattr(torch, "round" if name == "rint" else name)
+        compute = getattr(torch, "round" if name == "nearbyint" else name)
 
         def function(*blocks: Any) -> Any:
             blocks = tl.broadcast(*blocks) if len(blocks) == 2 else blocks

@@ -42,27 +42,30 @@ class GpuFunction:
         is_tuned = tuning.is_wanted(function)
         self.blocks = tuning.recall(function, device) if is_tuned else function.candidates[0]
         self._loaded: dict[tuple[Blocks, Variant], Launch | OutOfResources] = {}
-        self._settled: dict[tuple[bool, tuple[bool, ...]], Launch] = {}
+        self._settled: dict[tuple[bool, tuple[bool, ...], bool], Launch] = {}
 
     def __call__(self, is_wide: bool, *arguments: Any) -> None:
         if self._current_device() != self._device:
             with standalone.on(self._device):
                 return self(is_wide, *arguments)
-        key = is_wide, self._alignments(*arguments)
-        launch = self._settled.get(key) or self._choose(Variant(*key), arguments)
+        key = is_wide, self._alignments(*arguments), torch.are_deterministic_algorithms_enabled()
+        launch = self._settled.get(key) or self._choose(*key, arguments)
         launch(*arguments)
 
     def use(self, blocks: Blocks) -> None:
         self.blocks, self._settled = blocks, {}
 
-    def _choose(self, variant: Variant, arguments: Sequence[Any]) -> Launch:
+    def _choose(
+        self, is_wide: bool, aligned: tuple[bool, ...], must_repeat: bool, arguments: Sequence[Any]
+    ) -> Launch:
         """A function only writes new tensors, so it may run any number of times on a call's arguments."""
-        if self.blocks is None and torch.cuda.is_current_stream_capturing():
-            return self._first_that_fits(variant)  # nothing can be timed now
-        if self.blocks is None:
+        variant = Variant(is_wide, aligned)
+        if self.blocks is None and not must_repeat:
+            if torch.cuda.is_current_stream_capturing():
+                return self._first_that_fits(variant, None)  # nothing can be timed now
             self._tune(variant, arguments)
-        self._settled[variant] = self._first_that_fits(variant)
-        return self._settled[variant]
+        launch = self._first_that_fits(variant, None if must_repeat else self.blocks)
+        return self._settled.setdefault((is_wide, aligned, must_repeat), launch)
 
     def _tune(self, variant: Variant, arguments: Sequence[Any]) -> None:
         _load([(self, blocks, variant) for blocks in self.function.candidates])
@@ -75,8 +78,8 @@ class GpuFunction:
                 self.blocks = list(usable)[tuning.fastest(launches, self._device)]
                 tuning.remember(self.function, self._device, self.blocks)
 
-    def _first_that_fits(self, variant: Variant) -> Launch:
-        for blocks in (*filter(None, [self.blocks]), *self.function.blocks_to_try):
+    def _first_that_fits(self, variant: Variant, preferred: Blocks | None) -> Launch:
+        for blocks in (*filter(None, [preferred]), *self.function.blocks_to_try):
             _load([(self, blocks, variant)])
             if callable(found := self._loaded[blocks, variant]):
                 return found
@@ -119,4 +122,4 @@ def prepare(functions: Sequence[GpuFunction]) -> None:
         ]
     )
     for on_gpu in functions:
-        on_gpu._first_that_fits(on_gpu.function.likely_variant)
+        on_gpu._first_that_fits(on_gpu.function.likely_variant, on_gpu.blocks)

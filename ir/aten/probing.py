@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.ir.aten.operators import written_operands
-from sferic.ir.aten.traits import Trait, traits
+from sferic.ir.aten.traits import Trait, operator_name, traits
 from sferic.ir.errors import Abort
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
@@ -31,6 +31,10 @@ from sferic.ir.tree import leaves, map_leaves, signature
 _META = torch.device("meta")
 _MEMO_SIZE = 50_000
 _FEWEST_MAPPED_BYTES = 2**22
+_PRODUCT_DTYPES = {
+    "cpu": (torch.float32, torch.bfloat16),
+    "cuda": (torch.float32, torch.bfloat16, torch.half),
+}
 
 
 class Result:
@@ -92,8 +96,8 @@ def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
         return known
     if len(_memo) >= _MEMO_SIZE:
         _memo.clear()
-    if (product := _plain_product(op, args, kwargs)) is not None:
-        return _memo.setdefault(key, product)
+    if (foreseen := _plain_product(op, args, kwargs) or _plain_lookup(op, args)) is not None:
+        return _memo.setdefault(key, foreseen)
     on_meta = Trait.VIEW in traits(op) or op.namespace != "aten"
     devices = [tensor.device for tensor in tensor_operands(args, kwargs)]
     with _lock, preserved_random_state(op, args, kwargs, devices):
@@ -110,10 +114,27 @@ def _plain_product(op: OpOverload, args: Any, kwargs: Any) -> Observation | None
         return None
     layout = Layout.contiguous((*a.shape[:-1], b.shape[-1]), a.dtype, a.device)
     is_alike = all((t.dtype, t.device) == (a.dtype, a.device) for t in args)
-    is_usual = a.dtype in (torch.float32, torch.bfloat16) and a.device.type == "cpu" and layout.numel
+    is_usual = a.dtype in _PRODUCT_DTYPES.get(a.device.type, ()) and layout.numel
     if not (is_alike and is_usual and all(bias.shape == b.shape[-1:] for bias in biases)):
         return None
     return Observation(Result(layout, layout.numel * a.dtype.itemsize, None, None), {})
+
+
+def _plain_lookup(op: OpOverload, args: Any) -> Observation | None:
+    """On a GPU, a table of zeros would take as much memory as the real one."""
+    if op is not torch.ops.aten.embedding.default:
+        return None
+    table, indices = args[:2]
+    is_usual = (
+        table.ndim == 2 and table.dtype.is_floating_point and indices.dtype in (torch.int32, torch.int64)
+    )
+    if not (is_usual and table.device == indices.device and table.device.type == "cuda"):
+        return None
+    layout = Layout.contiguous((*indices.shape, table.shape[1]), table.dtype, table.device)
+    is_empty = not (layout.numel and table.numel())
+    return (
+        None if is_empty else Observation(Result(layout, layout.numel * table.dtype.itemsize, None, None), {})
+    )
 
 
 def infer_on_meta(op: OpOverload, args: Any, kwargs: Any) -> Observation:
@@ -142,6 +163,15 @@ def zeros_are_safe(op: OpOverload, operands: list[TensorProxy]) -> bool:
     return Trait.SAFE_ON_ZEROS in traits(op) or all(
         p.dtype not in (torch.int32, torch.int64) for p in operands
     )
+
+
+def may_harm_device(op: OpOverload, operands: list[TensorProxy]) -> bool:
+    """The CPU's kernels raise on invalid integers, where a GPU's write out of bounds or end the context.
+
+    Those that a gradient's own operator gets are indices or seeds, for which zero is valid.
+    """
+    is_on_gpu = any(operand.device.type == "cuda" for operand in operands)
+    return is_on_gpu and not zeros_are_safe(op, operands) and not operator_name(op).endswith("_backward")
 
 
 def _observe(op: OpOverload, args: Any, kwargs: Any, example: Callable[[TensorProxy], Any]) -> Observation:

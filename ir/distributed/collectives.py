@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from sferic.ir.aten.operators import operator_name
+from sferic.ir.aten.operators import named_arguments, operator_name
 from sferic.ir.private.distributed_private import (
     ALL_GATHER_INTO_TENSOR,
     FUNCTIONAL_NAMESPACES,
@@ -56,6 +56,14 @@ def is_collective(op: Any) -> bool:
 def is_wait(op: Any) -> bool:
     is_functional_wait = isinstance(op, OpOverload) and op.namespace in FUNCTIONAL_NAMESPACES
     return op is wait or (is_functional_wait and operator_name(op) == "wait_tensor")
+
+
+def group_name(collective: BoundSymbol) -> str:
+    arguments = named_arguments(collective.sym.fn, collective.args, collective.kwargs)
+    group = arguments.get("group_name", arguments.get("process_group"))
+    if isinstance(group, torch.ScriptObject):
+        group = torch.distributed.ProcessGroup.unbox(group)
+    return getattr(group, "group_name", str(group))
 
 
 def written_argument(op: OpOverload, args: Any) -> Any:

@@ -16,9 +16,12 @@ class _Sinking:
     bound_symbols: list[BoundSymbol]  # the wait, then views of its result
     filling: set[Storage]
     reading: set[Storage]
+    groups: set[str]  # empty if the collective began before the call
 
     def must_precede(self, bound: BoundSymbol) -> bool:
         if bound.sym is RETURN or (Effect.OPAQUE in bound.effects and not _only_communicates(bound)):
+            return True
+        if not _groups(bound) <= self.groups:  # NCCL may hang if two groups are at work at once
             return True
         return (
             any(storage.may_alias(self.filling) for storage in _storages(bound.operands))
@@ -58,12 +61,18 @@ def sink_waits(trace: Trace) -> Trace:
 
 def _begin_sinking(wait: BoundSymbol, started: dict[Proxy | Storage, BoundSymbol]) -> _Sinking:
     awaited = wait.operands[0]
+    start = started.get(getattr(awaited, "storage", awaited))
+    groups = set() if start is None else _groups(start)
     if not isinstance(awaited, TensorProxy):
-        return _Sinking([wait], _storages(wait.writes), _storages(wait.operands))
-    start = started.get(awaited.storage)
+        return _Sinking([wait], _storages(wait.writes), _storages(wait.operands), groups)
     # A collective from before the call may be reading any input.
     reading = {Storage(0, is_input=True)} if start is None else _storages(start.operands)
-    return _Sinking([wait], {awaited.storage}, reading)
+    return _Sinking([wait], {awaited.storage}, reading, groups)
+
+
+def _groups(bound: BoundSymbol) -> set[str]:
+    operators = bound.operators() if Effect.OPAQUE in bound.effects else ()
+    return {collectives.group_name(op) for op in operators if collectives.is_collective(op.sym.fn)}
 
 
 def _storages(proxies: Iterable[Proxy]) -> set[Storage]:

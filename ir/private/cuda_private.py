@@ -1,16 +1,53 @@
-"""The private names of torch that capturing CUDA graphs needs."""
+"""The private names of torch for GPUs and their graphs."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from typing import Any
 
 import torch
 
-from sferic.ir.private.binding import optional
+from sferic.ir.private.binding import find, optional
 
 _C: Any = torch._C
+
+
+# Builds without CUDA lack most of these.
+DEVICE_EXCHANGES = tuple(
+    filter(
+        None,
+        map(
+            find,
+            (
+                "torch.cuda._exchange_device",
+                "torch.cuda._maybe_exchange_device",
+                "torch._C._accelerator_exchangeDevice",
+                "torch._C._accelerator_maybeExchangeDevice",
+            ),
+        ),
+    )
+)
+PROPERTY_GETTERS = tuple(
+    member.fget
+    for member in vars(find("torch._C._CudaDeviceProperties") or object).values()
+    if type(member) is property
+)
+cudnn_rnn, flatten_rnn_weights = (
+    optional(f"torch._cudnn_rnn{end}", "recurrent layers run eagerly on a GPU")
+    for end in ("", "_flatten_weight")
+)
+
+
+def settle_attention_order() -> None:
+    """On some GPUs, the first choice of a kernel for attention moves cuDNN to the front, for the process."""
+    with (
+        contextlib.suppress(RuntimeError),
+        warnings.catch_warnings(action="ignore"),
+    ):  # no kernel may be allowed
+        sample = torch.empty(1, 1, 8, 8, dtype=torch.half, device="cuda")
+        torch._fused_sdp_choice(sample, sample, sample)
 
 
 def _copy_in_turn(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

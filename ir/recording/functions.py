@@ -17,7 +17,14 @@ from sferic.ir.aten import operators
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import function_kinds, older_torch, recurrent, skipped_checks, updates
+from sferic.ir.recording import (
+    cudnn_recurrent,
+    function_kinds,
+    older_torch,
+    recurrent,
+    skipped_checks,
+    updates,
+)
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Effect, Symbol, numbers_in
 from sferic.ir.tree import leaves
@@ -130,6 +137,8 @@ def _update(recorder: Recorder, call: _TorchCall) -> Any:
 def _over_sequences(recorder: Recorder, call: _TorchCall) -> Any:
     if any(type(lengths) is StandIn and lengths.dtype is torch.int64 for lengths in call.args[1:2]):
         recorder.abort(Reason.PACKED_SEQUENCE, call.name)
+    if cudnn_recurrent.is_for_cudnn(call.name, call.args):
+        return _record(recorder, call, functools.partial(cudnn_recurrent.layers, recorder, call.name))
     is_spelled = call.name == "lstm" and recurrent.can_spell(recorder, call.args)
     return _record(recorder, call, recurrent.lstm if is_spelled else None)
 

@@ -160,6 +160,8 @@ class OperatorRecorder:
         operands = probing.tensor_operands(args, kwargs)
         if probing.zeros_are_safe(op, operands) or not self._recorder.has_values:
             with self._recorder.unrecorded():
+                if probing.may_harm_device(op, operands):
+                    return probing.infer_on_meta(META_KERNELS.get(op, op), args, kwargs)
                 try:
                     return probing.infer(op, args, kwargs)
                 except Exception:

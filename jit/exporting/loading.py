@@ -15,7 +15,7 @@ import torch
 
 from sferic.executors.c.compiler import find_compiler
 from sferic.executors.kernels.cache import cache_folder
-from sferic.executors.kernels.parallel import in_parallel
+from sferic.executors.kernels.parallel import results_in_parallel
 from sferic.executors.results import backed, restride
 from sferic.executors.writes import note_writes
 from sferic.exporting import arguments, folder, runtime
@@ -112,8 +112,7 @@ def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None
         return load_python(f"{name}.py")["run"]
 
     try:
-        builds = zip(names, in_parallel(build, names))
-        return types.SimpleNamespace(**{name: outcome.result() for name, outcome in builds})
+        return types.SimpleNamespace(**dict(zip(names, results_in_parallel(build, names))))
     except Exception as error:
         warnings.warn(
             f"Sferic cannot build the kernels of {root}: {error}. Torch runs the export, without fusion.",

@@ -40,7 +40,7 @@ def _skipping_idle(instructions: list[Instruction], position: int) -> int:
     return next(at for at in range(position, len(instructions)) if instructions[at].name not in _IDLE)
 
 
-def _from(instructions: list[Instruction], position: int) -> Instruction:
+def first_from(instructions: list[Instruction], position: int) -> Instruction:
     return instructions[_skipping_idle(instructions, position)]
 
 
@@ -76,7 +76,7 @@ def loop_over_result(code: CodeType, position: int, stack: Sequence[Any]) -> tup
     with its iterator.
     """
     instructions = decode(code).instructions
-    if any(value is enumerate for value in stack[-2:]) and _from(instructions, position).name == "CALL":
+    if any(value is enumerate for value in stack[-2:]) and first_from(instructions, position).name == "CALL":
         position = _skipping_idle(instructions, position) + 1
     if instructions[position - 1].name != "GET_ITER":
         if instructions[position].name != "GET_ITER":
@@ -156,4 +156,4 @@ def use_of_address(code: CodeType, position: int) -> Instruction | None:
     callee = next((step for step in before if step.name != "PUSH_NULL"), None)
     if not (variable and callee) or not (variable.name in _LOADS and callee.name == "LOAD_GLOBAL"):
         return None
-    return _from(instructions, position) if callee.value == "id" else None
+    return first_from(instructions, position) if callee.value == "id" else None

@@ -6,6 +6,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     autograd,
     calls,
     checkpoints,
+    cuda,
     distributed,
     flex_attention,
     functorch,

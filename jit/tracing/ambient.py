@@ -9,7 +9,7 @@ import torch
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.mode import AUTOCAST_DEVICES, Mode, current_autocast
-from sferic.ir.private import modes_private, torch_private
+from sferic.ir.private import cuda_private, modes_private, torch_private
 from sferic.ir.reasons import Reason
 from sferic.tracing.function_modes import callers_modes, is_default_device
 
@@ -45,6 +45,7 @@ class Setting(NamedTuple):
 
 
 ATTENTION = tuple(Setting(*pair) for pair in modes_private.ATTENTION_SETTINGS)
+ATTENTION_ORDER = ATTENTION[-1]
 GRAD = Setting(torch.is_grad_enabled, torch_private.set_grad_enabled)
 AUTOCAST = Setting(torch.is_autocast_enabled, torch.set_autocast_enabled)
 SETTINGS = (
@@ -118,6 +119,9 @@ class Ambient:
     def is_changed(self, setting: Setting) -> bool:
         """Whether the program has changed a setting. The trace depends on what the caller has."""
         if (setting, ()) not in self._originals:
+            if setting is ATTENTION_ORDER and torch.cuda.is_initialized():
+                with self._tracer.recorder.unrecorded():
+                    cuda_private.settle_attention_order()
             self._originals[setting, ()] = setting.getter()
             self._tracer.rely_on(setting.getter, setting.getter())
         return setting.getter() != self._originals[setting, ()]

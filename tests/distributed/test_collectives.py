@@ -149,6 +149,20 @@ def test_waits_sink_to_their_first_use(rank):
 
 
 @on_two_ranks
+def test_a_wait_stays_before_a_collective_of_another_group(rank):
+    def fn(x):
+        first = funcol.all_reduce(x, "sum", world())
+        dist.all_reduce(second := x * 2, group=other)
+        third = funcol.all_reduce(x * 3, "sum", world())
+        return first + second + third
+
+    other, jitted = dist.new_group([0, 1]), sferic.jit(fn, executors=[], strict=True)
+    compare(fn, jitted, torch.randn(4, 4))
+    order = ["all_reduce", "mul", "wait_tensor", "all_reduce_", "mul", "wait", "all_reduce"]
+    assert names(sferic.last_traces(jitted)[-1])[: len(order)] == order
+
+
+@on_two_ranks
 def test_a_wait_stays_before_a_write_to_what_is_being_sent(rank):
     def fn(x):
         gathered = funcol.wait_tensor(funcol.all_gather_tensor(x, 0, world()))

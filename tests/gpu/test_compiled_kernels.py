@@ -12,7 +12,9 @@ from subclass_zoo import PackedInt4
 
 pytest.importorskip("triton")
 import gpu_report
+from triton.backends.compiler import GPUTarget
 
+from sferic.executors.triton import compiling
 from sferic.executors.triton.function import Blocks
 
 BY_NAME = {workload.name: workload for workload in WORKLOADS}
@@ -76,6 +78,16 @@ def test_the_schedules_that_the_benchmark_lacks(schedule):
     fn, shape = OTHERS[schedule]
     function = gpu_report.functions_of(gpu_report.planned(fn, [empty(*shape)]))[0]
     assert function.schedule == schedule and faults([function]) == []
+
+
+def test_rounding_compiles_for_rocm():
+    (function,) = gpu_report.functions_of(gpu_report.planned(torch.round, [empty(4096, dtype=torch.float32)]))
+    target = GPUTarget("hip", "gfx942", 64)
+    request = compiling.Request(function, function.candidates[0], function.likely_variant, target)
+    assert (
+        "v_rndne_f32" in compiling.compile_all([request])[0].asm["amdgcn"]
+        and "libdevice.rint" not in function.source
+    )
 
 
 def test_the_inspection_notices_narrow_accesses_and_spills():

@@ -23,6 +23,24 @@ def test_exported_kernels_launch(driver, tmp_path, monkeypatch):
         assert {launch.device for launch in driver.launches} == {1} and driver.device == 0
 
 
+def test_a_kernel_whose_parsing_fails_once_is_built_again(driver, tmp_path, monkeypatch):
+    import triton
+    from fake_driver import OnFakeGpu, load_on_fake_gpu
+
+    def jit(function, jit=triton.jit):
+        if failures:
+            raise failures.pop()
+        return jit(function)
+
+    args, failures = (
+        (torch.randn(6, 64), torch.randn(64)),
+        [SystemError("AST constructor recursion depth mismatch")],
+    )
+    sferic.export(sferic.jit(fn, [OnFakeGpu()]), args, tmp_path)
+    monkeypatch.setattr(triton, "jit", jit)
+    assert load_on_fake_gpu(tmp_path, driver, monkeypatch).uses_kernels and not failures
+
+
 def test_interpreted_kernels_are_left_to_torch(tmp_path):
     pytest.importorskip("triton")
     args = torch.randn(6, 64), torch.randn(64)

@@ -118,6 +118,15 @@ def test_tuning_can_be_turned_off(driver, timings, monkeypatch, how):
     assert timings == [] and len(driver.compiled) == 1
 
 
+def test_determinism_sets_a_tuned_choice_aside(driver, timings, monkeypatch):
+    jitted = check(swiglu, pair, [OnFakeGpu()])
+    candidates = driver.launches[-1].request.function.candidates
+    for is_on, expected in (True, candidates[0]), (False, candidates[-1]):
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda is_on=is_on: is_on)
+        jitted(*pair())
+        assert driver.launches[-1].request.blocks == expected
+
+
 def test_blocks_that_need_too_much_shared_memory_are_passed_over(driver, timings):
     driver.most_shared_bytes.value = 4096
     check(lambda x: x.t().contiguous() + 1, lambda: [torch.randn(128, 128)], [OnFakeGpu()])
