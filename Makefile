@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SOURCES := $(shell find jit ir executors -type f -not -path '*/__pycache__/*' | LC_ALL=C sort)
 
-.PHONY: test-integration latest-environment
+.PHONY: test-null-gpu test-integration latest-environment
 .PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench engines always
 
 test: $(VENV)/has-dev
@@ -55,6 +55,10 @@ LATEST_VENV ?= .venv-latest
 
 test-integration: latest-environment
 	$(LATEST_VENV)/bin/pytest -n 2 tests/integration $(ARGS)
+
+# Torch's real CUDA code, on a GPU that computes nothing.
+test-null-gpu: latest-environment
+	$(LATEST_VENV)/bin/python tools/null_gpu.py pytest tests/null_gpu $(ARGS)
 
 latest-environment: $(LATEST_VENV)/has-integration
 

@@ -138,10 +138,12 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
     return cudaSuccess;
 }
 
-// ----- cuBLAS, and the driver
+// ----- cuBLAS, cuSOLVER, and the driver
 
 int cublasCreate_v2(void **library) GIVE(library, handle())
 int cublasLtCreate(void **library) GIVE(library, handle())
+int cusolverDnCreate(void **library) GIVE(library, handle())
+int cusolverDnSgetrf_bufferSize(void *library, int rows, int columns, float *a, int stride, int *size) GIVE(size, 1)
 int cublasLtMatmulAlgoGetHeuristic(void *library, void *operation, void *a, void *b, void *c, void *d,
     void *preference, int wanted, void *results, int *found) GIVE(found, 1)
 

@@ -47,7 +47,7 @@ def counting():
 
 def _symbols(*arguments):
     listing = subprocess.run(["nm", *arguments], capture_output=True, text=True, check=True).stdout
-    return set(re.findall(r" (_*cuda[A-Z]\w+|cublas\w+|cudnn[A-Z]\w+)", listing))
+    return set(re.findall(r" (_*cuda[A-Z]\w+|cublas\w+|cusolver\w+|cudnn[A-Z]\w+)", listing))
 
 
 def _stub(name):
@@ -61,7 +61,10 @@ def build(folder):
     headers = [f"-I{triton}/backends/nvidia/include", f"-I{torch.parent}/nvidia/cudnn/include"]
     subprocess.run(["cc", "-c", "-fPIC", *headers, *SOURCES], cwd=folder, check=True)
     own, rest, library = list(folder.glob("*.o")), folder / "rest.c", folder / "libcuda.so.1"
-    users = [torch / "lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
+    users = [
+        torch / "lib" / f"lib{name}.so"
+        for name in ("torch_cuda", "torch_cuda_linalg", "c10_cuda", "torch_python")
+    ]
     missing = {*_symbols("-Du", *users), *DRIVER.split()} - _symbols("--defined-only", *own) - REAL
     rest.write_text("int null_gpu_launch(void);\n" + "".join(map(_stub, missing)))
     subprocess.run(

@@ -23,7 +23,7 @@ from sferic.ir.sizes import ints
 from sferic.ir.symbols import Effect
 from sferic.ir.trace import Trace
 from sferic.runtime.familiar import Familiar
-from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.graphs import GraphedProgram
 from sferic.runtime.observing import compile_observed
 
 LayoutOf = Callable[[Any, list[Any]], Layout]  # from a proxy and a call's numbers
@@ -50,8 +50,8 @@ class CompiledBackward:
         self.has_effects = bool(self.written) or any(b.effects & Effect.OPAQUE for b in trace.bound_symbols)
         self.can_be_graphed = not (segment.error or segment.untraced or segment.is_opaque)
 
-    def use_cuda_graph(self) -> GraphedTrace:
-        graphed = GraphedTrace(self._trace, self.consume)
+    def use_cuda_graph(self) -> GraphedProgram:
+        graphed = GraphedProgram(self._trace, consumes_arguments=True)
         self.consume = graphed.consume
         return graphed
 

@@ -28,7 +28,7 @@ from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.runtime.compiled_backward import CompiledBackward
 from sferic.runtime.derivatives import Derivative, Jit, Program
-from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.graphs import GraphedProgram
 from sferic.runtime.plain_calls import PlainCall, PlainCalls, as_result, is_plain
 from sferic.runtime.second_run import SecondRun, anchor
 from sferic.runtime.stages import Relay, Stage
@@ -91,7 +91,7 @@ class Training:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_evaluators": {}, "_serves": {(): True}}  # which calls add to
 
-    def use_cuda_graphs(self) -> list[GraphedTrace]:
+    def use_cuda_graphs(self) -> list[GraphedProgram]:
         backwards = (backward for node in self.nodes for backward in node.alternatives)
         return [backward.use_cuda_graph() for backward in backwards if backward.can_be_graphed]
 

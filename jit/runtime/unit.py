@@ -20,7 +20,7 @@ from sferic.ir.runtime.snapshots import Snapshot, current_snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.trace import Trace
 from sferic.runtime.derivatives import Jit
-from sferic.runtime.graphs import GraphedTrace
+from sferic.runtime.graphs import GraphedProgram
 from sferic.runtime.observing import compile_observed
 from sferic.runtime.prepared import CannotPrepare, Copies, Preparation
 from sferic.runtime.stages import is_worth_staging
@@ -57,7 +57,8 @@ class Unit:
         self.needs_autograd = recorded.needs_autograd
         self.has_effects = any(map(operator_log.has_logged_operators, final.bound_symbols))
         running = _logging(final, recorded, compiled) if self.has_effects else final
-        self._computation = compile_observed(running)
+        forward = GraphedProgram(running) if compiled.cuda_graphs else None
+        self._computation = forward or compile_observed(running)
         self._compute = self._computation.function
         self._epilogue = epilogue
         self._input_count, self._tensor_count = len(final.given_args), len(recorded.loaded)
@@ -77,9 +78,8 @@ class Unit:
             self.training = Training(
                 plan, self._generators, _positions(final, in_parts & plan.remembered), jit, staged
             )
-        self.graphed: list[GraphedTrace] = []  # the forward trace, and then the backward ones
-        if compiled.cuda_graphs:
-            self._compute = forward = GraphedTrace(final, lambda args: self._computation.function(*args))
+        self.graphed: list[GraphedProgram] = []  # the forward trace, and then the backward ones
+        if forward is not None:
             self.graphed = [forward, *(self.training.use_cuda_graphs() if self.training else ())]
         if recorded.has_subclasses:
             self._compute = without_handlers(self._compute)

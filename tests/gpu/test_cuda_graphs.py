@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from fake_graphs import FakeCuda
 from helpers import assert_same, ran_by
+from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
 from sferic.runtime.graphs import runner
@@ -334,6 +335,133 @@ def test_triton_kernels_are_tuned_before_the_capture_and_not_launched_after_it(d
     assert len(ran_by(jitted, "triton")) == 2 and len(driver.launches) == 2 * 2 and cuda.replays == 4
 
 
+# ----- In parts
+
+
+kept = []
+
+
+@torch.library.custom_op("graph_tests::keep", mutates_args=())
+def keep(x: torch.Tensor) -> torch.Tensor:
+    kept.append(x)
+    return x * 2
+
+
+keep.register_fake(torch.empty_like)
+
+
+def chain(x):
+    return x.sin().cumsum(0).cos().flip(0)
+
+
+def test_a_branch_on_a_value_runs_between_two_graphs():
+    def fn(total, x):
+        y = chain(x)
+        total[3:5] += y[:2]
+        return chain(y) * x if x.sum() > 0 else chain(y + total[:4])
+
+    jitted, total = graphed(fn), torch.zeros(2**13, device=DEVICE)
+    twin, results = total.clone(), []
+    for sign, x in zip([1, 1, 1, -1, -1, -1, 1, -1] * 2, fresh(16, 4)):
+        results.append((jitted(total, x := x.abs() * sign), fn(twin, x)))
+        assert_same(total, twin)
+    assert_same(*zip(*results))
+    assert sferic.stats(jitted).compiles == 2 and all(replays >= 10 for _, replays in counts(jitted))
+    assert "Between graphs: " in sferic.explain(jitted) and "as usual" not in sferic.explain(jitted)
+
+
+def test_a_custom_operator_runs_in_each_call_and_may_keep_what_a_graph_gave_it():
+    def fn(x):
+        return chain(keep(chain(x)))
+
+    jitted, inputs = graphed(fn), fresh(8, 6)
+    for i, x in enumerate(inputs):
+        expected = fn(x)
+        kept.pop()
+        assert_same(jitted(x), expected)
+        if i < 4:
+            kept.pop()
+    assert_same(kept, [chain(x) for x in inputs[4:]])
+    assert counts(jitted)[0][1] >= 8 and "still" in sferic.explain(jitted)
+    kept.clear()
+
+
+def test_parts_with_symbolic_sizes_and_a_size_from_data():
+    def fn(x):
+        y = chain(x[1:]) * x.shape[0]
+        picked = y[y > 0].exp().sum()
+        return chain(y + picked).view(-1, 1), y[1:], x.shape[0] * 2
+
+    jitted = graphed(fn, dynamic=True)
+    inputs = [x for _ in range(4) for length in (9, 700) for x in fresh(1, length)]
+    assert_same([jitted(x) for x in inputs], [fn(x) for x in inputs])
+    assert sferic.stats(jitted).compiles == 1 and counts(jitted)[0][1] == 2 * 2 * 3
+
+
+def test_both_passes_of_a_checkpoint_with_dropout_and_a_branch():
+    def fn(x):
+        y = torch.utils.checkpoint.checkpoint(lambda t: chain(F.dropout(chain(t))), x, use_reentrant=False)
+        return chain(y) if y.abs().sum() > 0 else y
+
+    jitted = graphed(fn)
+    for seed, x in enumerate(fresh(5, 16)):
+        results = []
+        for each in jitted, fn:
+            torch.manual_seed(seed)
+            y = each(x.requires_grad_())
+            results.append((y, torch.autograd.grad(y.sum(), x), torch.rand(2, device=DEVICE)))
+        assert_same(*results)
+    assert all(replays >= 4 for _, replays in counts(jitted)), sferic.explain(jitted)
+
+
+def test_a_subclass_is_made_after_the_graph():
+    def fn(x):
+        return TwoTensor(chain(x), chain(x + 1))
+
+    jitted, inputs = graphed(fn), fresh(4, 5)
+    assert_same(*([(y.a, y.b) for y in map(each, inputs)] for each in (jitted, fn)))
+    assert counts(jitted) == [(1, 3)]
+
+
+def test_each_piece_around_an_untraced_line_has_its_graph():
+    def fn(x):
+        y = chain(x)
+        sizes.append(len(f"{y}") > 0)
+        return chain(y)
+
+    sizes, jitted = [], graphed(fn, strict=False)
+    with pytest.warns(UserWarning, match="for one line"):
+        for x in fresh(5, 6):
+            assert_same(jitted(x), fn(x))
+    assert len(sizes) == 10 and [replays for _, replays in counts(jitted)] == [4, 4]
+
+
+def test_a_line_that_takes_a_new_number_in_each_call_leaves_the_graph():
+    def fn(x, rate):
+        return chain(x) * rate
+
+    jitted = graphed(fn, dynamic=True)
+    for step, x in enumerate(fresh(9, 6)):
+        assert_same(jitted(x, 0.5 + step), fn(x, 0.5 + step))
+    assert counts(jitted) == [(1, 5)] and "changes with each call" in sferic.explain(jitted)
+
+
+@without_gpu
+def test_an_error_in_a_part_is_eagers_and_takes_back_the_call(monkeypatch):
+    def fn(x, index):
+        y = chain(x)[index]
+        return chain(y) if y.abs().sum() > 0 else y
+
+    jitted, (x,) = graphed(fn), fresh(1, 6)
+    with pytest.raises(IndexError) as expected:
+        fn(x, torch.tensor([9]))
+    jitted(x, torch.tensor([2]))
+    monkeypatch.setattr(runner.GraphedTrace, "_graph_for", lambda self, args: None)
+    with pytest.raises(IndexError) as got:
+        jitted(x, torch.tensor([9]))
+    assert str(got.value) == str(expected.value) and got.traceback[-1].name == "fn"
+
+
 # ----- Stepping aside
 
 
@@ -346,13 +474,13 @@ twice.register_fake(torch.empty_like)
 OWN_GENERATOR = torch.Generator(DEVICE)
 
 UNSAFE = {
-    "needs a tensor's values": lambda x: x * 2 if x.abs().sum() > 0 else x,
+    "needs a tensor's values": lambda x: x * 2 if x.any() else x,
     "`nonzero` needs a tensor's values": lambda x: (x * 0 + 1).nonzero() + 1,
     "may run Python of its own": lambda x: twice(x) + 1,
     "draws from a generator of its own": lambda x: (
         x + torch.rand(4, generator=OWN_GENERATOR, device=DEVICE).floor()
     ),
-    "not on one GPU": lambda x: (x + 1, x.new_ones(1, device="meta")),
+    "has a tensor on meta": lambda x: (x + 1, x.new_ones(1, device="meta")),
     "reads memory as another dtype": lambda x: (y := x + 1, y.view(torch.int32)),
     "fills a tensor on the CPU": lambda x: x + x.new_tensor([1, 2, 3, 4]),
 }

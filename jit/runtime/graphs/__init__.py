@@ -1,5 +1,5 @@
 """CUDA graphs: capture all the launches of a trace once, and replay them with a single call."""
 
-from sferic.runtime.graphs.runner import GraphedTrace
+from sferic.runtime.graphs.program import GraphedProgram
 
-__all__ = ["GraphedTrace"]
+__all__ = ["GraphedProgram"]

@@ -66,7 +66,7 @@ class Graph:
     def hindrance(self, args: Sequence[Any]) -> str | None:
         """Why this call, whose arguments fit, cannot be a replay."""
         if self._results.are_on_loan():
-            return "an earlier call's backward pass still needed what the graph had saved for it"
+            return "an earlier call's backward pass or operator still needed what the graph had saved for it"
         if not self._written:
             return None
         for position, extent in self._copied.items():

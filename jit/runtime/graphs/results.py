@@ -1,7 +1,8 @@
 """Make a call's results from a graph's memory, so that no later replay can overwrite them.
 
-What the caller sees is copied out. What is saved for backward is lent as it is, since copying every
-activation would cost more than the graph gains: the graph does not replay until it has all of that back.
+What the caller sees is copied out. What is saved for backward, or passed on to later lines, is lent as it is,
+since copying every activation would cost more than the graph gains. The graph does not replay until it has
+all of that back.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from sferic.ir.sizes import ints
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
-SAVED = "saved for backward"  # the role of a result
+SAVED, PASSED_ON = "saved for backward", "passed on"  # the roles of results that no caller sees
 _LEAST_COPIED_ALONE = 2**20  # bytes
 
 _lenders: weakref.WeakValueDictionary[int, Results] = weakref.WeakValueDictionary()  # by storage
@@ -29,6 +30,11 @@ _lenders: weakref.WeakValueDictionary[int, Results] = weakref.WeakValueDictionar
 def is_lent(tensor: torch.Tensor) -> bool:
     """Such a tensor has the same address after each replay."""
     return torch_private.storage_identity(tensor) in _lenders
+
+
+def shown_results(output: Any, roles: Sequence[str]) -> Any:
+    hidden = {position for position, role in enumerate(roles) if role in (SAVED, PASSED_ON)}
+    return [item for position, item in enumerate(output) if position not in hidden] if hidden else output
 
 
 def copy_each(targets: Iterable[torch.Tensor], sources: Iterable[torch.Tensor]) -> None:
@@ -73,8 +79,7 @@ class Results:
         pairs = [
             pair for pair in zip(leaves(trace.output), leaves(output)) if isinstance(pair[0], TensorProxy)
         ]
-        roles = trace.result_roles
-        shown = [item for item, role in zip(output, roles) if role != SAVED] if SAVED in roles else output
+        shown = shown_results(output, trace.result_roles)
         seen = set(map(torch_private.storage_identity, leaves(shown, torch.Tensor)))
         self._blocks: list[torch.Tensor] = []
         self._copied: list[int] = []

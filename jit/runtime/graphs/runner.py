@@ -67,9 +67,7 @@ class GraphedTrace:
         ]
         self._series: dict[Any, _Series] = {}
         self._lock = threading.RLock()
-        if safety.launches_nothing(trace):
-            self.refusal = "it launches nothing"
-        elif (reason := safety.why_unsafe(trace)) is not None:
+        if (reason := safety.why_results_are_awkward(trace)) is not None:
             self._refuse(reason)
 
     def __call__(self, *args: Any) -> Any:
@@ -84,11 +82,9 @@ class GraphedTrace:
         return self._run(arguments)
 
     def describe(self) -> list[str]:
-        subject = f"The CUDA graphs of `{self._trace.name}`"
         if self.refusal is not None:
-            return [f"{subject} are off, because {self.refusal}"]
-        lines = [f"  {count} calls launched as usual: {reason}" for reason, count in self.hindrances.items()]
-        return [f"{subject}: {self.captures} captured, {self.replays} replays", *lines]
+            return [f"A graph is off, because {self.refusal}"]
+        return [f"{count} calls launched as usual: {reason}" for reason, count in self.hindrances.items()]
 
     def _graph_for(self, args: Sequence[Any]) -> Graph | None:
         key = (
@@ -126,7 +122,7 @@ class GraphedTrace:
         if self.captures >= 2 * MOST_GRAPHS + self.replays // _REPLAYS_PER_CAPTURE:
             return "its arguments move too often for captures to pay"
         series.copied, series.graph = (series.copied | moved) - series.anchored, None
-        device = safety.tensors_used(self._trace)[0].device
+        (device,) = safety.gpus_of(self._trace)
         try:
             series.graph = Graph(self._trace, self._run, args, device, series.copied)
         except Exception as error:
