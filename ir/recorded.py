@@ -17,13 +17,13 @@ from sferic.ir.mode import Mode
 from sferic.ir.names import Names
 from sferic.ir.passes.conditions import with_checks
 from sferic.ir.passes.flatten_subclasses import needs_flattening
+from sferic.ir.passes.old_values import may_restart_at
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, with_inner
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.tensors import is_wrapper
-from sferic.ir.runtime.snapshots import may_restart_at
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import RETURN, BoundSymbol
 from sferic.ir.trace import Trace

@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     PRODUCT = enum.auto()  # multiplies its last two operands as matrices
     DIVIDES = enum.auto()  # raises on an integer divisor of zero, and on nothing else
     FILLS = enum.auto()  # raises if its dtype cannot hold the number in its last operand, and on nothing else
+    CHECKS_INDICES = enum.auto()  # raises on a bad index, and on no other values
     SHAPE_FROM_DATA = enum.auto()
     UPDATES_STATISTICS = enum.auto()  # writes its running mean and variance, whatever its schema says
     ASSERTS_ON_ZEROS = enum.auto()  # after which a process can no longer use its GPU
@@ -86,9 +87,8 @@ _ROWS: list[tuple[Trait, str]] = [
         "rand rand_like randn randn_like randint randint_like randperm random uniform exponential "
         "native_dropout bernoulli.float bernoulli.p",
     ),
-    # These check their indices
     (
-        Trait.SAFE_ON_ZEROS,
+        Trait.SAFE_ON_ZEROS | Trait.CHECKS_INDICES,
         "embedding index index_select gather take nll_loss_forward nll_loss2d_forward index_put "
         "_index_put_impl index_copy index_add index_fill index_reduce scatter scatter_add scatter_reduce put",
     ),

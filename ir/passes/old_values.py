@@ -13,15 +13,37 @@ from typing import Any
 import torch
 
 from sferic.ir.aten import footprints
+from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.control import reads_a_size
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import Storage, TensorProxy
-from sferic.ir.runtime.snapshots import current_snapshot, may_restart_at
+from sferic.ir.runtime.snapshots import current_snapshot
 from sferic.ir.sizes import hint, is_static, surely
 from sferic.ir.symbols import BoundSymbol, Effect, Level, Symbol
 from sferic.ir.trace import Trace
 
 MOST_BYTES_COPIED_WHOLE = 2**14
+
+
+def may_restart_at(bound: BoundSymbol, catches_operator_errors: bool) -> bool:
+    """Whether a call may be taken back at this line, to begin again in another trace or eagerly."""
+    if bound.effects & Effect.EXITS or not catches_operator_errors:
+        return Effect.EXITS in bound.effects
+    return Effect.OPAQUE in bound.effects or (Effect.RAISES in bound.effects and not _only_asserts(bound))
+
+
+def _only_asserts(bound: BoundSymbol) -> bool:
+    """On a GPU, a bad index trips an assertion on the device, which no handler in Python hears of."""
+    tensors = [p for p in bound.operands if isinstance(p, TensorProxy)]
+    checking = (op for op in bound.operators() if Effect.RAISES in op.effects)
+    return (
+        bool(tensors)
+        and all(tensor.device.type == "cuda" for tensor in tensors)
+        and all(
+            op.sym.level is Level.PRIM or Trait.CHECKS_INDICES in traits(op.sym.fn) or saves_old_values(op)
+            for op in checking
+        )
+    )
 
 
 def written_before_restart(bound_symbols: Iterable[BoundSymbol], catches_errors: bool) -> set[Storage]:

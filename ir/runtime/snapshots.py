@@ -11,7 +11,6 @@ import torch
 
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
-from sferic.ir.symbols import BoundSymbol, Effect
 
 aten = torch.ops.aten
 
@@ -132,9 +131,3 @@ def placed_in(memory: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
 
 def shares_memory(old: OldValues, tensor: torch.Tensor) -> bool:
     return torch_private.storage_identity(old.target) == torch_private.storage_identity(tensor)
-
-
-def may_restart_at(bound: BoundSymbol, catches_operator_errors: bool) -> bool:
-    """Whether a call may be taken back at this line, to begin again in another trace or eagerly."""
-    raising = Effect.RAISES | Effect.OPAQUE if catches_operator_errors else Effect.NONE
-    return bool(bound.effects & (Effect.EXITS | raising))

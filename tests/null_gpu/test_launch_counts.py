@@ -118,9 +118,14 @@ def language_model(name):
     return cls(cls.config_class(**tokens, **sizes)).to("cuda", torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM"])
-def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name):
+@pytest.mark.parametrize(
+    ("name", "graphs"), [("LlamaForCausalLM", 4), ("GPT2LMHeadModel", 8), ("BertForMaskedLM", 3)]
+)
+def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name, graphs):
+    """Backward has two traces. The decoders branch on a mask, and GPT-2 has a seed on the CPU."""
+
     def call(fn):
+        model.zero_grad()
         fn(ids, labels=ids, use_cache=False).loss.backward()
 
     model, ids = language_model(name).train(), torch.zeros(2, 16, dtype=torch.long, device="cuda")
@@ -128,7 +133,7 @@ def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name
     with null_gpu.counting() as eager:
         call(model)
     launches, replays, waits = steady(model, call)
-    assert 2 <= replays <= 3 and waits <= eager.waits and launches < eager.launches / 4
+    assert replays == graphs and waits <= eager.waits and launches < eager.launches / 4
 
 
 @torch.no_grad()

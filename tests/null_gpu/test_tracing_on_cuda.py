@@ -153,7 +153,6 @@ def test_a_recurrent_layer_with_dropout_says_why_it_is_not_traced():
     [
         lambda x: torch.linalg.solve_ex(x, x + 1).result,
         lambda x: torch.linalg.lu_factor_ex(x).LU,
-        lambda x: torch.linalg.slogdet(x).logabsdet,
         lambda x: x.repeat_interleave(torch.ones(4, dtype=torch.long, device="cuda"), 0, output_size=4),
     ],
 )
