@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 SOURCES := $(shell find jit ir executors -type f -not -path '*/__pycache__/*' | LC_ALL=C sort)
 
-.PHONY: test-null-gpu test-integration latest-environment
+.PHONY: gpu test-null-gpu test-integration latest-environment
 .PHONY: test test-memory fuzz test-nvfuser nvfuser-environment test-gpu bench-gpu report-gpu checkout demo bench engines always
 
 test: $(VENV)/has-dev
@@ -58,7 +58,8 @@ test-integration: latest-environment
 
 # Torch's real CUDA code, on a GPU that computes nothing.
 test-null-gpu: latest-environment
-	$(LATEST_VENV)/bin/python tools/null_gpu.py pytest tests/null_gpu $(ARGS)
+	$(LATEST_VENV)/bin/python tools/null_gpu.py pytest tests/null_gpu $(QUICK_GPU_TESTS) \
+		-k 'not (workloads and (float32 or backward)) and not test_a_transformers_model_and and not benchmark_runs' $(ARGS)
 
 latest-environment: $(LATEST_VENV)/has-integration
 
@@ -99,6 +100,20 @@ CHECKOUT_PYTHON := PYTHONPATH="$(CURDIR)/build/checkout$${PYTHONPATH:+:$$PYTHONP
 GPU_TESTS := tests/gpu tests/executors/test_fusion.py tests/executors/test_sweeps.py \
 	tests/nvfuser/test_nvfuser_on_gpu.py
 GPU_WORKERS ?= $(shell $(PYTHON) -c 'import os, xdist; print("-n", min(8, os.cpu_count()))' 2>/dev/null)
+
+# For a short time on a GPU. A part goes on after one that has failed, and is stopped within 8 minutes.
+RESULTS ?= build/gpu
+PART_SECONDS ?= 460
+QUICK_GPU_TESTS := tests/gpu/test_against_eager.py tests/gpu/test_cuda_graphs.py
+part = { timeout -s INT -k 15 $(PART_SECONDS) $(MAKE) --no-print-directory $(2); echo "exit status $$?"; } 2>&1 \
+	| tee $(RESULTS)/$(1).txt
+
+gpu:
+	@mkdir -p $(RESULTS)
+	@$(call part,1-values,test-gpu GPU_TESTS='$(QUICK_GPU_TESTS)' ARGS=-v)
+	@$(call part,2-benchmark,bench-gpu ARGS=)
+	@$(call part,3-other-tests,test-gpu ARGS='-v $(QUICK_GPU_TESTS:%=--ignore=%)')
+	@! grep -L '^exit status 0$$' $(RESULTS)/[123]-*.txt | sed 's/^/Failed or unfinished: /' | grep .
 
 test-gpu: checkout
 	@test $(DEVICE) = cpu || $(PYTHON) -c 'import sys, torch; \

@@ -60,7 +60,7 @@ def layers(
         size = cuda_private.flatten_rnn_weights(
             examples, per_layer, shapes[0][1], *net, is_bidirectional
         ).numel()
-        offsets = [example.storage_offset() for example in examples]
+        offsets = [int(example.storage_offset()) for example in examples]
     buffer = _gathered(weights, offsets, size)
     settings = dropout, is_training, is_bidirectional, (), None
     results = cuda_private.cudnn_rnn(x, weights, per_layer, buffer, hidden, cell, *net, *settings)

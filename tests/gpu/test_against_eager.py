@@ -6,6 +6,7 @@ import importlib.util
 import threading
 
 import gpu_workloads
+import null_gpu
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +53,7 @@ def test_the_benchmarks_workloads(workload, executor, dtype):
     assert ran_by(jitted, executor) or (executor == "nvfuser" and has_nothing_for_nvfuser)
 
 
+@pytest.mark.skipif(null_gpu.IS_ACTIVE, reason="no value is compared")
 def test_the_comparison_notices_a_small_gradient_that_is_wrong():
     loss, gradient = torch.tensor(7.0), torch.full((9,), 1e-6)
     assert_near((loss, gradient * 1.01), (loss, gradient), 3e-2)

@@ -7,6 +7,7 @@ import threading
 import warnings
 
 import gpu_workloads
+import null_gpu
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from sferic.runtime.graphs import runner
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="looks into the fake")
+reads_values = pytest.mark.skipif(null_gpu.IS_ACTIVE, reason="the null GPU has none")
 
 
 @pytest.fixture(autouse=True)
@@ -350,17 +352,23 @@ def keep(x: torch.Tensor) -> torch.Tensor:
 keep.register_fake(torch.empty_like)
 
 
+def in_parts(fn, **options):
+    """Fused, these functions would launch too little for a graph."""
+    return graphed(fn, executors=["torch"], **options)
+
+
 def chain(x):
     return x.sin().cumsum(0).cos().flip(0)
 
 
+@reads_values
 def test_a_branch_on_a_value_runs_between_two_graphs():
     def fn(total, x):
         y = chain(x)
         total[3:5] += y[:2]
         return chain(y) * x if x.sum() > 0 else chain(y + total[:4])
 
-    jitted, total = graphed(fn), torch.zeros(2**13, device=DEVICE)
+    jitted, total = in_parts(fn), torch.zeros(2**13, device=DEVICE)
     twin, results = total.clone(), []
     for sign, x in zip([1, 1, 1, -1, -1, -1, 1, -1] * 2, fresh(16, 4)):
         results.append((jitted(total, x := x.abs() * sign), fn(twin, x)))
@@ -374,7 +382,7 @@ def test_a_custom_operator_runs_in_each_call_and_may_keep_what_a_graph_gave_it()
     def fn(x):
         return chain(keep(chain(x)))
 
-    jitted, inputs = graphed(fn), fresh(8, 6)
+    jitted, inputs = in_parts(fn), fresh(8, 6)
     for i, x in enumerate(inputs):
         expected = fn(x)
         kept.pop()
@@ -386,24 +394,26 @@ def test_a_custom_operator_runs_in_each_call_and_may_keep_what_a_graph_gave_it()
     kept.clear()
 
 
+@reads_values
 def test_parts_with_symbolic_sizes_and_a_size_from_data():
     def fn(x):
         y = chain(x[1:]) * x.shape[0]
         picked = y[y > 0].exp().sum()
         return chain(y + picked).view(-1, 1), y[1:], x.shape[0] * 2
 
-    jitted = graphed(fn, dynamic=True)
+    jitted = in_parts(fn, dynamic=True)
     inputs = [x for _ in range(4) for length in (9, 700) for x in fresh(1, length)]
     assert_same([jitted(x) for x in inputs], [fn(x) for x in inputs])
     assert sferic.stats(jitted).compiles == 1 and counts(jitted)[0][1] == 2 * 2 * 3
 
 
+@reads_values
 def test_both_passes_of_a_checkpoint_with_dropout_and_a_branch():
     def fn(x):
         y = torch.utils.checkpoint.checkpoint(lambda t: chain(F.dropout(chain(t))), x, use_reentrant=False)
         return chain(y) if y.abs().sum() > 0 else y
 
-    jitted = graphed(fn)
+    jitted = in_parts(fn)
     for seed, x in enumerate(fresh(5, 16)):
         results = []
         for each in jitted, fn:
@@ -418,18 +428,19 @@ def test_a_subclass_is_made_after_the_graph():
     def fn(x):
         return TwoTensor(chain(x), chain(x + 1))
 
-    jitted, inputs = graphed(fn), fresh(4, 5)
+    jitted, inputs = in_parts(fn), fresh(4, 5)
     assert_same(*([(y.a, y.b) for y in map(each, inputs)] for each in (jitted, fn)))
     assert counts(jitted) == [(1, 3)]
 
 
+@reads_values
 def test_each_piece_around_an_untraced_line_has_its_graph():
     def fn(x):
         y = chain(x)
         sizes.append(len(f"{y}") > 0)
         return chain(y)
 
-    sizes, jitted = [], graphed(fn, strict=False)
+    sizes, jitted = [], in_parts(fn, strict=False)
     with pytest.warns(UserWarning, match="for one line"):
         for x in fresh(5, 6):
             assert_same(jitted(x), fn(x))
@@ -440,7 +451,7 @@ def test_a_line_that_takes_a_new_number_in_each_call_leaves_the_graph():
     def fn(x, rate):
         return chain(x) * rate
 
-    jitted = graphed(fn, dynamic=True)
+    jitted = in_parts(fn, dynamic=True)
     for step, x in enumerate(fresh(9, 6)):
         assert_same(jitted(x, 0.5 + step), fn(x, 0.5 + step))
     assert counts(jitted) == [(1, 5)] and "changes with each call" in sferic.explain(jitted)
@@ -452,7 +463,7 @@ def test_an_error_in_a_part_is_eagers_and_takes_back_the_call(monkeypatch):
         y = chain(x)[index]
         return chain(y) if y.abs().sum() > 0 else y
 
-    jitted, (x,) = graphed(fn), fresh(1, 6)
+    jitted, (x,) = in_parts(fn), fresh(1, 6)
     with pytest.raises(IndexError) as expected:
         fn(x, torch.tensor([9]))
     jitted(x, torch.tensor([2]))
@@ -486,6 +497,7 @@ UNSAFE = {
 }
 
 
+@reads_values
 @pytest.mark.parametrize("reason", UNSAFE)
 def test_it_steps_aside_with_one_warning(reason):
     jitted = graphed(fn := UNSAFE[reason])
@@ -516,6 +528,7 @@ def test_a_users_executor_is_captured_only_if_it_says_so():
     assert len(calls) == 4 + 2
 
 
+@reads_values
 def test_a_capture_that_fails_has_no_effect_and_leaves_torch_usable(cuda):
     def fn(total, x):
         total += 1

@@ -40,6 +40,7 @@ class GraphedProgram:
         self._trace, self._consumes_arguments = trace, consumes_arguments
         self._programs: list[Program] = []
         self._parts: list[GraphedTrace] = []
+        self._refusal: str | None = None
         self._restless: set[Proxy] = set()
         self._watches = {position: _Watch() for position in _positions_of_plain_numbers(trace)}
         self._plan()
