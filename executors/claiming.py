@@ -99,7 +99,9 @@ def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Regi
     with _asking(executor, *region.bound_symbols):
         made = executor.fuse(region if executor.takes_symbolic_sizes else region.with_plain_numbers())
     if made is None:
-        refused.update((executor, result) for bound in region.bound_symbols for result in _keys(bound))
+        # The others are offered again, once the writes are gone.
+        culprits = [bound for bound in region.bound_symbols if bound.writes] or region.bound_symbols
+        refused.update((executor, result) for bound in culprits for result in _keys(bound))
         return []
     is_list = isinstance(made, Sequence) and all(isinstance(bound, BoundSymbol) for bound in made)
     if not is_list or not {p for bound in made for p in bound.results}.issuperset(region.outputs):

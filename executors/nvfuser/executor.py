@@ -12,7 +12,7 @@ import torch
 
 from sferic.executors.api import ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.kernels.executor import may_reach_outside
-from sferic.executors.nvfuser.launcher import FusionLauncher
+from sferic.executors.nvfuser.launcher import FusionLauncher, device_of
 from sferic.executors.nvfuser.script import (
     DISABLED_OPTIONS,
     TYPES,
@@ -22,7 +22,8 @@ from sferic.executors.nvfuser.script import (
     can_translate,
 )
 from sferic.executors.nvfuser.splitting import split
-from sferic.executors.toolkit import conform, define_function, prims_of
+from sferic.executors.nvfuser.updates import can_update_in_place
+from sferic.executors.toolkit import conform, define_function, forwarded, prims_of
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Symbolic, current_value, is_zero
 from sferic.ir.symbols import BoundSymbol, Level, composite
@@ -30,6 +31,7 @@ from sferic.ir.symbols import BoundSymbol, Level, composite
 Run = Callable[[list[Any]], list[torch.Tensor]]
 
 _MOST_NAMES = 4
+_REFUSALS = (RuntimeError, ValueError, TypeError)
 _HOW_TO_INSTALL = (
     "Its wheels need Linux, Python 3.12 and the torch that they were built for: run "
     "`pip install torch==2.10.0 && pip install --pre --no-deps nvfuser-cu128-torch210`"
@@ -52,7 +54,7 @@ def define(definition: str) -> Any:
 class NvFuserExecutor(FusionExecutor):
     device_type = "cuda"
     is_capturable = True
-    takes_symbolic_sizes = True
+    takes_symbolic_sizes = fuses_writes = True
 
     def __init__(self) -> None:
         super().__init__("nvfuser")
@@ -101,22 +103,28 @@ class NvFuserExecutor(FusionExecutor):
         )
 
     def fuse(self, region: Region) -> Sequence[BoundSymbol] | None:
-        parts = split(region)
+        parts = [region] if any(bound.writes for bound in region.bound_symbols) else split(region)
         fusions = [fusion for fusion in map(self._fusion, parts) if fusion is not None]
         return fusions if len(fusions) == len(parts) else None
 
     def _fusion(self, region: Region) -> BoundSymbol | None:
         outputs: Any = region.outputs
+        parts = [prim for own in forwarded(region.bound_symbols).values() for prim in own]
+        has_writes = any(part.writes for part in parts)
+        if has_writes and not can_update_in_place(parts, outputs):
+            return None
         try:
-            script = Script([prim for bound in region.bound_symbols for prim in prims_of(bound)], outputs)
+            script = Script(parts, outputs)
         except Untranslatable:
             return None
-        key = (script.definition, outputs[0].device)
+        if has_writes and script.may_alias:  # a copy of an input would be made after the write
+            return None
+        key = (script.definition, device_of(region))
         if key not in self._runs:
             self._runs[key] = self._try(script, region)
         if (run := self._runs[key]) is None:
             return None
-        launcher, last = FusionLauncher(script, region, run), region.bound_symbols[-1]
+        launcher, last = FusionLauncher(script, region, _Refusable(run, region)), region.bound_symbols[-1]
         symbol = launcher.symbol(_name_of(region), self)
         args = [*region.inputs, *launcher.numbers]
         return composite(
@@ -134,20 +142,49 @@ class NvFuserExecutor(FusionExecutor):
         """nvFuser schedules and compiles at the first run, so only a run shows whether it can."""
         outputs: Any = region.outputs
         try:
-            run = self.load(script.definition, outputs[0].device)
+            run = self.load(script.definition, device_of(region))
             results = run([_example(x) for x in script.inputs])
             for result, output in zip(results, outputs, strict=True):
                 conform(result, output.layout.evaluated(current_value), "nvFuser")
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, TypeError) as error:
-            warnings.warn(
-                f"Sferic: nvFuser refused `{_name_of(region)}` for {region.bound_symbols[-1].location}, "
-                f"and the next executor runs it instead: {str(error).partition('Exception raised from')[0]}",
-                stacklevel=1,
-            )
+        except _REFUSALS as error:
+            _warn_of_refusal(region, error, "the next executor runs it")
             return None
         return run
+
+
+class _Refusable:
+    """Gives None for sizes that nvFuser refuses. It schedules and compiles before it launches anything."""
+
+    def __init__(self, run: Run, region: Region) -> None:
+        self._run, self._region = run, region
+        self._refused: set[Any] = set()
+
+    def __call__(self, inputs: list[Any]) -> list[torch.Tensor] | None:
+        if self._refused and _geometry(inputs) in self._refused:
+            return None
+        try:
+            return self._run(inputs)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except _REFUSALS as error:
+            if not self._refused:
+                _warn_of_refusal(self._region, error, "torch runs it at such sizes")
+            self._refused.add(_geometry(inputs))
+            return None
+
+
+def _geometry(inputs: list[Any]) -> Any:
+    return tuple((x.shape, x.stride()) if torch.is_tensor(x) else x for x in inputs if type(x) is not float)
+
+
+def _warn_of_refusal(region: Region, error: Exception, remedy: str) -> None:
+    warnings.warn(
+        f"Sferic: nvFuser refused `{_name_of(region)}` for {region.bound_symbols[-1].location}, "
+        f"and {remedy} instead: {str(error).partition('Exception raised from')[0]}",
+        stacklevel=1,
+    )
 
 
 def _example(x: View | Symbolic) -> Any:

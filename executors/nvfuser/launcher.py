@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from sferic.executors.api import Region
 from sferic.executors.nvfuser.script import DISABLED_OPTIONS, Script, View
-from sferic.executors.toolkit import Launcher
+from sferic.executors.toolkit import Launcher, version_steps
 from sferic.ir.sizes import Symbolic
 
 
@@ -20,17 +21,26 @@ class FusionLauncher(Launcher):
     def __init__(self, script: Script, region: Region, execute: Callable[..., Any]) -> None:
         inputs: Any = region.inputs
         outputs: Any = region.outputs
-        device = outputs[0].device
+        device = device_of(region)
         super().__init__(inputs, device, script.standalone(device))
         self._script = script
-        self.namespace |= {"execute": execute, "unshared": unshared}
+        by_torch = functools.cache(lambda: region.as_trace().python_callable())
+        self.namespace |= {"execute": execute, "unshared": unshared, "by_torch": by_torch}
+        written = {target.storage for bound in region.bound_symbols for target in bound.writes}
         for tensor in inputs:
-            self.check(tensor)
-        self.add(
-            f"inputs = [{', '.join(map(self._input, script.inputs))}]",
-            f"results = {'unshared(execute(inputs), inputs)' if script.may_alias else 'execute(inputs)'}",
-        )
+            self.check(tensor, is_written=tensor.storage in written)
+        self.note_writes(version_steps(region.bound_symbols).elements())
+        self.add(f"inputs = [{', '.join(map(self._input, script.inputs))}]", "results = execute(inputs)")
+        if script.may_alias:
+            self.add("results = results and unshared(results, inputs)")
+        arguments = ", ".join(map(self._argument, region.arguments))
+        self.add(line := f"if results is None: results = by_torch()({arguments})")
+        self._in_export[line] = ""
         self.define(" ".join(f"{self.restrided(f'results[{i}]', x)}," for i, x in enumerate(outputs)))
+
+    def _argument(self, proxy: Any) -> str:
+        """A variable of the region's sizes becomes a parameter."""
+        return self.names.get(proxy) or self.numbers.setdefault(proxy, f"n{len(self.numbers)}")
 
     def _input(self, x: View | Symbolic) -> str:
         if not isinstance(x, View):
@@ -52,6 +62,11 @@ class FusionLauncher(Launcher):
             f"execute = functools.partial(fd.execute, {options})\n\n\n"
             f"{inspect.getsource(unshared)}\n\n{self.exported_definition()}"
         )
+
+
+def device_of(region: Region) -> torch.device:
+    tensors: Any = (*region.outputs, *region.inputs)
+    return tensors[0].device
 
 
 def unshared(results: list[torch.Tensor], inputs: list[Any]) -> list[torch.Tensor]:

@@ -93,13 +93,13 @@ def can_translate(prim: BoundSymbol) -> bool:
         return view.storage.is_input or find_window(view.layout, length) is not None
     if any(type(x) is int and x == -(2**63) for x in prim.args):  # CUDA reads that literal as unsigned
         return False
-    if prim.sym.fn in _MOVEMENTS or isinstance(prim.sym.fn, prims.Reduction):
+    if prim.sym.fn in (*_MOVEMENTS, prims.write) or isinstance(prim.sym.fn, prims.Reduction):
         return True
     return isinstance(prim.sym.fn, prims.Elementwise) and prim.sym.name in _operations(_operand_dtype(prim))
 
 
 class Script:
-    """The definition of a fusion that computes `outputs` with `parts`."""
+    """The definition of a fusion that computes `outputs` with `parts`, and makes their writes."""
 
     def __init__(self, parts: Sequence[BoundSymbol], outputs: Sequence[TensorProxy]) -> None:
         self.inputs: list[View | Symbolic] = []
@@ -108,13 +108,18 @@ class Script:
         self._views = Views(part for part in parts if part.sym.fn is prims.view)
         self._producers: dict[TensorProxy, BoundSymbol] = {}
         for part in parts:
-            if part not in self._views:
+            if part not in self._views and not part.writes:
                 self._producers[part.output] = part
                 self._names[part.output] = self._translate(part)
         for output in outputs:
             order, name = _stride_order(output.layout), self._tensor(output)
             # Even the usual order must be said, or the result follows the order of the inputs.
             self._lines.append(f"fd.add_output({f'fd.ops.stride_order({name}, {order})' if order else name})")
+        for target, value in (part.args for part in parts if part.writes):
+            # An output that is given an input to lie in is not returned.
+            self._lines.append(
+                f"fd.add_output({self._op('set', self._tensor(value))}, {self._tensor(target)})"
+            )
         self.definition = "def define(fd):\n" + "".join(f"    {line}\n" for line in self._lines)
         self.may_alias = self._may_alias(outputs)
 

@@ -93,6 +93,54 @@ def test_what_nvfuser_refuses_goes_to_the_next_executor(capfd):
     assert capfd.readouterr().out == ""
 
 
+def update(weight, average, gradient):
+    average.lerp_(gradient, 0.1)
+    weight.mul_(0.9).addcdiv_(average, gradient.abs() + 1, value=-0.5)
+    return weight * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_updates_are_outputs_that_lie_in_their_inputs(dtype):
+    def arguments():
+        return randn(6, 8).to(dtype), randn(8, 6).to(dtype).t(), randn(6, 8).to(dtype)
+
+    jitted = check(update, arguments, [WithoutGpu()])
+    (fusion,) = fusions(jitted)
+    assert len(re.findall(r"add_output\(\w+, \w+\)", fusion.source)) == 2 and not ran_by(jitted, "torch")
+    ours, theirs = arguments(), arguments()
+    jitted(*ours), update(*theirs)
+    assert [tensor._version for tensor in ours] == [tensor._version for tensor in theirs]
+
+
+def test_a_write_to_rows_of_an_input_and_its_gradient():
+    def fn(total, x):
+        total[1:3] += x.detach().sin()
+        return x.exp()
+
+    jitted = check(fn, lambda: (randn(4, 8), randn(2, 8, requires_grad=True)), [WithoutGpu()])
+    assert not ran_by(jitted, "torch")
+    x = randn(2, 8, requires_grad=True)
+    assert_same(*(torch.autograd.grad(each(randn(4, 8), x).sum(), x) for each in (jitted, fn)))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.add_(x.exp().t()),
+        lambda x: x.sub_(x.exp().sum(0)),
+        lambda x: x[:, ::2].mul_(x[:, 1::2].exp()),
+        lambda x: (y := x.clone(), x.add_(y.exp()))[0],
+    ],
+    ids=["transposed", "reduced", "strided", "copied"],
+)
+def test_a_write_that_could_race_is_left_out_of_its_fusion(fn):
+    jitted = check(fn, lambda: (randn(6, 6),), [WithoutGpu()])
+    assert any("exp" in name for name in ran_by(jitted, "nvfuser"))
+    assert not any(
+        re.search(r"add_output\(\w+, \w+\)", f.source) and "exp(" in f.source for f in fusions(jitted)
+    )
+
+
 def test_a_kernel_that_does_not_compile_is_noticed():
     definition = (
         "def define(fd): fd.add_output(fd.ops.sum(fd.define_tensor([8, 8], True, DataType.Half), [1]))"

@@ -80,3 +80,37 @@ def test_gradients():
         assert_same(*(torch.autograd.grad(f(*args).sin().sum(), args) for f in (jitted, fn)))
     backward = sferic.last_backward_traces(jitted)[-1]
     assert sferic.stats(jitted).compiles == 1 and ran_by(jitted, "nvfuser", backward)
+
+
+def test_updates():
+    def fn(weight, gradient, rate):
+        return weight.sub_(gradient.tanh(), alpha=rate) + 1
+
+    jitted = sferic.jit(fn, [CompilingEveryCall()], strict=True, dynamic=True)
+    for shape, rate in ((3, 8), 0.5), ((70, 33), 0.25):
+        weight, gradient = randn(shape), randn(shape)
+        twin = weight.clone()
+        assert_same((jitted(weight, gradient, rate), weight), (fn(twin, gradient, rate), twin))
+    assert sferic.stats(jitted).compiles == 1 and set(ran_by(jitted, "torch")) <= {"size", "stride"}
+
+
+def test_torch_runs_a_fusion_at_the_sizes_that_nvfuser_refuses():
+    class OnlySmall(WithoutGpu):
+        def load(self, definition, device):
+            def run(inputs, evaluate=super().load(definition, device)):  # noqa: B008
+                lengths.append(len(next(filter(torch.is_tensor, inputs))))
+                if lengths[-1] > 8:
+                    raise RuntimeError("no scheduler takes this")
+                return evaluate(inputs)
+
+            return run
+
+    def fn(x, scale):
+        return x.mul_(scale).sin() / x.shape[0]
+
+    lengths, jitted = [], sferic.jit(fn, [OnlySmall()], strict=True, dynamic=True)
+    with pytest.warns(UserWarning, match="torch runs it at such sizes instead: no scheduler") as caught:
+        for step, length in enumerate([4, 20, 20, 30, 5]):
+            twin = (x := randn(length, 3)).clone()
+            assert_same((jitted(x, step + 0.5), x), (fn(twin, step + 0.5), twin))
+    assert lengths == [4, 4, 20, 30, 5] and len(caught) == 1 and sferic.stats(jitted).compiles == 1

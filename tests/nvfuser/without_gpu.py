@@ -109,6 +109,18 @@ class Evaluation(TorchDispatchMode):
 
 
 def evaluate(definition, inputs):
+    """The evaluator writes to no input, so an output that lies in one is computed apart, and copied."""
+    names = re.findall(r"(\w+) = fd.define_(?:tensor\(|scalar\(dtype)", definition)
+    in_place = re.compile(r"(fd.add_output\(\w+), (\w+)\)")
+    targets = [inputs[names.index(name)] for _, name in in_place.findall(definition)]
+    results = _evaluate(in_place.sub(r"\1)", definition), inputs)
+    count = len(results) - len(targets)
+    for target, value in zip(targets, [value.clone() for value in results[count:]]):
+        target.data.copy_(value)
+    return results[:count]
+
+
+def _evaluate(definition, inputs):
     with mock.patch.object(nvfuser_direct, "ops", OpsWithStandIns()):
         fd = define(definition)
     unused = [Disguised(torch.zeros([1] * output.ndim)) for output in fd.fusion.outputs()]
