@@ -7,6 +7,7 @@ the highest score so far, and the sums of the weights and of the weighted values
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 
@@ -39,12 +40,12 @@ def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
     return fits and hint(problem.queries) >= _FEWEST_LANES
 
 
-def prepare(trace: Trace, executor: KernelExecutor) -> Trace:
+def prepare(trace: Trace, executor: KernelExecutor, is_slower: Callable[[BoundSymbol], bool]) -> Trace:
     """The same trace, in which attention that was spelled out is one line."""
     template = Template(
         executor,
         lambda tensor: executor.accepts(tensor) and tensor.dtype in _DTYPES,
-        is_worth_it,
+        lambda bound, problem: is_worth_it(bound, problem) and not is_slower(bound),
         left_alone=("scaled_dot_product_attention",),
     )
     return trace.derive(gather_attention(trace.bound_symbols, template), trace.origin)

@@ -46,9 +46,13 @@ def _filled(rows: int, columns: int, elements: int, per_thread: int, stages: int
     return Blocks(rows, columns, max(1, min(_MOST_WARPS, rows * columns // (32 * per_thread))), stages)
 
 
+def is_worth_timing(elements: int) -> bool:
+    return elements >= _LEAST_TUNED
+
+
 def _offer(elements: int, candidates: Iterable[Blocks]) -> tuple[Blocks, ...]:
     distinct = tuple(dict.fromkeys(candidates))
-    return distinct if elements >= _LEAST_TUNED else distinct[:1]
+    return distinct if is_worth_timing(elements) else distinct[:1]
 
 
 def for_tiles(rows: int, columns: int, vector: int) -> tuple[Blocks, ...]:

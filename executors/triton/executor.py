@@ -17,9 +17,10 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
-from sferic.executors.toolkit import open_dequantized_products, prims_of
+from sferic.executors.toolkit import ClaimAgain, open_dequantized_products, prims_of
 from sferic.executors.triton import attention, batches
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
+from sferic.executors.triton.contests import Contests
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
 from sferic.executors.triton.function import Function
@@ -67,7 +68,7 @@ class TritonExecutor(KernelExecutor):
 
     def __init__(self, on_cpu: bool) -> None:
         super().__init__("triton")
-        self._on_cpu = on_cpu
+        self._on_cpu, self._contests = on_cpu, Contests()
 
     def check_available(self) -> None:
         if self._on_cpu and not _is_installed():
@@ -79,7 +80,7 @@ class TritonExecutor(KernelExecutor):
 
     def prepare(self, trace: Trace) -> Trace:
         trace = open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
-        return attention.prepare(trace, self)
+        return attention.prepare(trace, self, self._contests.has_lost)
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
         return attention.claim(bound, self)
@@ -87,6 +88,8 @@ class TritonExecutor(KernelExecutor):
     def can_print(self, prim: BoundSymbol) -> bool:
         if isinstance(prim.sym.fn, prims.Contraction) and prim.sym.fn is not prims.product:
             return False  # the libraries are faster on factors in memory
+        if prim.sym.fn is prims.product and self._contests.has_lost(prim):
+            return False
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:
             return can_rely_on(prim.output.shape[0], "<=", 16)  # without tensor cores
         if prim.sym.fn is prims.scatter:
@@ -117,6 +120,11 @@ class TritonExecutor(KernelExecutor):
             runs = self.load([function for _, function in waiting], gpu)
             for (launcher, function), run in zip(waiting, runs):
                 launcher.load(function, run)
+        gpus = {
+            bound: self.gpu_of(bound.sym.fn.kernel) for bound in claimed if bound.sym.fn.device.type != "meta"
+        }
+        if self._contests.hold((bound, gpu) for bound, gpu in gpus.items() if gpu is not None):
+            raise ClaimAgain
 
     def link(self, bound_symbols: list[BoundSymbol]) -> list[BoundSymbol]:
         def load(launcher: TritonLauncher, function: Function) -> Any:

@@ -20,20 +20,20 @@ def is_wanted(function: Function) -> bool:
     return choices.may_measure() and len(function.candidates) > 1 and not function.writes
 
 
-def _record(function: Function, device: int) -> Path:
+def record_of(function: Function, device: int, *question: str) -> Path:
     sizes = [elements.bit_length() for _, elements in function.traffic]
-    facts = function.source, function.signature(False), function.candidates, sizes
+    facts = function.source, function.signature(False), function.candidates, sizes, *question
     return choices.record_for("triton", facts, torch.cuda.get_device_name(device), triton.__version__)
 
 
 def recall(function: Function, device: int) -> Blocks | None:
     """A record that is missing or damaged names no candidate."""
-    recalled = choices.recall(_record(function, device))
+    recalled = choices.recall(record_of(function, device))
     return next((blocks for blocks in function.candidates if repr(blocks).encode() == recalled), None)
 
 
 def remember(function: Function, device: int, blocks: Blocks) -> None:
-    choices.remember(_record(function, device), repr(blocks).encode())
+    choices.remember(record_of(function, device), repr(blocks).encode())
 
 
 def fastest(launches: Sequence[Callable[[], None]], device: int) -> int:

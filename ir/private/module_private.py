@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from sferic.ir.private.binding import required
+
 # `Module.__call__`. It hands over to what a module has under the name COMPILED_CALL, which is where
 # `Module.compile` puts its work, and otherwise to the method PLAIN_CALL, which runs hooks and `forward`.
-call = torch.nn.Module._wrapped_call_impl
+call = required("torch.nn.Module._wrapped_call_impl")
 COMPILED_CALL = "_compiled_call_impl"
 PLAIN_CALL = "_call_impl"
 

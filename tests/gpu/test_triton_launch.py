@@ -99,6 +99,52 @@ def test_the_fastest_candidate_is_kept_and_remembered_on_disk(driver, timings, t
     assert timings == [3, 3] and record.read_text() == repr(fastest)
 
 
+def projection(x, weight):
+    return F.linear(x, weight).sin()
+
+
+def attention(q, k):
+    return ((q @ k.mT).tanh().softmax(-1) @ k).sin()
+
+
+CONTESTED = {projection: ((1, 48), (64, 48)), attention: ((2, 16, 16), (2, 32, 16))}
+
+
+@pytest.mark.parametrize("fn", CONTESTED)
+@pytest.mark.parametrize("winner", [0, 1], ids=["the kernel", "torch"])
+def test_the_faster_of_a_kernel_and_torchs_library_is_kept_and_remembered(
+    driver, timings, monkeypatch, fn, winner
+):
+    def milliseconds(launches, device):
+        before = len(driver.launches)
+        launches[-1]()
+        if is_contest := len(driver.launches) == before:  # the last one is torch
+            contests.append(len(launches))
+        return [1 + (i != winner * is_contest) for i in range(len(launches))]
+
+    def libraries():
+        jitted = check(
+            fn, lambda: [torch.randn(shape) for shape in CONTESTED[fn]], [OnFakeGpu()], atol=1e-4, rtol=1e-4
+        )
+        assert ran_by(jitted, "triton")
+        return ran_by(jitted, "torch")
+
+    contests = []
+    monkeypatch.setattr(tuning, "milliseconds", milliseconds)
+    assert [bool(libraries()) for _ in range(2)] == [bool(winner)] * 2 and contests == [2]
+    monkeypatch.setenv("SFERIC_AUTOTUNE", "0")
+    assert not libraries()
+
+
+def test_a_contest_with_symbolic_sizes_serves_later_ones(driver, timings):
+    jitted = sferic.jit(attention, executors=[OnFakeGpu()], strict=True)
+    for length in 32, 48, 400:
+        q, k = torch.randn(2, 16, 16), torch.randn(2, length, 16)
+        sferic.mark_dynamic(k, 1)
+        torch.testing.assert_close(jitted(q, k), attention(q, k))
+    assert sferic.stats(jitted).compiles == 1 and len(ran_by(jitted, "torch")) >= 2
+
+
 def test_nothing_is_timed_during_a_capture_but_later(driver, timings):
     jitted, driver.is_capturing = sferic.jit(swiglu, executors=[OnFakeGpu()], strict=True), True
     torch.testing.assert_close(jitted(*(args := pair())), swiglu(*args))

@@ -1,0 +1,95 @@
+"""Time a kernel against torch where torch has a library for its work, and remember on disk which has won.
+
+That is so for attention, and for products with a weight that lies in memory. Any other kernel moves fewer
+bytes than torch does, and needs no proof.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from sferic.executors.kernels import choices
+from sferic.executors.toolkit import Trait, map_leaves, prims_of, traits
+from sferic.executors.triton import blocks
+from sferic.ir import prims
+from sferic.ir.proxies import Proxy, TensorProxy
+from sferic.ir.sizes import Symbolic, current_value, hint
+from sferic.ir.symbols import BoundSymbol
+from sferic.ir.tree import leaves
+
+_TORCH, _KERNEL = b"torch", b"kernel"
+
+
+class Contests:
+    """The products that torch has won, and keeps from then on."""
+
+    def __init__(self) -> None:
+        self._lost: set[Any] = set()
+
+    def has_lost(self, bound: BoundSymbol) -> bool:
+        """For a product's prim, or a line of attention."""
+        return bool(self._lost) and choices.may_measure() and not self._lost.isdisjoint(_products(bound))
+
+    def hold(self, claimed: Iterable[tuple[BoundSymbol, int]]) -> bool:
+        """Each comes with the index of its GPU. True if one has lost, so that the claims must change."""
+        known = len(self._lost)
+        for bound, gpu in claimed if choices.may_measure() else ():
+            if (products := _products(bound)) and not bound.writes and _winner(bound, gpu) == _TORCH:
+                self._lost |= products
+        return len(self._lost) > known
+
+
+def _products(bound: BoundSymbol) -> set[Any]:
+    """By their operands' sizes. Small ones take the time of a launch, whoever runs them."""
+    spelled = [op for op in bound.operators() if Trait.PRODUCT in traits(op.sym.fn) and not op.subsymbols]
+    streamed = [p for p in prims_of(bound) if p.sym.fn is prims.product and p.args[1].storage.is_input]
+    factors = [op.args[-2:] for op in (*spelled, *streamed)]
+    return {
+        (a.layout.evaluated(hint)._replace(offset=0), b.layout.evaluated(hint)._replace(offset=0))
+        for a, b in factors
+        if blocks.is_worth_timing(max(hint(a.numel()), hint(b.numel())))
+    }
+
+
+def _winner(bound: BoundSymbol, gpu: int) -> bytes:
+    from sferic.executors.triton import tuning  # which needs Triton
+
+    record = tuning.record_of(bound.sym.fn.functions[0], gpu, "against", torch.__version__)
+    if (recalled := choices.recall(record)) in (_TORCH, _KERNEL):
+        return recalled
+    if not torch.cuda.is_current_stream_capturing():
+        with (
+            contextlib.suppress(torch.OutOfMemoryError),
+            torch.no_grad(),
+            torch.autocast("cuda", enabled=False),
+        ):
+            values = {proxy: _example(proxy) for proxy in leaves(bound.args, TensorProxy)}
+            launches = [functools.partial(_run, lines, values) for lines in ([bound], bound.subsymbols)]
+            for launch in launches:  # which tunes the kernel, and starts the library
+                launch()
+            winner = (_KERNEL, _TORCH)[tuning.fastest(launches, gpu)]
+            choices.remember(record, winner)
+            return winner
+    return _KERNEL
+
+
+def _example(tensor: TensorProxy) -> torch.Tensor:
+    """Zero is a valid index, and a mask that is all true hides nothing."""
+    layout = tensor.layout.evaluated(current_value)
+    length = int(layout.offset + layout.span)
+    return layout.over(
+        torch.full((length,), layout.dtype is torch.bool, dtype=layout.dtype, device=layout.device)
+    )
+
+
+def _run(lines: Iterable[BoundSymbol], given: dict[Any, torch.Tensor]) -> None:
+    values = dict(given)
+    for line in lines:
+        arguments = map_leaves(values.__getitem__, (line.args, line.kwargs), Proxy)
+        args, kwargs = map_leaves(current_value, arguments, Symbolic)
+        values.update(zip(leaves(line.output), leaves(line.sym.fn(*args, **kwargs))))
