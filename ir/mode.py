@@ -18,6 +18,7 @@ class Mode(NamedTuple):
     inference: bool
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     checkpoint: int = 0  # the number of the activation checkpoint that the operator is in, if any
+    is_saved: bool = False  # the program wants its results saved for the backward pass, not computed again
 
     @classmethod
     def current(cls) -> Mode:

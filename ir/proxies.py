@@ -102,6 +102,31 @@ class TensorProxy(Proxy):
         return str(self.layout)
 
 
+class OpaqueTensorProxy(TensorProxy):
+    """A sparse, quantized or nested tensor, which only torch's own operators can read.
+
+    Its layout tells only its device, and whether its dtype can have gradients. A trace asks it for its sizes.
+    """
+
+    __slots__ = ("kind",)
+
+    def __init__(self, example: torch.Tensor, is_input: bool = False) -> None:
+        dtype = torch.uint8 if example.is_quantized else example.dtype
+        super().__init__(Layout.contiguous((), dtype, example.device), Storage(dtype.itemsize, is_input))
+        self.kind = opaque_kind(example)
+
+    def describe(self) -> str:
+        return str(self.kind)
+
+
+def opaque_kind(tensor: torch.Tensor) -> str | None:
+    """All that a trace assumes about such a tensor, or None for a dense one."""
+    if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized):
+        return None
+    form = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else str(tensor.layout)
+    return f"{tensor.device} {form} {tensor.dtype}, {tensor.dim()} dimensions".replace("torch.", "")
+
+
 class SubclassTensorProxy(Proxy):
     """An instance of a tensor wrapper subclass, whose data lives in its `inner` tensors.
 

@@ -177,10 +177,17 @@ class Reason(enum.Enum):
         "cuDNN runs `{}` with dropout or under autocast",
         "Put `nn.Dropout` between single layers, and cast the module itself.",
     )
-    PACKED_SEQUENCE = _tensor(
-        "`{}` reads the lengths of a packed sequence", "Pad the sequences, or jit the parts around the layer."
+    OPAQUE_CALL = _tensor(
+        "`{}` on a sparse, quantized or nested tensor writes, is custom, or meets a subclass or torch.func",
+        _OUTSIDE,
+    )
+    OPAQUE_MEMORY_WRITTEN = _tensor(
+        "a tensor is changed that shares its memory with a sparse, quantized or nested one", _CLONE
     )
     TENSOR_ATTRIBUTE = _tensor("a tensor's `{}` is changed in place", _OUTSIDE)
+    TRACKED_DATA_RESHAPED = _tensor(
+        "a tensor that needs gradients is given `data` of another shape, dtype or device", _OUTSIDE
+    )
     INPUT_RESHAPED_BY = _tensor("{} changes the shape of an input in place", _NEW_TENSOR)
     VALUE_UNKNOWN = _tensor(
         "a tensor's value is needed where none is known: in a backward pass, on proxies, or under torch.func",
@@ -190,10 +197,13 @@ class Reason(enum.Enum):
     MEMORY_GROWN = _tensor(
         "`{}` moves a tensor's data to a larger block of memory", "Make a new tensor of the larger size."
     )
-    ODD_INPUT = _tensor("an input is a sparse, nested or quantized tensor", _MAKE_DENSE)
+    ODD_INPUT = _tensor(
+        "a tensor subclass is sparse, nested or quantized, or holds such a tensor", _MAKE_DENSE
+    )
     SUBCLASS_PROTOCOL = _tensor(
         "the tensor subclass {} lacks {}", "Define what it lacks, so that its inner tensors can be found."
     )
+    NEEDS_INTERPRETER = _tensor("{} cannot be recorded without the interpreter", "Use `sferic.jit`.")
     WRAPPER_OPTION = _tensor(
         "the tensor subclass {} is made with `{}`", "Make the wrapper without that option."
     )
@@ -252,6 +262,10 @@ class Reason(enum.Enum):
     BACKWARD_RAISED = _autograd(
         "tracing the backward pass raised {}: {}", "Check that the backward pass works in eager."
     )
+    OPAQUE_GRADIENT = _autograd(
+        "a gradient is sparse or nested, or needs a graph through such tensors or a packed sequence",
+        _BACKWARD_AFTER,
+    )
     UNKNOWN_SHARED_GRADIENT = _autograd(
         "results share a {} whose gradient is not known",
         "Return one of them, and make the others after the call.",
@@ -285,7 +299,14 @@ class Reason(enum.Enum):
         "`backward` goes on through operations from before the call", _BACKWARD_AFTER
     )
     CHECKPOINT_CONTEXT = _autograd(
-        "`checkpoint` is given a context_fn", "Use the option `activation_memory_budget` instead."
+        "a checkpoint's context_fn gives contexts other than selective ones",
+        "Enter the context inside the checkpointed function.",
+    )
+    CHECKPOINT_RESULT_WRITTEN = _autograd(
+        "a result that a selective checkpoint saves is changed in place", _NEW_TENSOR
+    )
+    CHECKPOINT_UNDER_HOOKS = _autograd(
+        "a checkpoint is inside `saved_tensors_hooks`", "Put the hooks around the jitted call."
     )
     CHECKPOINT_EFFECTS = _autograd(
         "a checkpointed function has effects, which eager repeats in the backward pass",
@@ -305,8 +326,8 @@ class Reason(enum.Enum):
         "Write to a `clone` of the input.",
     )
     HANDLER_EFFECTS = _autograd(
-        "a subclass's handler changes a Python object in the backward pass",
-        "Keep the handler free of effects.",
+        "a subclass's handler or an unpack hook changes a Python object in the backward pass",
+        "Keep it free of effects.",
     )
     HOOKED_TENSOR_CHANGED = _autograd(
         "a tensor is changed in place after a hook was registered on it", _NEW_TENSOR

@@ -11,6 +11,7 @@ import torch
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.engine import Node
 from sferic.ir.autograd.histories import can_rewrite
+from sferic.ir.autograd.inner_passes import with_whole_passes
 from sferic.ir.autograd.segments import Backward, trace_backward
 from sferic.ir.errors import Abort, Crash, Refusal, UnsupportedError, UntraceableBackward
 from sferic.ir.mode import Mode
@@ -19,7 +20,7 @@ from sferic.ir.passes.conditions import with_checks
 from sferic.ir.passes.flatten_subclasses import needs_flattening
 from sferic.ir.passes.old_values import may_restart_at
 from sferic.ir.passes.scopes import close_calls
-from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, with_inner
+from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, TensorProxy, with_inner
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.recorder import Recorder
@@ -54,7 +55,7 @@ class Recorded:
     has_subclasses: bool
     backward: Backward | None
     needs_autograd: str | None  # why the gradients that are needed could not be traced
-    keeps_autograd: bool  # the computation, called under autograd, gives eager's gradients
+    repeatable: Trace | None  # a first trace that gives eager's gradients when it is called under autograd
     solver: Solver | None  # None if nothing is symbolic
     outcomes: list[Any]  # what the computation's guards on tensors' values expect
     catches_operator_errors: bool
@@ -131,6 +132,7 @@ class Ending:
 
     def recorded(self, catches_operator_errors: bool) -> Recorded:
         recorder, backward, inputs = self._recorder, self._backward, self._signature.inputs()
+        with_passes = self._with_whole_passes(inputs)
         computation = self._first_trace(inputs, recorder.bound_symbols)
         transformed = self._transformation.traces(computation) if self._transformation else []
         final = transformed[-1] if self._transformation and not self._transformation.failure else computation
@@ -150,11 +152,21 @@ class Ending:
             has_subclasses=recorder.tensors.has_wrappers,
             backward=None if isinstance(backward, Abort) else backward,
             needs_autograd=str(backward) if isinstance(backward, Abort) else None,
-            keeps_autograd=recorder.keeps_autograd,
+            repeatable=[computation, *transformed][-1] if recorder.keeps_autograd else with_passes,
             solver=solver_of(recorder),
             outcomes=recorder.outcomes,
             catches_operator_errors=catches_operator_errors,
         )
+
+    def _with_whole_passes(self, inputs: Sequence[Proxy]) -> Trace | None:
+        """For the second run of a call that has `autograd.grad` in it. The recorded lines do not serve."""
+        recorder, trace = self._recorder, None
+        if not recorder.inner_passes:
+            return None
+        if self.needs_gradients and (lines := with_whole_passes(recorder, self._signature.output)):
+            trace = self._first_trace(inputs, lines)
+        kept_autograd, recorder.keeps_autograd = recorder.keeps_autograd, False
+        return trace if kept_autograd else None
 
     def _trace_backward(self) -> Backward | Abort | None:
         """An Abort says why the gradients are left to torch's autograd."""
@@ -186,7 +198,8 @@ class Ending:
         if not self._can_rewrite_inputs or not recorder.keeps_autograd:
             raise reason
         backward = self._segments(str(reason))
-        if backward is None or len(backward.segments) > 1:  # a replay would pass by hooks between segments
+        # A replay would pass by hooks between segments, and would make leaves of its own.
+        if backward is None or len(backward.segments) > 1 or backward.leaves:
             raise reason
         return backward
 
@@ -215,7 +228,7 @@ def _can_rewrite_inputs(recorder: Recorder) -> bool:
         if any(is_wrapper(tensor) or tensor.grad_fn is None for tensor in stand_ins):  # as after `detach_`
             return False
         written = list(map(tensors.proxy, stand_ins))
-        others = (p for p, real in tensors.inputs.items() if p not in written and not is_wrapper(real))
+        others = (p for p in tensors.inputs if p not in written and type(p) is TensorProxy)
         return recorder.host.invoke(can_rewrite, len(written), *map(tensors.inputs.get, (*written, *others)))
 
 

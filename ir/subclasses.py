@@ -20,10 +20,17 @@ PROTOCOL = ("__tensor_flatten__", "__tensor_unflatten__")
 
 def is_plain_class(cls: type) -> bool:
     """Whether instances behave as plain tensors, as those of nn.Parameter do."""
-    if cls is torch.Tensor:
-        return True
-    has_function_handler = cls.__torch_function__ is not torch_private.disabled_torch_function  # type: ignore[attr-defined]
-    return not has_function_handler and not torch_private.has_dispatch_handler(cls)
+    return not has_function_handler(cls) and not torch_private.has_dispatch_handler(cls)
+
+
+def has_function_handler(cls: Any) -> bool:
+    return cls is not torch.Tensor and cls.__torch_function__ is not torch_private.disabled_torch_function
+
+
+def as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """How a trace takes an instance that has its own data. Gradients and writes reach the instance."""
+    with torch.enable_grad():
+        return torch.Tensor.as_subclass(tensor, torch.Tensor)
 
 
 def missing_methods(cls: type) -> list[str]:

@@ -17,7 +17,7 @@ from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.runtime.branches import Branches
 from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
-from sferic.runtime.unit import Compiled, Unit, without_handlers
+from sferic.runtime.unit import Compiled, Unit
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.prologue import Guards
 from sferic.tracing.session import Traced
@@ -107,9 +107,9 @@ class Guarded:
         return result if isinstance(result, Miss) else None
 
     def unobserved(self, prologue: Callable[..., Any]) -> Callable[..., Any]:
-        if self.guards.reads_subclasses:
-            prologue = without_handlers(prologue)
-        return _unseen_by_modes(prologue) if self.guards.has_callers_modes else prologue
+        guards = self.guards
+        prologue = _unseen_by_modes(prologue) if guards.has_callers_modes else prologue
+        return _unseen_by_handlers(prologue, guards.had_handlers_on) if guards.reads_subclasses else prologue
 
 
 class Entry(Guarded):
@@ -125,6 +125,18 @@ class Entry(Guarded):
         self.runs_users_code = self.unit.has_effects or traced.reaches_handlers
         run = self.unit.compute if self.unit.only_computes else self.unit.run
         self.run = without_callers_modes()(run) if self.guards.has_callers_modes else run
+
+
+def _unseen_by_handlers(prologue: Any, were_on: bool) -> Any:
+    """Even asking a subclass for its shape would call its `__torch_function__`."""
+
+    def call(*args: Any) -> Any:
+        if torch_private.is_subclass_function_enabled() is not were_on:
+            return 0
+        with torch_private.no_subclass_function():
+            return prologue(*args)
+
+    return call
 
 
 def _unseen_by_modes(prologue: Any) -> Any:

@@ -153,8 +153,7 @@ def _compile_for_training(
     saved_number = number | {p: len(recorded.loaded) + i for i, p in enumerate(split.forward.output)}
     written = flat.written_storages()
     tracked = [backward.rewritten.get(proxy, proxy) for proxy in backward.results]
-    unflattened = traces[len(recorded.transformed)]
-    replay = _replay_trace(unflattened, tracked, written) if recorded.keeps_autograd else None
+    replay = recorded.repeatable and _replay_trace(recorded.repeatable, tracked, written)
     may_run_again = replay is not None and any(segment.error is None for segment in backward.segments)
     remembered = written_and_read(flat, split.backwards) if may_run_again else set()
     # A second run needs a whole copy. If one is certain, that is made at once, and later writes do no harm.

@@ -93,6 +93,7 @@ def copy(target: Layout, source: Layout, non_blocking: bool = False) -> Shape:
 
 
 @rule("empty.memory_format zeros.default ones.default full.default rand.default randn.default")
+@rule("rand.generator randn.generator")
 def created(shape: Sequence[Size], *args: Any, **kwargs: Any) -> Shape:
     for size in shape:
         expect(size, ">=", 0)

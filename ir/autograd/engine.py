@@ -111,6 +111,11 @@ def take_turn(node: Node, turn: float) -> None:
     node.metadata["sferic_turn"] = turn
 
 
+def run_before(node: Node, action: Callable[[], None]) -> None:
+    """Have each traced backward pass that gives the node a gradient call `action` first."""
+    node.metadata["sferic_before"] = action
+
+
 def _turn(node: Node) -> float:
     number = torch_private.sequence_number(node)
     return node.metadata.get("sferic_turn", number) if _redirections.get() else number
@@ -177,6 +182,8 @@ def _propagate(nodes: Iterable[Node], gradients: dict[Edge, Any], recorder: Reco
         # Eager runs a user's backward whenever it reaches the node, even with no gradient at all.
         if any(gradient is not None for gradient in incoming) or custom_backward(node):
             with recorder.node_sources.differentiating(node) as formula:
+                if action := node.metadata.get("sferic_before"):
+                    action()
                 given = (formula and _substitute(formula, node, incoming)) or _call(node, incoming, recorder)
                 given = [pair for pair in given if pair[0].node is not None and pair[1] is not None]
                 for edge, gradient in given:

@@ -73,6 +73,8 @@ class ForwardGraph:
     def can_repeat(self, op: BoundSymbol) -> bool:
         if op.writes or op.effects & (Effect.OPAQUE | Effect.EXITS) or self.unrepeatable & {*op.results}:
             return False
+        if _is_saved(op):
+            return False
         tensors: list[Any] = [*op.operands, *op.results]
         if not all(isinstance(t, TensorProxy) for t in tensors) or leaves(op.kwargs, torch.Generator):
             return False
@@ -210,7 +212,7 @@ class _Network:
         is_checkpointed = _checkpoint(op) and all(
             _checkpoint(reader) == _checkpoint(op) for reader in readers
         )
-        if is_checkpointed or tensor in graph.hidden or tensor in self.too_large:
+        if (is_checkpointed and not _is_saved(op)) or tensor in graph.hidden or tensor in self.too_large:
             return _FORBIDDEN >> 16
         # Saving what would otherwise never leave a kernel also costs the time to write it.
         last = max((graph.position[reader] for reader in readers), default=0)
@@ -220,3 +222,12 @@ class _Network:
 
 def _checkpoint(op: BoundSymbol | None) -> int:
     return op.mode.checkpoint if op is not None and op.mode is not None else 0
+
+
+def _is_saved(op: BoundSymbol | None) -> bool:
+    return op is not None and op.mode is not None and op.mode.is_saved
+
+
+def ask_to_save(op: BoundSymbol) -> None:
+    """For an operator that has just been recorded."""
+    op.mode = op.mode and op.mode._replace(is_saved=not op.is_view)

@@ -14,7 +14,6 @@ from sferic.ir.patterns.driver import OperatorPattern, Rule, apply_rules
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.runtime import randomness
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
-from sferic.ir.tree import leaves
 
 aten = torch.ops.aten
 
@@ -48,9 +47,7 @@ def _as_mask(bound: BoundSymbol) -> list[BoundSymbol] | None:
 
 def _is_plain_draw(bound: BoundSymbol) -> bool:
     target = bound.args[0]
-    return (
-        target.device.type == "cpu" and target.layout.is_dense and not leaves(bound.kwargs, torch.Generator)
-    )
+    return target.device.type == "cpu" and target.layout.is_dense and bound.kwargs.get("generator") is None
 
 
 def replayable(draw: BoundSymbol) -> tuple[BoundSymbol, BoundSymbol]:

@@ -117,7 +117,9 @@ def trace_backward(
         return None
     views = {tensors.proxy(view): tensors.proxy(bases[id(view)]) for view in roots if id(view) in bases}
     roots = [t for t in (bases.get(id(root), root) for root in roots) if not tensors.is_input(t)]
-    ends = {_first_edge(recorder, t): tensors.proxy(t) for t in tensors.tracked_inputs()}
+    ends: dict[Edge, Any] = {
+        _first_edge(recorder, t): tensors.tracked_argument(t) for t in tensors.tracked_inputs()
+    }
     ends |= {engine.edge_of(leaf): tensors.proxy(leaf) for leaf in fresh_leaves}
     afterwards = {TensorProxy(tensors.proxy(t).layout): t for t in rewritten}
     visible = {engine.edge_of(root): root for root in roots}
@@ -158,7 +160,7 @@ def _aliased_bases(recorder: Recorder, roots: list[Any], results: dict[int, Any]
     for root in roots:
         base = torch_private.view_base(root)
         is_plain = base is not None and not is_wrapper(base) and not is_wrapper(root)
-        if is_plain and base.requires_grad and _is_plain_view(root, base):  # type: ignore[union-attr]
+        if is_plain and _has_first_data(recorder, base) and _is_plain_view(root, base):
             views[id(base)].append(root)
     bases = {}
     for group in views.values():
@@ -169,7 +171,14 @@ def _aliased_bases(recorder: Recorder, roots: list[Any], results: dict[int, Any]
     return bases
 
 
+def _has_first_data(recorder: Recorder, base: Any) -> bool:
+    """Whether it needs gradients and, if it is an input, is still the argument that gets them."""
+    return base.requires_grad and recorder.tensors.tracked_argument(base) in (None, base.sferic_proxy)
+
+
 def _is_plain_view(view: Any, base: Any) -> bool:
+    if view.sferic_proxy.storage is not base.sferic_proxy.storage:  # one has been given other `data`
+        return False
     if (view.dtype, view.is_conj(), view.is_neg()) != (base.dtype, base.is_conj(), base.is_neg()):
         return False
     edge, end = engine.edge_of(view), engine.edge_of(base)

@@ -14,6 +14,11 @@ def is_writable_view(view: torch.Tensor) -> bool:
     return _C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT
 
 
+def version_or_raise(tensor: torch.Tensor) -> int:
+    """An inference tensor has none."""
+    return tensor._version
+
+
 def set_version(tensor: torch.Tensor, version: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
@@ -35,3 +40,19 @@ def run_backward(root: torch.Tensor, seed: torch.Tensor) -> None:
 def allowing_draws() -> Any:
     """A backward pass for a batch of gradients forbids random operators, which a second run may need."""
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse("VmapMode")))
+
+
+def saves_tensors(node: Any) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(node))
+
+
+def push_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def pop_saved_tensor_hooks() -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def mute_saved_tensor_hooks(is_muted: bool) -> None:
+    _C._autograd._saved_tensors_hooks_set_tracing(is_muted)

@@ -26,6 +26,9 @@ IDLE_SWITCHES = (watched("torch._C._DisableFuncTorch"), watched("torch._C._Disab
 
 make_subclass = watched("torch._C.TensorBase._make_subclass")
 
+new_tensor = watched("torch._C.TensorBase.__new__")
+new_variable = watched("torch._C._LegacyVariableBase.__new__")
+
 push_function_mode = required("torch._C._push_on_torch_function_stack")
 pop_function_mode = required("torch._C._pop_torch_function_stack")
 # The handlers of subclasses stay on.

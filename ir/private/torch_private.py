@@ -47,7 +47,7 @@ is_any_autocast_enabled = required("torch._C._is_any_autocast_enabled")
 make_wrapper_subclass = required("torch._C.TensorBase._make_wrapper_subclass")
 CHECKS = tuple(watched(f"torch._check{end}") for end in ("", "_index", "_value"))
 
-_COMPOSITE = required("torch._C.DispatchKey.CompositeImplicitAutograd")
+COMPOSITE = required("torch._C.DispatchKey.CompositeImplicitAutograd")
 
 
 class DispatchMode(TorchDispatchMode):
@@ -94,15 +94,19 @@ def is_composite(op: OpOverload) -> bool:
     if not _C._dispatch_has_kernel(name):
         return False
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    return bool(has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU") and not has_kernel(name, "CUDA"))
+    return bool(has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU") and not has_kernel(name, "CUDA"))
 
 
 def call_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
+    return op._op_dk(COMPOSITE, *args, **kwargs)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+def generator_identity(generator: Any) -> int:
+    return generator._cdata
 
 
 def set_lazy_bits(tensor: torch.Tensor, conj: bool, neg: bool) -> None:
@@ -147,9 +151,9 @@ QUERIES = frozenset(
     {"_assert", "_has_compatible_shallow_copy_type", "_is_zerotensor", "_parse_to", "_set_grad_enabled"}
 )
 MEMORY_ACCESSORS = frozenset({"_cdata", "_typed_storage"})
-PAD_PACKED_SEQUENCE = "_pad_packed_sequence"
 TENSOR_HOOKS = "_backward_hooks"
-GRAPH_ACCESSORS = frozenset({"_base", "_is_view", "_version", TENSOR_HOOKS})
+VERSION = "_version"
+GRAPH_ACCESSORS = frozenset({"_base", "_is_view", TENSOR_HOOKS})
 FUSED_ADAM, FUSED_ADAMW = "_fused_adam_", "_fused_adamw_"
 FUSED_SGD, FUSED_ADAGRAD = "_fused_sgd_", "_fused_adagrad_"
 CHECK_AND_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
@@ -317,16 +321,17 @@ def no_saved_tensor_hooks() -> Iterator[None]:
 
 # ----- Names by which the tracer knows torch's code
 
-OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft", "nested")}
+OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft", "nested", "sparse")}
 FUNCTION_MODULES = {"torch.nn.functional", "torch.functional", "torch._tensor", "torch._lowrank"}
 # Functions such as F.max_pool2d are made here, and only claim to be from one of the above.
 BORROWING_MODULE = "torch._jit_internal"
+CONVERT_RESULTS = "_convert"  # with which the default `__torch_function__` gives results their class
 MEMBER_TABLES = {"_modules", "_parameters", "_buffers"}  # where an nn.Module keeps its attributes
 DEFAULT_DEVICE_MODE = "DeviceContext"
 # What users call a part of torch, by how the names of its modules begin.
 PUBLIC_NAMES = {"torch._dynamo": "torch.compile", "torch.jit._": "TorchScript"}
 # What the functions in C are called that only read a setting.
-QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get)_?[a-zA-Z]")
+QUERY_NAME = re.compile(r"_?(get|is|are|has|cuda_get|cuda_is|accelerator_get|dispatch_has)_?[a-zA-Z]")
 
 # ----- Living beside torch.compile and torch.export
 

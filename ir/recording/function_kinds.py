@@ -24,6 +24,18 @@ QUERIES = torch_private.QUERIES | _names(
     """
 )
 
+# For an opaque tensor, its stand-in answers the first of these, and its kind settles the second.
+ABOUT_AUTOGRAD = _names("requires_grad requires_grad_ detach_ is_leaf is_inference __hash__") | {
+    torch_private.VERSION
+}
+FACTS = _names(
+    """
+    dim ndim ndimension dtype element_size itemsize is_floating_point is_complex device get_device
+    is_cpu is_cuda is_meta layout is_sparse is_sparse_csr is_nested is_quantized is_mkldnn
+    """
+)
+WRITING_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__")
+
 # Reading one of these from an input makes the trace depend on more than its layout.
 PROPERTY_GUARDS = {
     "storage_offset": "storage_offset",
@@ -49,7 +61,7 @@ _HAND_OUT_MEMORY = torch_private.MEMORY_ACCESSORS | _names(
 )
 _USE_THE_GRAPH = torch_private.GRAPH_ACCESSORS | _names(
     """
-    backward grad grad_fn output_nr detach_
+    backward grad grad_fn output_nr
     register_hook register_post_accumulate_grad_hook retain_grad retains_grad
     """
 )

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from sferic.ir.aten import operators
-from sferic.ir.private import torch_private
+from sferic.ir.private import opaque_private, torch_private
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import (
@@ -25,7 +25,7 @@ from sferic.ir.recording import (
     skipped_checks,
     updates,
 )
-from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.stand_in import StandIn, class_of
 from sferic.ir.symbols import Effect, Symbol, numbers_in
 from sferic.ir.tree import leaves
 
@@ -65,8 +65,11 @@ def handle(recorder: Recorder, fn: Any, args: Any, kwargs: Any) -> Any:
     if name in function_kinds.REFUSED:
         recorder.abort(function_kinds.REFUSED[name], name)
     is_setter = getattr(fn, "__name__", None) == "__set__"
-    rule = _set_attribute if is_setter else _RULES.get(name, _record)
-    return rule(recorder, _TorchCall(name, fn, *recorder.tensors.stand_ins((args, kwargs))))
+    call = _TorchCall(name, fn, *recorder.tensors.stand_ins((args, kwargs)))
+    if not is_setter and recorder.opaque_calls.takes(*call):
+        with recorder.calling(name):
+            return recorder.opaque_calls.record(*call)
+    return (_set_attribute if is_setter else _RULES.get(name, _record))(recorder, call)
 
 
 def _rule(names: Iterable[str]) -> Callable[[_Rule], _Rule]:
@@ -133,10 +136,10 @@ def _update(recorder: Recorder, call: _TorchCall) -> Any:
     return _record(recorder, call, functools.partial(updates.run, recorder, call.name, call.fn))
 
 
-@_rule(["lstm", "gru", "rnn_tanh", "rnn_relu", torch_private.PAD_PACKED_SEQUENCE])
+@_rule(["lstm", "gru", "rnn_tanh", "rnn_relu", opaque_private.PAD_SEQUENCE])
 def _over_sequences(recorder: Recorder, call: _TorchCall) -> Any:
     if any(type(lengths) is StandIn and lengths.dtype is torch.int64 for lengths in call.args[1:2]):
-        recorder.abort(Reason.PACKED_SEQUENCE, call.name)
+        recorder.abort(Reason.NEEDS_INTERPRETER, "a packed sequence")
     if cudnn_recurrent.is_for_cudnn(call.name, call.args):
         return _record(recorder, call, functools.partial(cudnn_recurrent.layers, recorder, call.name))
     is_spelled = call.name == "lstm" and recurrent.can_spell(recorder, call.args)
@@ -163,17 +166,25 @@ def depend_on_property(recorder: Recorder, name: str, tensor: torch.Tensor) -> N
 
 @_rule(["requires_grad_"])
 def _set_attribute(recorder: Recorder, call: _TorchCall) -> Any:
-    name, tensor = call.name, call.args[0]
+    name, tensor = call.name.rstrip("_"), call.args[0]
     wanted = [*call.args[1:], *call.kwargs.values(), True][0]
-    if name == "data" and _is_same_view(recorder.proxy(tensor), recorder.proxy(call.args[1])):
-        return None  # the end of `x.data -= y`
-    is_flag = name.startswith("requires_grad")
-    if not is_flag or (tensor.requires_grad != wanted and recorder.tensors.is_input(tensor)):
-        recorder.abort(Reason.TENSOR_ATTRIBUTE, name.rstrip("_"))
-    if tensor.requires_grad != wanted:
+    if name == "data":
+        if not _is_same_view(*recorder.tensors.proxies((tensor, wanted))):  # as at the end of `x.data -= y`
+            recorder.host.access_state(name, tensor, wanted)
+    elif name != "requires_grad" or type(wanted) is not bool:
+        recorder.abort(Reason.TENSOR_ATTRIBUTE, name)
+    elif tensor.requires_grad != wanted and recorder.tensors.is_input(tensor):
+        recorder.host.access_state(name, tensor, wanted)
+    elif tensor.requires_grad != wanted:
         tensor.requires_grad_(wanted)
-        recorder.add(REQUIRES_GRAD.bind(recorder.proxy(tensor), wanted).replace(effects=Effect.OPAQUE))
-    return recorder.tensors.visible(tensor) if name.endswith("_") else None
+        line = REQUIRES_GRAD.bind(recorder.proxy(tensor), wanted)
+        recorder.add(line.replace(effects=Effect.OPAQUE, differentiable=wanted))
+    return recorder.tensors.visible(tensor) if call.name.endswith("_") else None
+
+
+@_rule(["detach_", torch_private.VERSION])
+def _access_state(recorder: Recorder, call: _TorchCall) -> Any:
+    return recorder.tensors.visible(recorder.host.access_state(call.name, *call.args, *call.kwargs.values()))
 
 
 def _share_memory(a: Any, b: Any) -> bool:
@@ -198,7 +209,7 @@ def _read_value(recorder: Recorder, call: _TorchCall) -> Any:
 @_rule(["__format__"])
 def _format(recorder: Recorder, call: _TorchCall) -> str:
     tensor, spec = call.args
-    if tensor.dim() or type(tensor) is not StandIn:
+    if tensor.dim() or class_of(tensor) is not torch.Tensor:
         recorder.abort(Reason.FORMATS_TENSOR, "format")
     return format(_value(recorder, "item", torch.Tensor.item, tensor), spec)
 

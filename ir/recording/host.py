@@ -28,6 +28,14 @@ class Host:
     reads_symbolically = False  # a number in a tensor becomes a variable, and not a guard on its value
     has_gradient_rules = False
 
+    def takes_opaque_tensors(self) -> bool:
+        """Whether it can guard an input that is sparse, quantized or nested."""
+        return False
+
+    def has_changed(self, key: Hashable, value: Any) -> bool:
+        """Whether an earlier trace has seen another value under this key."""
+        return False
+
     def is_replaced(self, fn: Any) -> bool:
         """Whether an executor may want calls of the function whole."""
         return False
@@ -49,6 +57,14 @@ class Host:
 
     def declare_input(self, tensor: torch.Tensor, proxy: Proxy) -> None:
         """The program uses a real tensor, which becomes an argument of the trace."""
+
+    def load_through(self, proxy: Proxy, convert: Callable[[Any], Any]) -> None:
+        """On each call, the trace is to be given what `convert` makes of this input."""
+        raise Abort(Reason.NEEDS_INTERPRETER, "an input that has a `__torch_function__`")
+
+    def access_state(self, name: str, tensor: torch.Tensor, *args: Any) -> Any:
+        """Read a stand-in's version, or change its history, its data or whether it needs gradients."""
+        raise Abort(Reason.NEEDS_INTERPRETER, f"`{name}`")
 
     def depend_on(self, tensor: torch.Tensor, attribute: str) -> None:
         """The trace holds only while an input's property or method gives the same answer."""

@@ -20,6 +20,7 @@ from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import recurrent, reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
+from sferic.ir.recording.opaque_calls import is_opaque
 from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
 from sferic.ir.runtime import operator_log
 from sferic.ir.sizes import SIZE_LIMITS, current_value
@@ -51,6 +52,8 @@ class OperatorRecorder:
         if collectives.is_in_place(op):
             return self._collectives.record_in_place(op, args, kwargs)
         tensors = [self._tensors.stand_in(tensor) for tensor in leaves((args, kwargs), torch.Tensor)]
+        if self._tensors.has_opaque and any(map(is_opaque, tensors)):
+            self._recorder.abort(Reason.OPAQUE_CALL, op)
         given, (args, kwargs) = (args, kwargs), self._tensors.proxies((args, kwargs))
         if torch.Tag.data_dependent_output in op.tags:
             return self._read_value(op, args, kwargs, tensors)

@@ -36,6 +36,7 @@ from sferic.ir.recording.host import Host
 from sferic.ir.recording.modes import FunctionMode, OperatorMode, is_function_mode_on
 from sferic.ir.recording.node_sources import NodeSources
 from sferic.ir.recording.numbers import Numbers
+from sferic.ir.recording.opaque_calls import OpaqueCalls
 from sferic.ir.recording.operators import OperatorRecorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.recording.tensors import Tensors, is_wrapper
@@ -69,10 +70,13 @@ class Recorder:
         self.call_name: str | None = None  # of that call
         # False once calling the trace under autograd would not give eager's gradients.
         self.keeps_autograd = True
+        # The lines of each `autograd.grad` in the call, and the one line that a second run has for them.
+        self.inner_passes: list[tuple[list[BoundSymbol], BoundSymbol]] = []
         self.tensors = Tensors(self)
         self.numbers = Numbers(self)
         self.evaluation = EvaluationSoFar({} if log is None else log, self.numbers.value_of)
         self.node_sources = NodeSources(self)
+        self.opaque_calls = OpaqueCalls(self)
         self.runners = Runners(self)
         self.functorch = Functorch(self)
         self._operators = OperatorRecorder(self)
@@ -128,6 +132,10 @@ class Recorder:
                 outer += parts
 
     def add(self, bound: BoundSymbol) -> None:
+        if self.tensors.generators and bound.effects:
+            arguments = bound.args, bound.kwargs
+            bound.args, bound.kwargs = map_leaves(self.tensors.generator, arguments, torch.Generator)
+            vars(bound).pop("operands", None)
         bound.location = self.node_sources.locate()
         self._scope.append(bound)
 
@@ -136,6 +144,8 @@ class Recorder:
         self.operation_count += 1
         if self.operation_count > _MOST_OPERATIONS:
             self.abort(Reason.TOO_MANY_OPERATIONS, _MOST_OPERATIONS)
+        if any(tensor.storage in self.opaque_calls.shared for tensor in bound.writes):
+            self.abort(Reason.OPAQUE_MEMORY_WRITTEN)
         mode = self.call_mode or self.current_mode()
         bound.mode = mode._replace(autocast=())  # autocast has already made its casts
         if bound.effects & (Effect.RAISES | Effect.OPAQUE):
@@ -149,8 +159,12 @@ class Recorder:
         self.numbers.counters.note(bound)
 
     def current_mode(self) -> Mode:
-        grad, inference, autocast, _ = Mode.current()
+        grad, inference, autocast, *_ = Mode.current()
         return Mode(grad and not self._is_below_autograd, inference, autocast, self._checkpoint)
+
+    @property
+    def is_in_checkpoint(self) -> bool:
+        return bool(self._checkpoint)
 
     @contextmanager
     def checkpointing(self) -> Iterator[None]:
@@ -178,6 +192,8 @@ class Recorder:
         found = handlers.find(self, "__torch_function__", args, kwargs)
         if found and torch_private.is_subclass_function_enabled():
             run = functools.partial(handlers.call_function, self, found, fn, args, kwargs)
+            if not all(map(torch_private.has_dispatch_handler, found)):
+                return run()  # the trace has plain tensors for such a class, so no line could repeat the call
             return self.record(operators.call_symbol(fn), run, args, kwargs)
         return functions.handle(self, fn, args, kwargs)
 

@@ -17,10 +17,12 @@ class StandIn(torch.Tensor):
 
     Torch's argument parsing, autograd and autocast treat it like any other, so none of them is
     modelled here. An operator that changes a tensor's shape in place points it at another proxy.
+    To the program it passes for an instance of `sferic_class`, which has no `__torch_dispatch__`.
     """
 
-    __slots__ = ("sferic_proxy",)
+    __slots__ = ("sferic_class", "sferic_proxy")
     sferic_proxy: TensorProxy
+    sferic_class: type
     __torch_function__ = torch_private.disabled_torch_function
 
     @classmethod
@@ -46,8 +48,13 @@ def stand_in_for(proxy: TensorProxy) -> StandIn:
     )
     if layout.conj or layout.neg:
         torch_private.set_lazy_bits(tensor, layout.conj, layout.neg)
-    tensor.sferic_proxy = proxy
+    tensor.sferic_proxy, tensor.sferic_class = proxy, torch.Tensor
     return tensor
+
+
+def class_of(tensor: torch.Tensor) -> type:
+    """As the program sees it."""
+    return tensor.sferic_class if type(tensor) is StandIn else type(tensor)
 
 
 class _FromEarlierOperations(torch.autograd.Function):

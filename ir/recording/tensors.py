@@ -19,7 +19,15 @@ from sferic.ir.adapters.registry import adapter_of
 from sferic.ir.errors import BrokenSubclassError, Refusal
 from sferic.ir.layout import Layout
 from sferic.ir.private import functorch_private, torch_private
-from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy, with_inner
+from sferic.ir.proxies import (
+    OpaqueTensorProxy,
+    Proxy,
+    Storage,
+    SubclassTensorProxy,
+    TensorProxy,
+    opaque_kind,
+    with_inner,
+)
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
 from sferic.ir.sizes import Symbolic, current_value, fixed
@@ -44,7 +52,7 @@ class _Wrapper:
 
 
 def is_wrapper(tensor: Any) -> bool:
-    return type(tensor) is not StandIn and not subclasses.is_plain_class(type(tensor))
+    return type(tensor) is not StandIn and torch_private.has_dispatch_handler(type(tensor))
 
 
 def lift(proxy: Any) -> Any:
@@ -58,11 +66,15 @@ def lift(proxy: Any) -> Any:
 class Tensors:
     def __init__(self, recorder: Recorder) -> None:
         self.inputs: dict[Proxy, torch.Tensor] = {}  # the real tensors
+        self.generators: dict[int, tuple[torch.Generator, Proxy]] = {}  # those that the call has made
+        self.has_opaque = False
         self._recorder, self._host = recorder, recorder.host
         self._stand_ins: dict[int, torch.Tensor] = {}  # by the id of a real input
         self._real: dict[int, torch.Tensor] = {}  # by the id of an input's stand-in
         self._wrappers: dict[int, _Wrapper] = {}  # by the id of a stand-in
         self._histories: dict[int, Any] = {}  # the first grad_fn, by the id of an input's stand-in
+        self._cut: set[int] = set()  # the ids of those that `detach_` has taken it from
+        self._tracked: dict[int, Proxy] = {}  # the argument that gets its gradient, by the same ids
         self._checked: set[Any] = set()
         self._unrelated: list[tuple[Any, Any, Any]] = []  # symbolic wrappers, each with what it flattens to
         self._holders: list[torch.Tensor] = []  # the wrappers whose inner tensors are being added
@@ -73,6 +85,11 @@ class Tensors:
     def has_wrappers(self) -> bool:
         return bool(self._wrappers)
 
+    @property
+    def has_subclasses(self) -> bool:
+        """Whether there is a wrapper, or an input with a `__torch_function__`."""
+        return self.has_wrappers or any(subclasses.has_function_handler(type(t)) for t in self._real.values())
+
     def has_wrappers_in(self, tree: Any) -> bool:
         return any(map(is_wrapper, leaves(tree, torch.Tensor)))
 
@@ -80,14 +97,31 @@ class Tensors:
         return id(stand_in) in self._real
 
     def tracked_inputs(self) -> list[Any]:
-        """The stand-ins of the inputs that need gradients."""
-        with torch_private.no_torch_function():
-            return [self._stand_ins[id(real)] for real in self.inputs.values() if real.requires_grad]
+        """The stand-ins of the inputs that need gradients, or did at some time in the call."""
+        return [self._stand_ins[id(self._real[key])] for key in self._tracked]
+
+    def tracked_argument(self, stand_in: torch.Tensor) -> Any:
+        """The argument of the trace that gets the gradient of such an input, and None for any other."""
+        return self._tracked.get(id(stand_in))
+
+    def add_tracked_argument(self, stand_in: StandIn, came: TensorProxy) -> TensorProxy:
+        """A second argument for an input that comes to need gradients. Earlier lines keep the first."""
+        proxy = self._tracked[id(stand_in)] = TensorProxy(came.layout, came.storage, came.hint)
+        self.inputs[proxy] = self._real[id(stand_in)]
+        self._recorder.evaluation.add_input(proxy, self.inputs[proxy])
+        return proxy
+
+    def cut_history(self, stand_in: torch.Tensor) -> None:
+        self._cut.add(id(stand_in))
 
     def rewritten_inputs(self) -> list[Any]:
         """The stand-ins of the inputs to which autograd has recorded a write."""
         with torch_private.no_torch_function():
-            return [t for t in self._stand_ins.values() if t.grad_fn is not self.first_node(t)]
+            return [
+                t
+                for t in self._stand_ins.values()
+                if t.grad_fn is not (None if id(t) in self._cut else self.first_node(t))
+            ]
 
     def first_node(self, stand_in: torch.Tensor) -> Any:
         """The `grad_fn` with which an input came."""
@@ -134,6 +168,10 @@ class Tensors:
             tree,
             _LEAVES,
         )
+
+    def generator(self, generator: torch.Generator) -> Any:
+        """Its proxy, if the call has made it. An operator is handed another object for the same generator."""
+        return self.generators.get(torch_private.generator_identity(generator), [generator])[-1]
 
     def visible(self, tree: Any) -> Any:
         """What the program gets to hold."""
@@ -182,14 +220,21 @@ class Tensors:
 
     def _add_input(self, tensor: torch.Tensor) -> None:
         with self._recorder.paused():
-            layout = self._input_layout(tensor)
-            nbytes = functorch_private.innermost(tensor).untyped_storage().nbytes()
-            proxy = TensorProxy(layout, Storage(nbytes, is_input=True))
-            self._declare(tensor, proxy, like_input(stand_in_for, proxy, tensor))
+            if opaque_kind(tensor) and self._host.takes_opaque_tensors() and not self._holders:
+                proxy: TensorProxy = OpaqueTensorProxy(tensor, is_input=True)
+                self.has_opaque = True
+            else:
+                layout = self._input_layout(tensor)
+                nbytes = functorch_private.innermost(tensor).untyped_storage().nbytes()
+                proxy = TensorProxy(layout, Storage(nbytes, is_input=True))
+            self._declare(tensor, proxy, stand_in := like_input(stand_in_for, proxy, tensor))
+            stand_in.sferic_class = type(tensor)
+            if subclasses.has_function_handler(type(tensor)):
+                self._host.load_through(proxy, subclasses.as_plain_tensor)
         self._recorder.evaluation.add_input(proxy, tensor)
 
     def _input_layout(self, tensor: torch.Tensor) -> Layout:
-        if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
+        if opaque_kind(tensor):
             self._recorder.abort(Reason.ODD_INPUT)
         return self._host.input_layout(tensor, self._holders)
 
@@ -198,6 +243,8 @@ class Tensors:
         self.inputs[proxy] = tensor
         self._stand_ins[id(tensor)], self._real[id(stand_in)] = stand_in, tensor
         self._histories[id(stand_in)] = stand_in.grad_fn
+        if tensor.requires_grad:
+            self._tracked[id(stand_in)] = proxy
 
     def _add_wrapper_input(self, tensor: Any) -> None:
         cls = self.traceable(type(tensor))

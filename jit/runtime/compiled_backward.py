@@ -17,7 +17,7 @@ from sferic.ir.autograd.segments import Segment
 from sferic.ir.autograd.stages import cut_into_stages
 from sferic.ir.layout import Layout
 from sferic.ir.private import distributed_private, torch_private
-from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
+from sferic.ir.proxies import OpaqueTensorProxy, SubclassTensorProxy, TensorProxy
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.sizes import ints
 from sferic.ir.symbols import Effect
@@ -85,7 +85,10 @@ class CompiledBackward:
 
     def restored(self, saved: Sequence[Any], numbers: list[Any], layout_of: LayoutOf) -> Sequence[Any]:
         if (found := self._familiar_saved.convert(saved, numbers)) is None:
-            found = [_restored(t, layout_of(proxy, numbers)) for t, proxy in zip(saved, self._trace.args)]
+            found = [
+                t if type(proxy) is OpaqueTensorProxy else _restored(t, layout_of(proxy, numbers))
+                for t, proxy in zip(saved, self._trace.args)
+            ]
             self._familiar_saved.learn(saved, found, numbers)
         return found
 

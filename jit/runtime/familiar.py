@@ -9,6 +9,7 @@ import torch
 
 from sferic.ir.layout import Layout
 from sferic.ir.private import training_private
+from sferic.ir.proxies import opaque_kind
 
 
 class _Lesson(NamedTuple):
@@ -49,7 +50,7 @@ class Familiar:
 
 def _is_repeatable(old: Any, new: Any) -> bool:
     """Whether a plain tensor was left as it was, or copied to other dense strides."""
-    if type(old) not in (torch.Tensor, torch.nn.Parameter) or old.layout is not torch.strided:
+    if type(old) not in (torch.Tensor, torch.nn.Parameter) or opaque_kind(old):
         return False
     if old is new:
         return True

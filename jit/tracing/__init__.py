@@ -6,6 +6,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     autograd,
     calls,
     checkpoints,
+    constructors,
     cuda,
     distributed,
     flex_attention,
@@ -19,6 +20,8 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     number_lists,
     optimizers,
     resizing,
+    schemas,
+    seeds,
     subclasses,
     switches,
 )

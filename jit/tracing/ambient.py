@@ -79,6 +79,7 @@ class Ambient:
         self._entered: dict[Any, bool] = {}  # whether each may still be open when the trace ends
         self._autocast_nesting = 0
         self.mode = Mode.current()
+        self.had_handlers_on = torch_private.is_subclass_function_enabled()
 
     def guard(self) -> None:
         if default_device() is None:  # the usual answers are checked without a frame of Python's

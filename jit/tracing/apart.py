@@ -27,7 +27,7 @@ def guard_apart(tracer: Tracer, lines: Sequence[BoundSymbol]) -> frozenset[Stora
     written.update(counter.storage for counter in counts.numbers)  # which need the same guard
     if not written:
         return frozenset()
-    reals = {p: real for p, real in tracer.recorder.tensors.inputs.items() if isinstance(p, TensorProxy)}
+    reals = {p: real for p, real in tracer.recorder.tensors.inputs.items() if type(p) is TensorProxy}
     with tracer.recorder.paused(), torch_private.no_torch_function():
         shared = overlapping(list(reals.values()))
     counts.require_apart({proxy for i, proxy in enumerate(reals) if i in shared})

@@ -23,7 +23,8 @@ from sferic.ir.private import dynamo_private
 from sferic.ir.proxies import Proxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.recording.tensors import Tensors
+from sferic.ir.recording.tensors import Tensors, is_wrapper
+from sferic.ir.subclasses import is_plain_class
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect, Symbol
@@ -49,7 +50,9 @@ def is_plain_result(value: Any, provenance: Provenance, seen: set[int]) -> bool:
     if type(value) is Deferred:
         return False
     if kinds.is_tensor(value):
-        return type(value) is not StandIn or not value.__dict__
+        if type(value) is StandIn:
+            return value.sferic_class is torch.Tensor and not value.__dict__
+        return is_wrapper(value) or is_plain_class(type(value))  # the trace has a plain tensor for any other
     if kinds.is_value(value) or is_traced(value) or type(value) is torch.Size:
         return True
     if type(value) not in (tuple, list, dict) or id(value) in seen:
@@ -138,6 +141,11 @@ class EpilogueBuilder:
             self.tensors[self._remember(value, self._traced.proxy(value))] = value
             if type(value) is StandIn:
                 self._restore_attributes(value, slots=[])
+                if value.sferic_class is not torch.Tensor:
+                    self._call(setattr, value, "__class__", value.sferic_class, _has_result=False)
+            return self.value(value)
+        if isinstance(value, torch.Generator) and (made := self._traced.generator(value)) is not value:
+            self.numbers[self._remember(value, Proxy("generator"))] = made
             return self.value(value)
         if kinds.is_pinned(value) and not isinstance(value, (type, types.FunctionType)):
             return Constant(value, type(value).__name__)

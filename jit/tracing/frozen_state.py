@@ -37,7 +37,7 @@ def frozen_state(tracer: Tracer) -> FrozenState:
         }
         for holder, real in chosen.items():
             for proxy in with_inner([holder]):
-                is_plain = isinstance(proxy, TensorProxy) and proxy.layout.is_static
+                is_plain = type(proxy) is TensorProxy and proxy.layout.is_static
                 if is_plain and torch_private.storage_identity(inputs[proxy]) not in written:
                     state.witnesses.setdefault(proxy, []).extend(_around(proxy, holder))
                     if real.requires_grad:

@@ -20,6 +20,7 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.errors import Abort
 from sferic.ir.private import modes_private, torch_private
 from sferic.ir.reasons import Reason
+from sferic.ir.recording import handlers
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -106,7 +107,20 @@ def add_lookasides(table: Lookasides) -> None:
 
     @table(*_SEEN_BY_MODES, with_original=True)
     def show_to_modes(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-        return m.function_modes.handle(fn, (), args, kwargs) if m.function_modes.stack else DECLINED
+        if m.function_modes.stack:
+            return m.function_modes.handle(fn, (), args, kwargs)
+        return _show_to_subclasses(fn, m, args, kwargs)
+
+
+def _show_to_subclasses(fn: Any, m: Tracer, args: Any, kwargs: Any) -> Any:
+    """For those with data of their own. The default handler gives gradients their class."""
+    if not torch_private.is_subclass_function_enabled() or m.recorder.tensors.has_wrappers_in((args, kwargs)):
+        return DECLINED
+    with torch_private.no_torch_function():
+        found = handlers.find(m.recorder, "__torch_function__", args, kwargs)
+    if not found:
+        return DECLINED
+    return handlers.invoke_in_turn(m.recorder, found, contextlib.nullcontext(), fn, args, kwargs)
 
 
 lookaside(modes_private.push_function_mode)(lambda m, mode: m.function_modes.stack.append(mode))

@@ -26,7 +26,11 @@ from sferic.tracing.journal import Journal
 from sferic.tracing.provenance import Provenance
 from sferic.tracing.sources import Source
 
-_APPARENT_CLASSES = {StandIn: torch.Tensor, TracedInt: int, TracedFloat: float}
+_APPARENT_CLASSES = {TracedInt: int, TracedFloat: float}
+
+
+def is_new_parameter(value: Any) -> bool:
+    return type(value) is StandIn and issubclass(value.sferic_class, torch.nn.Parameter)
 
 
 class GuardedMachine(Machine):
@@ -37,15 +41,14 @@ class GuardedMachine(Machine):
         super().__init__(depth_limit)
         self.provenance, self.journal = provenance, Journal(provenance)
         self.provenance.pin(MISSING, "MISSING")
-        self.new_parameters: dict[int, torch.Tensor] = {}  # the stand-ins that pass for them, by id
         self._entered: set[int] = set()
         self._lookups: dict[tuple[type, str], Any] = {}
 
     # ----- Reads
 
     def type_of(self, value: Any) -> type:
-        if id(value) in self.new_parameters:
-            return torch.nn.Parameter
+        if type(value) is StandIn:
+            return value.sferic_class
         if type(value) is Deferred:
             return value.cls
         return _APPARENT_CLASSES.get(type(value)) or type(value)
@@ -83,7 +86,7 @@ class GuardedMachine(Machine):
         if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
             if self.function_modes.stack:
                 return self.function_modes.handle(descriptor.__get__, (torch.Tensor,), (value,))
-            if name == "grad_fn" and id(value) in self.new_parameters and value.is_leaf:
+            if name == "grad_fn" and is_new_parameter(value) and value.is_leaf:
                 return None  # which a module asks before it registers one
             if name != "grad":
                 return descriptor.__get__(value)
@@ -138,6 +141,8 @@ class GuardedMachine(Machine):
         is_tensor_field = descriptor.__objclass__ is torch_private.TensorBase
         if is_tensor_field and self.function_modes.stack and content is not MISSING:
             return self.function_modes.handle(descriptor.__set__, (torch.Tensor,), (value, content))
+        if name == "__class__" and type(value) is StandIn:
+            raise Abort(Reason.TENSOR_ATTRIBUTE, name)
         outside = self.provenance.find(value)
         if outside is None or (is_tensor_field and name != "grad"):
             with self.recorder.paused() if is_tensor_field and name == "grad" else contextlib.nullcontext():

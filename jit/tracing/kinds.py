@@ -16,6 +16,7 @@ from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.private.distributed_private import PROCESS_GROUPS, is_description
 from sferic.ir.private.torch_private import (
     BORROWING_MODULE,
+    CONVERT_RESULTS,
     FUNCTION_MODULES,
     OPERATOR_MODULES,
     OpOverload,
@@ -56,10 +57,15 @@ PARTS: dict[type, tuple[str, ...]] = {
 }
 
 _METHOD_KINDS = (*UNBOUND_METHODS, types.MethodWrapperType)
-_OPERATOR_CLASSES = (OpOverload, OpOverloadPacket, type(torch.FloatTensor))
+_OPERATOR_CLASSES = (OpOverload, OpOverloadPacket)
 TORCH_OPERATOR_KINDS = (types.BuiltinFunctionType, *_METHOD_KINDS, *_OPERATOR_CLASSES)
-# These hold a program of the user's, or are the default of a hook that a subclass overrides.
-_INTERPRETED_ANYWAY = {"__torch_function__", "triplet_margin_with_distance_loss"}
+# These hold a program of the user's, or make up the default of a hook that a subclass overrides.
+_INTERPRETED_ANYWAY = {
+    "__torch_function__",
+    CONVERT_RESULTS,
+    "<genexpr>",
+    "triplet_margin_with_distance_loss",
+}
 
 
 def is_value(value: Any) -> bool:
@@ -146,5 +152,14 @@ def is_pinned(value: Any) -> bool:
         )
     return is_pybind_enum(value) or issubclass(
         kind,
-        (type, types.ModuleType, enum.Enum, OpOverload, OpOverloadPacket, torch.Generator, *PROCESS_GROUPS),
+        (
+            type,
+            types.ModuleType,
+            enum.Enum,
+            OpOverload,
+            OpOverloadPacket,
+            torch.Generator,
+            torch.ScriptObject,
+            *PROCESS_GROUPS,
+        ),
     )

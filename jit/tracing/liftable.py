@@ -28,7 +28,7 @@ def _obstacles(m: Tracer, recorded: Recorded) -> Iterator[str]:
     effects = [line.effects for line in trace.bound_symbols]
     is_repeatable = not any(effect & (Effect.RANDOM | Effect.OPAQUE) for effect in effects)
     made = [p.storage for p in dict.fromkeys(leaves(trace.output, TensorProxy)) if p not in trace.args]
-    if not recorded.keeps_autograd or m.ambient.tracker(Hooks).tensors:
+    if recorded.repeatable is not trace or m.ambient.tracker(Hooks).tensors:
         yield "has a hook or a backward pass of its own"
     if m.reshapes_an_input:
         yield "changes the shape of an input"

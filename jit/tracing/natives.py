@@ -28,7 +28,7 @@ from sferic.ir.private import distributed_private, torch_private
 from sferic.ir.reasons import Reason
 from sferic.tracing import kinds, native_methods
 from sferic.tracing.lookasides.stdlib import numpy_arrays
-from sferic.tracing.native_methods import FORMATTING, STATELESS, words
+from sferic.tracing.native_methods import FORMATTING, words
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -57,7 +57,6 @@ _SHALLOW |= _ids(collections.OrderedDict, collections.defaultdict, collections.d
 _KEEPING = _ids(object, slice, property, classmethod, staticmethod, functools.partial)
 _KEEPING |= _ids(types.MethodType, types.SimpleNamespace, types.CellType, types.GenericAlias)
 _CLASS_HOOKS = ("__class_getitem__", "__init_subclass__", "__subclasshook__", "__prepare__")
-_OF_ENUMS = STATELESS | {"__int__", "__index__", "name", ""}  # a property's getter has no name
 
 
 def _name(fn: Any) -> str:
@@ -202,18 +201,14 @@ def _shallow(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule(when=lambda fn: _module(fn).startswith("torch") and torch_private.QUERY_NAME.match(_name(fn)))
 def _read_setting(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    return m.provenance.poll(fn, args, kwargs) if all(map(kinds.is_value, args)) else DECLINED
+    is_plain = all(kinds.is_value(arg) or kinds.is_pybind_enum(arg) for arg in args)
+    return m.provenance.poll(fn, args, kwargs) if is_plain else DECLINED
 
 
 @rule(of_class=object)
 def _method_of_placement(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     is_known = args and distributed_private.is_description(type(args[0])) and all(map(kinds.is_value, args))
     return fn(*args, **kwargs) if is_known else DECLINED
-
-
-@rule(when=lambda fn: kinds.is_pinned(fn) and _name(fn) in _OF_ENUMS)
-def _method_of_enum(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs) if args and kinds.is_pybind_enum(args[0]) else DECLINED
 
 
 # ----- All else

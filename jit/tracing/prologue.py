@@ -34,6 +34,7 @@ class Guards:
     conditions: list[Source]  # by the number that the prologue returns for one that fails
     results: list[Source]  # the tensors in `Recorded.loaded`, then the outside objects for the epilogue
     reads_subclasses: bool
+    had_handlers_on: bool  # which matters only then, and which no guard can ask while the prologue runs
     has_callers_modes: bool
     find_locks: Callable[..., Any] | None  # takes what the prologue does, and gives the locks to hold
 

@@ -192,7 +192,7 @@ class Provenance(GuardList):
                 if any(part is MISSING for part in parts)
                 else Source(f"({'{}, ' * len(parts)})", *parts)
             )
-        outside = self.find(value)
+        outside = self.pin(value) if kinds.is_pybind_enum(value) else self.find(value)
         if outside is None and type(value) is weakref.ref and (target := self.find(value())) is not None:
             return Source("{}({})", weakref.ref, target.source)
         return MISSING if outside is None else outside.source
@@ -288,6 +288,12 @@ class Provenance(GuardList):
             if value is MISSING and type(key) is str and type(mapping) in _SUBSCRIPTABLE:
                 self._absences[outside].append(guard)
         return value
+
+    def forget_absence(self, mapping: Any, key: str) -> None:
+        """For a name that a `__getattr__` is about to fill in, once and for all."""
+        if (guard := self._presence.pop((id(mapping), key), None)) is not None:
+            self.drop(guard)
+            self._absences[self._outside[id(mapping)]].remove(guard)
 
     def _item(self, mapping: Outside, key: Any, operand: Any) -> Source:
         is_name = type(key) is str

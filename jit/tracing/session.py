@@ -32,6 +32,7 @@ from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
 from sferic.tracing.deferred import Inspected
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
+from sferic.tracing.guarded_machine import is_new_parameter
 from sferic.tracing.interrupts import Interrupted, signals_deferred
 from sferic.tracing.liftable import require_liftable
 from sferic.tracing.lookasides.pytorch.autograd import Backpropagation
@@ -229,7 +230,8 @@ class _Session:
             parameters=self._parameters,
             conditions=conditions,
             results=results,
-            reads_subclasses=self._tracer.recorder.tensors.has_wrappers,
+            reads_subclasses=self._tracer.recorder.tensors.has_subclasses,
+            had_handlers_on=self._tracer.ambient.had_handlers_on,
             has_callers_modes=bool(self._tracer.function_modes.of_caller),
             find_locks=finder,
         )
@@ -261,9 +263,7 @@ class _Session:
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
             tracer.provenance.poll(torch.cuda.current_device, (), {})
             tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics
-        sources = [
-            tracer.variation.inputs.get(p) or tracer.source_of(tensors.inputs[p]) for p in recorded.loaded
-        ]
+        sources = [tracer.variation.inputs.get(p) or tracer.loader_of(p) for p in recorded.loaded]
         return Traced(
             recorded=recorded,
             find_guards=functools.partial(self._guards, [*sources, *builder.sources]),
@@ -301,7 +301,7 @@ class _Session:
         tracer = self._tracer
         if adapter := adapter_of_size(leaves([result, *(call.args for call in tracer.journal.calls)])):
             raise Abort(Reason.NATIVE_SIZE_LEAVES, adapter.size_noun)
-        if any(id(tensor) in tracer.new_parameters for tensor in tensors):
+        if any(map(is_new_parameter, tensors)):
             raise Abort(Reason.PARAMETER_OUTLIVES)
 
     def _check_loose_ends(self) -> None:

@@ -23,7 +23,7 @@ from sferic.ir.aten import operators
 from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.location import Location
-from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.proxies import OpaqueTensorProxy, Proxy, Storage, TensorProxy, opaque_kind
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.host import GradientRule, Host
 from sferic.ir.recording.recorder import Recorder
@@ -44,6 +44,7 @@ from sferic.tracing.guarded_machine import GuardedMachine
 from sferic.tracing.interrupts import Interrupted
 from sferic.tracing.lookasides import replaced_functions, user
 from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kernels
+from sferic.tracing.lookasides.pytorch.tensor_state import TensorStates
 from sferic.tracing.lookasides.stdlib import generators, numbers
 from sferic.tracing.loops.rolling import Roller
 from sferic.tracing.provenance import Provenance
@@ -111,6 +112,7 @@ class Tracer(GuardedMachine, Host):
         self.stopped_frames: list[Frame] = []  # the innermost first
         self._replaced, self.has_gradient_rules = replaced, bool(replaced)
         self._parameter_names: dict[int, str] = {}
+        self._loaders: dict[Proxy, Source] = {}
         self._relied_on: set[Any] = set()
         self.journal.on_undo(self.halt)
         triton_kernels.add_lookasides(self.lookasides)
@@ -133,8 +135,24 @@ class Tracer(GuardedMachine, Host):
             self.recorder.abort(Reason.UNKNOWN_TENSOR)
         return outside.source
 
+    def load_through(self, proxy: Proxy, convert: Callable[[Any], Any]) -> None:
+        self._loaders[proxy] = Source("{}({})", convert, self.loader_of(proxy), label="{1}")
+
+    def loader_of(self, proxy: Proxy) -> Source:
+        """What the prologue hands the trace for an input."""
+        return self._loaders.get(proxy) or self.source_of(self.recorder.tensors.inputs[proxy])
+
+    def access_state(self, name: str, tensor: torch.Tensor, *args: Any) -> Any:
+        return self.ambient.tracker(TensorStates).access(name, tensor, *args)
+
     def must_be_fixed(self, key: Any) -> bool:
         return key in self.fixed
+
+    def takes_opaque_tensors(self) -> bool:
+        return not self.levels
+
+    def has_changed(self, key: Any, value: Any) -> bool:
+        return self.variation.has_changed(key, value)
 
     def input_layout(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor] = ()) -> Layout:
         return self.variation.layout(tensor, self.source_of(tensor), holders)
@@ -142,6 +160,9 @@ class Tracer(GuardedMachine, Host):
     def declare_input(self, tensor: torch.Tensor, proxy: Any) -> None:
         source, sizes = self.source_of(tensor), (proxy.layout.shape, proxy.layout.strides)
         if adapter_of(type(tensor)).keeps_own_sizes:  # all else follows from its inner tensors
+            self.depend_on(tensor, "requires_grad")
+        elif type(proxy) is OpaqueTensorProxy:
+            self.provenance.check("{}({}) == {}", opaque_kind, source, proxy.kind, label="{1} is {2}")
             self.depend_on(tensor, "requires_grad")
         else:
             self.provenance.check_tensor(tensor, source, *map(self.variation.as_operand, sizes))

@@ -234,7 +234,10 @@ def test_swapping_a_weight_its_context_or_an_inner_tensor_takes_effect():
 
 def test_a_subclass_without_the_protocol_runs_eagerly_and_says_why():
     class Tagged(torch.Tensor):
-        pass
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs=None):
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
 
     jitted, x = sferic.jit(lambda x: x.sin() + 1), torch.randn(3).as_subclass(Tagged)
     with pytest.warns(UserWarning, match="Tagged lacks __tensor_flatten__"):

@@ -4,8 +4,6 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from training_steps import assert_compiled, leaf, same_as_eager
 
-import sferic
-
 MODULES = {
     "LSTM": lambda: nn.LSTM(4, 5),
     "deep LSTM": lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, dropout=0.3),
@@ -82,9 +80,3 @@ def test_one_trace_of_an_lstm_serves_every_length_and_batch(name, is_training):
         return step
 
     same_as_eager(scenario, executors=[], dynamic=True)
-
-
-def test_a_packed_sequence_runs_eagerly_and_says_why():
-    module, packed = nn.GRU(4, 5), nn.utils.rnn.pack_padded_sequence(leaf(3, 2, 4), [3, 2])
-    with pytest.warns(UserWarning, match="`gru` reads the lengths of a packed sequence"):
-        torch.testing.assert_close(sferic.jit(module)(packed)[1], module(packed)[1])

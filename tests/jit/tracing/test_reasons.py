@@ -50,7 +50,7 @@ def dual(x):
 CONSTRUCTS = {
     "torch.autograd.forward_ad.dual_level is not traced": dual,
     "torch.func.functionalize is not traced": torch.func.functionalize(torch.sin),
-    "torch.manual_seed is not traced": lambda x: (torch.manual_seed(0), x)[1],
+    "torch.seed is not traced": lambda x: (torch.seed(), x)[1],
     "inspect.currentframe is not traced": lambda x: x + bool(inspect.currentframe()),
     "sys._getframe is written in C": lambda x: x + bool(sys._getframe()),
     "_functorch.maybe_get_level is written in C": lambda x: x + torch._C._functorch.maybe_get_level(x),

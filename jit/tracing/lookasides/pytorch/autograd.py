@@ -12,11 +12,13 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.autograd import engine, reentrant
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.autograd.histories import can_rewrite
+from sferic.ir.autograd.inner_passes import note_pass
 from sferic.ir.autograd.stretches import gradients_between
 from sferic.ir.errors import Abort
 from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.transforms.recorder import GraphRecorder
 from sferic.ir.tree import leaves
 from sferic.tracing.ambient import Tracker
 
@@ -106,15 +108,18 @@ def _backpropagate(
     retain_graph: Any,
     create_graph: bool,
     stops: bool = False,
+    is_noted: bool = False,
 ) -> Any:
     """The gradients that reach the `wanted` edges or, with None, the ends of the graph.
 
     If it `stops`, none goes on from a wanted edge, and the pass is Sferic's own, which no checkpoint refuses.
+    Unless the caller sees to it that the pass `is_noted` for a second run, there can be none.
     """
     if m.ambient.tracker(Hooks).tensors:
         raise Abort(Reason.INNER_BACKWARD_NEW_HOOK)
     outputs = m.recorder.tensors.stand_ins(_as_list(m, outputs))
     seeds = [None] * len(outputs) if seeds is None else m.recorder.tensors.stand_ins(_as_list(m, seeds))
+    m.recorder.keeps_autograd &= is_noted and not isinstance(m.recorder, GraphRecorder)
     walk = functools.partial(_walk, m, retain_graph, create_graph, stops)
     return m.recorder.backward_pass(walk, outputs, seeds, wanted)
 
@@ -135,7 +140,7 @@ def _walk(
             engine.edge_of(output),
             tensors.stand_in(torch.ones_like(output) if seed is None else seed),
         )
-    ends = {engine.edge_of(tensor).node for tensor in tensors.tracked_inputs()}
+    ends = set(map(tensors.first_node, tensors.tracked_inputs()))
     nodes = engine.nodes_behind(gradients, lambda node: node in ends or engine.is_accumulator(node))
     needed = nodes if wanted is None else _leading_to(wanted, nodes)
     spent_nodes = m.ambient.tracker(Backpropagation).spent_nodes
@@ -143,7 +148,6 @@ def _walk(
         raise Abort(Reason.INNER_BACKWARD_FREED)
     if wanted is not None and not stops and any(map(reentrant.ends_checkpoint, needed)):
         raise RuntimeError(reentrant.REFUSAL)
-    m.recorder.keeps_autograd = False
     captured: dict[engine.Edge, Any] = {}
     with engine.backward_mode(create_graph, keep_autocast=True), tensors.unsealed():
         for node in needed:
@@ -169,17 +173,39 @@ def _grad(
 ) -> Any:
     if any(others.values()):
         raise Abort(Reason.GRAD_OPTIONS, ", ".join(others))
-    inputs = m.recorder.tensors.stand_ins(_as_list(m, inputs))
+    outputs, inputs = m.recorder.tensors.stand_ins((_as_list(m, outputs), _as_list(m, inputs)))
     if not all(tensor.requires_grad for tensor in inputs):
         raise RuntimeError("One of the differentiated Tensors does not require grad")
-    if any(not real.is_leaf for real in m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs())):
-        raise Abort(Reason.GRAD_BEYOND_CALL)
     edges = [engine.edge_of(tensor) for tensor in inputs]
-    gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph)
+    if _may_lie_before_the_call(m, outputs, edges):
+        raise Abort(Reason.GRAD_BEYOND_CALL)
+    effects = m.side_effect_count()
+    with m.recorder.collecting() as lines:
+        gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph, is_noted=True)
+    found = tuple(gradients.get(edge) for edge in edges)
+    if m.recorder.keeps_autograd:
+        seeds = grad_outputs if grad_outputs is None else _as_list(m, grad_outputs)
+        arguments = outputs, seeds, inputs, bool(create_graph)
+        m.recorder.keeps_autograd = m.side_effect_count() == effects and note_pass(
+            m.recorder, lines, arguments, found
+        )
     _require_no_hooks(m)
     if not allow_unused and any(edge not in gradients for edge in edges):
         raise RuntimeError("One of the differentiated Tensors appears to not have been used in the graph")
-    return m.recorder.tensors.visible(tuple(gradients.get(edge) for edge in edges))
+    return m.recorder.tensors.visible(found)
+
+
+def _may_lie_before_the_call(m: Tracer, outputs: Any, wanted: list[engine.Edge]) -> bool:
+    """Whether the history of one input that the outputs depend on could lead to another that is wanted."""
+    tensors = m.recorder.tensors
+    histories = set(map(tensors.first_node, tensors.tracked_inputs())) - {None}
+    roots = [engine.edge_of(t) for t in outputs if t.requires_grad]
+    reached = histories.intersection(engine.eager_order(roots, histories.__contains__))
+    nodes = {edge.node for edge in wanted}
+    given = {
+        n for n in nodes if n in histories or (engine.is_accumulator(n) and tensors.is_input(n.variable))
+    }
+    return any(given - {node} for node in reached)
 
 
 @lookaside(gradients_between)
@@ -215,6 +241,8 @@ def _backward(
     taken = {m.recorder.proxy(seed).storage for seed in leaves(grad_tensors, StandIn)}
     with engine.backward_mode(create_graph=False):
         for edge, gradient in gradients.items():
+            if not edge.node.variable.requires_grad:  # any more
+                continue
             leaf = m.recorder.tensors.visible(edge.node.variable)
             if (earlier := m.read_field(leaf, "grad", _GRAD)) is not None:
                 earlier.add_(gradient)

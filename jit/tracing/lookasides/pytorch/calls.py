@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 
 @lookaside(of_class=kinds.TORCH_OPERATOR_KINDS, when=kinds.is_torch_operator)
-@lookaside(of_class=type, when=lambda cls: cls is torch.Tensor)
 def _operator(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return m.call_torch(fn, args, kwargs)
 

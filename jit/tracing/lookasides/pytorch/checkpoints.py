@@ -12,14 +12,19 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.autograd import engine
 from sferic.ir.autograd.functions import apply_function
 from sferic.ir.autograd.reentrant import ReentrantResults
+from sferic.ir.autograd.repeated_writes import repeat_in_backward
 from sferic.ir.errors import Abort
-from sferic.ir.private.torch_private import next_sequence_number
+from sferic.ir.private.torch_private import next_sequence_number, no_torch_function
 from sferic.ir.proxies import Storage, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import is_zero
 from sferic.ir.symbols import BoundSymbol, Effect
+from sferic.ir.tree import leaves
 from sferic.tracing import kinds
+from sferic.tracing.counts import Counts
+from sferic.tracing.lookasides.pytorch import selective
+from sferic.tracing.lookasides.pytorch.saved_hooks import SavedHooks
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -38,11 +43,12 @@ def _checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
-    if context_fn is not noop_context_fn:
-        raise Abort(Reason.CHECKPOINT_CONTEXT)
+    if m.ambient.tracker(SavedHooks).depth and torch.is_grad_enabled():
+        raise Abort(Reason.CHECKPOINT_UNDER_HOOKS)
     if use_reentrant is not None and not use_reentrant:
-        return _recomputed(m, function, args, kwargs, preserve_rng_state)
-    if kwargs or debug:
+        policy = None if context_fn is noop_context_fn else selective.policy_of(m, context_fn)
+        return _recomputed(m, function, args, kwargs, preserve_rng_state, early_stop, policy)
+    if kwargs or debug or context_fn is not noop_context_fn:
         raise ValueError("a reentrant checkpoint takes no keywords")  # the eager run that follows says which
     tracked = [arg for arg in args if kinds.is_tensor(arg) and arg.requires_grad]
     if not tracked or not torch.is_grad_enabled():
@@ -50,21 +56,44 @@ def _checkpoint(
             return m.call(function, args, {})
     first = next_sequence_number()
     with m.recorder.collecting() as parts:
-        result = _recomputed(m, function, args, {}, preserve_rng_state)
+        result = _recomputed(m, function, args, {}, preserve_rng_state, stops_early=False)
     inside = range(first, next_sequence_number())
     result = _as_one_function(m, result, tracked[0], _storages_made(parts))
     m.recorder.tensors.seal(inside)
     return result
 
 
-def _recomputed(m: Tracer, function: Any, args: Any, kwargs: Any, keeps_random_state: bool) -> Any:
-    before = m.side_effect_count()
-    with m.recorder.checkpointing(), m.recorder.collecting() as parts:
+def _recomputed(
+    m: Tracer,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    keeps_random_state: bool,
+    stops_early: bool,
+    policy: Any = None,
+) -> Any:
+    recorder, before, first = m.recorder, m.side_effect_count(), next_sequence_number()
+    with recorder.checkpointing(), recorder.collecting() as parts:
         result = m.call(function, args, kwargs)
-    writes = any(tensor.storage.is_input for part in parts for op in part.operators() for tensor in op.writes)
+    if not torch.is_grad_enabled():
+        return result
+    if policy is not None:
+        selective.apply_policy(m, policy, parts)
     draws = not keeps_random_state and any(Effect.RANDOM in part.effects for part in parts)
-    if torch.is_grad_enabled() and (writes or draws or m.side_effect_count() != before):
+    if draws or m.side_effect_count() != before:
         raise Abort(Reason.CHECKPOINT_EFFECTS)
+    written = {
+        t.storage for part in parts for op in part.operators() for t in op.writes if t.storage.is_input
+    }
+    if written and (not stops_early or any(part.differentiable for part in parts)):
+        with no_torch_function():
+            tracked = [t for t in recorder.tensors.stand_ins(leaves(result, torch.Tensor)) if t.requires_grad]
+        is_read = any(counter.storage in written for counter in m.ambient.tracker(Counts).numbers)
+        is_plain = bool(tracked) and not (is_read or policy is not None or recorder.is_in_checkpoint)
+        made = range(first, next_sequence_number())
+        if not (is_plain and repeat_in_backward(parts, tracked, made, stops_early)):
+            raise Abort(Reason.CHECKPOINT_EFFECTS)
+        recorder.keeps_autograd = False  # a second run would not write again
     return result
 
 

@@ -17,7 +17,7 @@ from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir import tree
 from sferic.ir.errors import Abort
-from sferic.ir.private import modes_private, torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.reasons import Reason
 from sferic.tracing.ambient import Tracker
 
@@ -120,12 +120,3 @@ def _copy_tensor(m: Tracer, tensor: torch.Tensor, memo: Any) -> torch.Tensor:
         attributes.assign(m, twin, "grad", m.invoke(copy.deepcopy, gradient, memo))
     vars(twin).update(m.invoke(copy.deepcopy, _own_attributes(m, tensor) or {}, memo))
     return twin
-
-
-@lookaside(modes_private.make_subclass)
-def _make_parameter(m: Tracer, cls: type, data: Any, require_grad: bool = False, **options: Any) -> Any:
-    if cls is not torch.nn.Parameter or options or m.recorder.tensors.has_wrappers_in(data):
-        raise Abort(Reason.SUBCLASS_AROUND_MEMORY, cls.__name__)
-    parameter = data.detach().requires_grad_(require_grad)
-    m.new_parameters[id(parameter)] = parameter
-    return parameter

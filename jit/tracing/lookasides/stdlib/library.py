@@ -49,6 +49,7 @@ _QUERIES = (
     os.getpid,
     os.cpu_count,
     torch.get_num_threads,
+    torch.accelerator.current_accelerator,
     torch.cuda.is_available,
     torch.cuda.device_count,
     torch.cuda.current_device,
@@ -129,6 +130,9 @@ def _import(fn: Any, m: Tracer, *args: Any, **kwargs: Any) -> Any:
         found = fn(*args, **kwargs)
     if isinstance(found, types.ModuleType):
         m.depend_on_import(found)
+        parent, _, name = found.__name__.rpartition(".")
+        if m.frame and m.frame.code.co_name == "__getattr__" and parent in sys.modules:
+            m.provenance.forget_absence(vars(sys.modules[parent]), name)  # a package that loads lazily
     return found if found is None else m.provenance.pin(found).value
 
 
