@@ -22,6 +22,11 @@ def narrow_range(tensor: torch.Tensor) -> Range | None:
     """The first of the three that holds all of a tensor's bytes."""
     if tensor.dtype not in (torch.int8, torch.uint8) or tensor.device.type != "cpu" or not tensor.numel():
         return None
+    first_row = tensor[(0,) * (tensor.ndim - 1)]  # which rules out most weights of eight bits
+    return _narrow_range(first_row) and _narrow_range(tensor)
+
+
+def _narrow_range(tensor: torch.Tensor) -> Range | None:
     least, greatest = map(int, torch.aminmax(tensor))
     return next(
         ((low, high) for low, high in (ZERO, UNSIGNED, SIGNED) if low <= least <= greatest <= high), None

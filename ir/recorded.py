@@ -42,8 +42,8 @@ class FrozenState:
     # By plain input: other inputs, whose version counters tell of writes to it that its own misses.
     witnesses: dict[Proxy, list[Proxy]] = dataclasses.field(default_factory=dict)
     tracked: dict[Proxy, str] = dataclasses.field(default_factory=dict)  # names of those that require grad
-    # Of bytes that use four bits or none in this call. Whatever relies on one must check it.
-    ranges: dict[Proxy, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    # As they are in this call. Whatever relies on the range of one must check it.
+    values: dict[Proxy, torch.Tensor] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -42,7 +42,7 @@ class Trace(TraceBase):
     roles: dict[Proxy, str] = dataclasses.field(default_factory=dict)
     result_roles: tuple[str, ...] = ()
     frozen: frozenset[Proxy] = frozenset()  # the arguments whose values stay from call to call
-    ranges: dict[Proxy, tuple[int, int]] = dataclasses.field(default_factory=dict)  # as in FrozenState
+    ranges: dict[Proxy, tuple[int, int]] = dataclasses.field(default_factory=dict)  # of frozen four-bit codes
     preparation: Trace | None = None  # computes the last arguments from frozen ones, once
     apart: frozenset[Storage] = frozenset()  # written inputs that kernels may take to overlap no other
 

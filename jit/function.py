@@ -268,7 +268,7 @@ class JittedFunction(Transparent):
                 Compilation(entry, miss.reason, miss.location, stopwatch.seconds, tuple(fixed.reasons), site)
             )
             if type(entry) is not LiftedEntry:
-                self.store.save_later(fn, entry)
+                self.store.save_later(entry)
             return (None, eagerly) if isinstance(loaded, Miss) else (entry, loaded)  # by another thread
 
     def _give_up(self, result: Untraceable | _Crashed, site: Site | None) -> None:

@@ -14,6 +14,7 @@ from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.partition import Partition, Policy, partition
 from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
 from sferic.ir.autograd.segments import Backward
+from sferic.ir.codes import narrow_range
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
@@ -92,7 +93,7 @@ def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
     written = trace.written_storages()  # a transform may have added writes
     inputs = (p for p in trace.args if p in state.witnesses and getattr(p, "storage", None) not in written)
     frozen = frozenset(inputs)
-    ranges = {proxy: found for proxy, found in state.ranges.items() if proxy in frozen}
+    ranges = {p: found for p, value in state.values.items() if p in frozen and (found := narrow_range(value))}
     marked = dataclasses.replace(
         trace, frozen=frozen, ranges=ranges, origin="Made by marking the frozen inputs"
     )

@@ -59,7 +59,7 @@ class Capture:
         self._epilogue = traced.epilogue
         recorded = dataclasses.replace(traced.recorded, backward=None, needs_autograd=None)
         if recorded.frozen is not None:  # an export cannot trace again for weights with other ranges
-            recorded.frozen.ranges.clear()
+            recorded.frozen.values.clear()
         self.trace = compile_traces(recorded, options).traces[-1]
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)
         self.inputs = self.load()

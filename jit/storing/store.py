@@ -35,6 +35,7 @@ class Store:
         self._options, self._past, self._cuts, self._shared = options, past, cuts, shared
         self.loaded: set[Entry] = set()
         self._in_memory: set[Path] = set()
+        self._key: str | None = None  # of the call that is being compiled, if its trace may be stored
         self._closest: tuple[int, Path] | None = None  # of the entries that did not fit the last call
         self._remarks: dict[Entry, list[str]] = {}
 
@@ -45,10 +46,11 @@ class Store:
     @stage("looking on disk")
     def load(self, call: tuple[Any, Any, Any], way: branches.Path) -> tuple[Entry, Any] | None:
         """An entry whose guards hold for the call, and what its prologue loads."""
-        self._closest = None
+        self._closest = self._key = None
         if not is_on() or keys.refusal_of_options(self._options):
             return None
-        for path in files.candidates(keys.key_for(call[0], self._options)):
+        self._key = keys.key_for(call[0], self._options)
+        for path in files.candidates(self._key):
             try:
                 if path not in self._in_memory and (found := self._load(path, call, way)):
                     return found
@@ -74,15 +76,16 @@ class Store:
         self._past.varying |= varying
         return entry, findings.loaded
 
-    def save_later(self, fn: Any, entry: Entry) -> None:
+    def save_later(self, entry: Entry) -> None:
+        """For the call for which `load` has just found nothing."""
         if not is_on():
             return
         remarks = self._remarks[entry] = self._why_none_fitted()
         if refusal := keys.refusal_of_options(self._options):
             remarks.append(f"Not stored on disk: {refusal}")
-            return
-        content = entry, dict(self._past.values), set(self._past.varying)
-        background.later(functools.partial(self._save, keys.key_for(fn, self._options), content, remarks))
+        elif self._key is not None:
+            content = entry, dict(self._past.values), set(self._past.varying)
+            background.later(functools.partial(self._save, self._key, content, remarks))
 
     def _why_none_fitted(self) -> list[str]:
         if self._closest is None:
@@ -111,6 +114,8 @@ class Store:
         if any(str(address) in printed for address in survey.addresses):
             raise NotStorable("it leaves the address of an object behind")
         pickled = pickling.dumps(content, survey, self._shared)
+        if any(map(self._cuts.is_break, survey.sites)):
+            raise NotStorable("it ends before a line that runs as it is, and no guard watches the reason")
         table = survey.finish()
         wording = {need: str(need) for need in set(survey.needs)}
         needs = json.dumps([wording[need] for need in survey.needs]).encode()

@@ -75,6 +75,7 @@ class Survey:
         self._cuts = len(guards.parameters)
         self.needs: list[Source | str] = []
         self.addresses: set[int] = set()  # which the other process replaces in the guards, and nowhere else
+        self.sites: list[Site] = []  # at which the trace ends
         self._need: Source | str = ""
         self._sources = {source: slot for slot, source in enumerate(guards.parameters)}
         self._constants: dict[int, int] = {}
@@ -158,6 +159,7 @@ class Survey:
 
     def _find(self, value: Any) -> int:
         if type(value) is Site:
+            self.sites.append(value)
             return self._compute("{}.stored_site({})", self._cuts, self.slot(tuple(map(tuple, value.places))))
         if type(value) is types.CodeType and (place := self._place_among_constants(value)) is not None:
             return self._compute("{}.co_consts[{}]", self.slot(place[0]), self._constant(place[1]))

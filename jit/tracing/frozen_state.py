@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sferic.ir.codes import narrow_range
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Proxy, TensorProxy, with_inner
 from sferic.ir.recorded import FrozenState
@@ -42,7 +41,7 @@ def frozen_state(tracer: Tracer) -> FrozenState:
                     state.witnesses.setdefault(proxy, []).extend(_around(proxy, holder))
                     if real.requires_grad:
                         state.tracked[holder] = ".".join(tracer.source_of(real).path)
-        state.ranges = {proxy: found for proxy in state.witnesses if (found := narrow_range(inputs[proxy]))}
+    state.values = {proxy: inputs[proxy] for proxy in state.witnesses}
     for proxy, witnesses in state.witnesses.items():
         witnesses += _batch_counter(tracer, counters.get(id(inputs[proxy])))
     return state

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -334,3 +335,16 @@ def test_processes_that_start_together_leave_traces_for_the_next(folder):
 
     assert sum(map(traced_by, [start(1), start(2)])) > 0
     assert traced_by(start(3)) == 0
+
+
+def test_a_trace_that_ends_at_a_break_is_not_stored(folder):
+    def fn(x):
+        (y := x * 2).numpy()
+        return y
+
+    with warnings.catch_warnings(action="ignore"):
+        (jitted := restarted(fn, strict=False))(torch.ones(3))
+        assert "Not stored on disk: it ends before a line" in sferic.explain(jitted)
+        files_written = len([*folder.rglob("*.*")])
+        (again := restarted(fn, strict=False))(torch.ones(3))
+    assert sferic.stats(again).loads == files_written == 1
