@@ -119,7 +119,7 @@ class Entry(Guarded):
         super().__init__(traced.guards)
         recorded, epilogue = traced.recorded, traced.epilogue
         self.branches = Branches(compiled.traces[-1], recorded.outcomes, recorded.conditions)
-        self.epilogue_trace = epilogue
+        self.epilogue_trace, self.repeated = epilogue, traced.repeated
         finish = None if epilogue is None else epilogue.compile().function
         self.unit = Unit(recorded, compiled, finish, copies, jit)
         self.runs_users_code = self.unit.has_effects or traced.reaches_handlers

@@ -42,10 +42,15 @@ def function_modes() -> list[Any]:
 @contextmanager
 def no_modes() -> Iterator[None]:
     """Take the modes off their stacks, so that the block can put others there."""
+    with no_function_modes(), no_dispatch_modes():
+        yield
+
+
+@contextmanager
+def no_function_modes() -> Iterator[None]:
     modes = [pop_function_mode() for _ in function_modes()]
     try:
-        with no_dispatch_modes():
-            yield
+        yield
     finally:
         for mode in reversed(modes):
             push_function_mode(mode)

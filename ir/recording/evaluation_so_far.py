@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -21,6 +21,10 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves, map_leaves
 
 
+def _nobody() -> None:
+    return None
+
+
 class EvaluationSoFar:
     """Runs each operator at most once, and can take back what that did to inputs and generators."""
 
@@ -28,7 +32,7 @@ class EvaluationSoFar:
         self._value_of = value_of
         self._attempt = operator_log.Attempt(log)
         self._values: dict[Proxy, Any] = {}
-        self._holders: dict[Proxy, weakref.ref[torch.Tensor]] = {}
+        self._holders: dict[Proxy, Callable[[], torch.Tensor | None]] = {}
         self._pending: list[BoundSymbol] = []
         self._inputs: dict[Storage, torch.Tensor] = {}
         self._snapshot = Snapshot(())
@@ -43,6 +47,11 @@ class EvaluationSoFar:
 
     def holder_of(self, proxy: Proxy) -> torch.Tensor | None:
         return self._holders[proxy]() if proxy in self._holders else None
+
+    def release(self, proxies: Iterable[Proxy]) -> None:
+        """No stand-in will be made for those of these that have none."""
+        for proxy in proxies:
+            self._holders.setdefault(proxy, _nobody)
 
     def defer(self, bound: BoundSymbol) -> None:
         self._pending.append(bound)

@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
@@ -141,22 +141,37 @@ class Recorder:
 
     def emit(self, bound: BoundSymbol) -> None:
         """Add an operation that computes something, so that later values may depend on it."""
+        mode = self.call_mode or self.current_mode()
+        bound.mode = mode._replace(autocast=())  # autocast has already made its casts
+        self.add(bound)
+        self.host.foresee(bound)
+        self._follow(bound)
+
+    def repeat(self, lines: Iterable[BoundSymbol], operators: Iterable[BoundSymbol]) -> None:
+        """Add copies of lines that have been recorded, and of the operations that were emitted for them."""
+        self._scope += lines
+        for bound in operators:
+            self._follow(bound)
+
+    def _follow(self, bound: BoundSymbol) -> None:
         self.operation_count += 1
         if self.operation_count > _MOST_OPERATIONS:
             self.abort(Reason.TOO_MANY_OPERATIONS, _MOST_OPERATIONS)
         if any(tensor.storage in self.opaque_calls.shared for tensor in bound.writes):
             self.abort(Reason.OPAQUE_MEMORY_WRITTEN)
-        mode = self.call_mode or self.current_mode()
-        bound.mode = mode._replace(autocast=())  # autocast has already made its casts
-        if bound.effects & (Effect.RAISES | Effect.OPAQUE):
+        if bound.effects and bound.effects & (Effect.RAISES | Effect.OPAQUE):
             self.host.operator_may_raise()
-        self.add(bound)
         for tensor in bound.writes:
             self.write_counts[tensor.storage] += 1
-        self.host.foresee(bound)
         if self.has_values:
             self.evaluation.defer(bound)
         self.numbers.counters.note(bound)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a call's lines join the trace itself here, and depend only on its operands and the mode."""
+        is_plain = type(self) is Recorder and self._scope is self.bound_symbols and self.call_mode is None
+        return is_plain and self.has_values and not self._is_below_autograd and not self.tensors.has_seals
 
     def current_mode(self) -> Mode:
         grad, inference, autocast, *_ = Mode.current()

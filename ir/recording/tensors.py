@@ -90,6 +90,10 @@ class Tensors:
         """Whether there is a wrapper, or an input with a `__torch_function__`."""
         return self.has_wrappers or any(subclasses.has_function_handler(type(t)) for t in self._real.values())
 
+    @property
+    def has_seals(self) -> bool:
+        return bool(self._sealed)
+
     def has_wrappers_in(self, tree: Any) -> bool:
         return any(map(is_wrapper, leaves(tree, torch.Tensor)))
 

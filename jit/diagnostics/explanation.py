@@ -28,6 +28,9 @@ def explanation(function: JittedFunction) -> list[str]:
         lines.append(f"Compilation {number} ({seconds:.2f} s{origin}): {compilation.reason}")
         lines += [f"  {remark}" for remark in function.store.remarks_on(compilation.entry)]
         lines += [f"  Fixed, though it varies: {reason}" for reason in compilation.fixed_because]
+        if repeated := compilation.entry.repeated:
+            calls = ", ".join(f"{count} x {name}" for name, count in repeated.items())
+            lines.append(f"  Repeated without interpreting: {calls}")
         stages.update(compilation.seconds)
     if stages:
         lines.append(f"Compile time: {_shares(stages)}")

@@ -127,6 +127,11 @@ class Ambient:
             self._tracer.rely_on(setting.getter, setting.getter())
         return setting.getter() != self._originals[setting, ()]
 
+    def changes(self) -> Any:
+        """How the settings differ from the caller's, and the guards that the program has entered."""
+        now = {(setting, args): setting.getter(*args) for setting, args in self._originals}
+        return {key: value for key, value in now.items() if value != self._originals[key]}, [*self._entered]
+
     def read(self, setting: Setting, *args: Any, **kwargs: Any) -> Any:
         args = (*args, *kwargs.values())
         if setting in ATTENTION:

@@ -172,6 +172,9 @@ class Exposure:
             if base not in _GUARDED_BASES and any(name in class_dict(base) for name in methods):
                 raise _unguardable(value)
 
+    def forget_rehearsals(self) -> None:
+        self._rehearsed.clear()
+
     def _rehearse(self, value: Any, name: str, operands: tuple[Any, ...]) -> None:
         """C will run this method natively. Interpreting it first guards its reads and finds its effects."""
         if (id(value), name) in self._rehearsed:

@@ -41,6 +41,7 @@ class GuardedMachine(Machine):
         super().__init__(depth_limit)
         self.provenance, self.journal = provenance, Journal(provenance)
         self.provenance.pin(MISSING, "MISSING")
+        self.class_writes = 0
         self._entered: set[int] = set()
         self._lookups: dict[tuple[type, str], Any] = {}
 
@@ -162,6 +163,7 @@ class GuardedMachine(Machine):
         entries = self.provenance.class_dict(cls)
         write, before = type.__setattr__ if content else type.__delattr__, entries.get(name, MISSING)
         write(cls, name, *content)
+        self.class_writes += 1
         self.provenance.pin(entries).known.add(name)
         self.journal.record(write, cls, name, *content)
         restore = (

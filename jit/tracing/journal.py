@@ -69,12 +69,14 @@ class Journal:
     def __init__(self, provenance: Provenance) -> None:
         self.calls: list[Call] = []  # what the epilogue does, in order
         self.placeholders: dict[int, Any] = {}  # by a call's position: what the program has for its result
+        self.written: set[int] = set()  # the ids of the objects that they change
         self._provenance = provenance
         self._undo: list[Callable[[], Any]] = []
         self._saved_whole: set[Outside] = set()
 
     def record(self, fn: Any, /, *args: Any, **kwargs: Any) -> None:
         self.calls.append(Call(fn, args, kwargs))
+        self.written.update(map(id, args[:1]))
 
     def merged(self) -> dict[int, Call]:
         """The calls by position, with the writes to one name made one where nothing could see between them.

@@ -53,16 +53,27 @@ def locate(innermost: Frame | None, provenance: Provenance) -> Location | None:
     )
 
 
-def _module_path(innermost: Frame, provenance: Provenance) -> str | None:
-    """A module is named by the way to it from the jitted one. That one has no path, and goes by its class."""
-    for frame in frames_from(innermost):
-        if frame.code.co_name == "forward" and frame.code.co_argcount and frame.variables:
-            first = list.__getitem__(frame.variables, 0)  # which a resumed frame would take for a read
-            module = first.cell_contents if type(first) is types.CellType else first
-            if issubclass(type(module), torch.nn.Module):
-                source = getattr(provenance.find(module), "source", None)
-                return ".".join(source.path if type(source) is Source else ()) or type(module).__name__
+def _module_path(innermost: Frame | None, provenance: Provenance) -> str | None:
+    while innermost is not None:
+        if innermost.code.co_name == "forward" and (module := module_of(innermost)) is not None:
+            return module_name(module, provenance)
+        innermost = innermost.caller
     return None
+
+
+def module_of(frame: Frame) -> torch.nn.Module | None:
+    """The one whose method the frame runs."""
+    if not frame.code.co_argcount or not frame.variables:
+        return None
+    first = list.__getitem__(frame.variables, 0)  # which a resumed frame would take for a read
+    module = first.cell_contents if type(first) is types.CellType else first
+    return module if issubclass(type(module), torch.nn.Module) else None
+
+
+def module_name(module: torch.nn.Module, provenance: Provenance) -> str:
+    """The way to it from the jitted module. That one has no path, and goes by its class."""
+    source = getattr(provenance.find(module), "source", None)
+    return ".".join(source.path if type(source) is Source else ()) or type(module).__name__
 
 
 def in_users_terms(abort: Abort, frames: Sequence[Frame]) -> Abort:

@@ -53,6 +53,7 @@ class Traced:
     find_guards: Callable[[], Guards]  # to be called last, since passes may add conditions on sizes
     epilogue: Trace | None  # None if the computation returns the call's result, and there are no effects
     reaches_handlers: bool  # the epilogue prints, logs or warns
+    repeated: dict[str, int]  # the calls of modules that were not interpreted, by class
     symbolic_failure: BaseException | None = None  # what an earlier attempt, on symbolic numbers, raised
 
     @functools.cached_property
@@ -102,6 +103,7 @@ def trace_call(
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
     refused_breaks: set[Cut] = set()
+    irregular_layers: set[type] = set()
     symbolic_failure = None
     symbolic_refusal: Any = None
     past, fixed = past or PastCalls(), FixedVariables() if fixed is None else fixed
@@ -113,6 +115,7 @@ def trace_call(
             tracer.executors, tracer.cutter.cuts = executors, cuts or tracer.cutter.cuts
             tracer.cutter.refused_breaks = refused_breaks
             tracer.levels, tracer.recorder.has_values = levels, not levels
+            tracer.layers.irregular = irregular_layers
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
@@ -268,6 +271,7 @@ class _Session:
             recorded=recorded,
             find_guards=functools.partial(self._guards, [*sources, *builder.sources]),
             epilogue=None if is_plain else builder.build(result, names),
+            repeated={cls.__name__: count for cls, count in tracer.layers.repeated.items()},
             reaches_handlers=tracer.journal.reaches_handlers(),
         )
 

@@ -42,6 +42,7 @@ from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine
 from sferic.tracing.interrupts import Interrupted
+from sferic.tracing.layers.calls import Layers
 from sferic.tracing.lookasides import replaced_functions, user
 from sferic.tracing.lookasides.pytorch import registered_gradients, triton_kernels
 from sferic.tracing.lookasides.pytorch.tensor_state import TensorStates
@@ -102,6 +103,7 @@ class Tracer(GuardedMachine, Host):
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
         self.cutter, self.roller = Cutter(self), Roller(self)
+        self.layers = Layers(self)
         self.roles: dict[Proxy, str] = {}
         self.opaque_backwards = opaque_backwards
         self.catches_operator_errors = False
@@ -123,6 +125,8 @@ class Tracer(GuardedMachine, Host):
     # ----- For the recorder
 
     def location(self) -> Location | None:
+        if (repetition := self.layers.current) is not None:
+            return repetition.location()
         return places.locate(self.frame, self.provenance)
 
     def stopped_in(self, frame: Frame) -> None:
@@ -306,6 +310,12 @@ class Tracer(GuardedMachine, Host):
             if issubclass(cls, torch.Tensor)
             else run()
         )
+
+    @passes_result_on
+    def call_object(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        if issubclass(type(fn), torch.nn.Module):
+            return self.layers.call(super().call_object, fn, args, kwargs)
+        return super().call_object(fn, args, kwargs)
 
     def call_native(self, fn: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
         try:

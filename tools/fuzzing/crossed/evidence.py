@@ -59,6 +59,7 @@ class Evidence:
             self.found.add("an eager call after a handled error, or with an untraced line")
         elif compiled.last is not None:
             self._note("a trace from disk", sferic.stats(compiled).loads)
+            self._note("repeated layers", compiled.last.repeated)
             self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward

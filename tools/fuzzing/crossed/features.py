@@ -182,6 +182,7 @@ CHECKPOINTS = rows(
     "checkpoint(lambda t: {of_t}, {a}, use_reentrant=True)",
 )
 SCOPES = [
+    *rows("equal layers", "stacked(lambda t: {of_t}, {a})") * 2,
     *rows("autocast", "with torch.autocast('cpu', torch.bfloat16):\n    {v} = ({of_a}).to({a}.dtype)") * 2,
     *rows("no_grad", "with torch.no_grad():\n    {v} = ({of_a}).clone()"),
 ]

@@ -29,6 +29,7 @@ __all__ = [
     "remembering",
     "rows_of",
     "slope",
+    "stacked",
     "torch",
     "tower",
     "untraced",
@@ -54,6 +55,32 @@ def slope(fn, x):
     leaf = x.detach().clone().requires_grad_()
     y = fn(leaf)
     return x + torch.autograd.grad(y, leaf, y.detach().cos())[0]
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, index):
+        super().__init__()
+        self.index = index
+
+    def forward(self, x, fn, sums):
+        kept = _keep(sums, x.mT, self.index)
+        return (x + fn(x).mean((1, 2), True).tanh() / 4) * kept.mT.cos()
+
+
+def _keep(sums, x, index):
+    sums.append(x.mean() * index)
+    return x / (index + 2)
+
+
+_LAYERS = [_Layer(index) for index in range(4)]
+
+
+def stacked(fn, x):
+    """Layers that differ only in an index, which they pass on."""
+    sums = []
+    for layer in _LAYERS:
+        x = layer(x, fn, sums)
+    return x + sum(sums) / 8
 
 
 def _by_torchao(config):

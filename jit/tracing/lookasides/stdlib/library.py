@@ -81,25 +81,28 @@ def _id(m: Tracer, value: Any) -> int:
     if m.frame is not None and m.frame.globals.get("__name__") in ("copy", "json.encoder"):
         m.provenance.distinguish(value)  # these only ask whether they have seen the object
         return id(value)
-    if (outside := m.provenance.find(value)) is not None and _is_key_of_new_dict(m):
-        m.provenance.distinguish(value)
-        m.provenance.check(
-            KEY_ADDRESS, outside.source, Constant(id(value), "address"), label="id({0}) is unchanged"
-        )
-        return id(value)
+    if m.provenance.find(value) is not None and new_dict_keyed(m) is not None:
+        return address_as_key(m, value)
     return m.exposure.address_of(value)
 
 
-def _is_key_of_new_dict(m: Tracer) -> bool:
-    """Whether the result of this call to `id` goes straight into a dict that the call has made, as a key."""
+def address_as_key(m: Tracer, outside: Any) -> int:
+    m.provenance.distinguish(outside)
+    source, address = m.provenance.pin(outside).source, Constant(id(outside), "address")
+    m.provenance.check(KEY_ADDRESS, source, address, label="id({0}) is unchanged")
+    return id(outside)
+
+
+def new_dict_keyed(m: Tracer, only_by_get: bool = False) -> dict[Any, Any] | None:
+    """The dict that the call has made, if the result of this call to `id` goes straight into one as a key."""
     if (frame := m.frame) is None or (use := flow.use_of_address(frame.code, frame.position)) is None:
-        return False
+        return None
     if use.name.endswith("_SUBSCR"):
-        tables = frame.stack[-1:]
+        tables = [] if only_by_get else frame.stack[-1:]
     else:
         methods = [f for f in frame.stack[-2:] if type(f) is types.BuiltinMethodType and f.__name__ == "get"]
         tables = [method.__self__ for method in methods if (use.name, use.arg) == ("CALL", 1)]
-    return any(type(table) is dict and m.provenance.find(table) is None for table in tables)
+    return next((table for table in tables if type(table) is dict and m.provenance.find(table) is None), None)
 
 
 @lookaside(os.fspath, arity=ONE)
