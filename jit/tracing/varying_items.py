@@ -24,14 +24,14 @@ def twin_of(m: Tracer, container: Any) -> Any:
     """The container itself if no item of it varies. Otherwise all that it holds is now guarded."""
     if type(container) not in (list, *_DICTS) or (outside := m.provenance.find(container)) is None:
         return container
-    return m.ambient.tracker(_Twins).of(outside)
+    return m.ambient.tracker(Twins).of(outside)
 
 
 def _key(outside: Outside) -> Any:
     return str(outside.source), "items"
 
 
-class _Twins(Tracker):
+class Twins(Tracker):
     def __init__(self, m: Tracer) -> None:
         super().__init__(m)
         self._twins: dict[Outside, Any] = {}

@@ -44,7 +44,7 @@ class Layers:
     @passes_result_on
     def call(self, interpret: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         cls = type(module)
-        if self._may_repeat(cls) and not (now := Situation.of(self._m)).has_modes:
+        if self._may_repeat(cls) and (now := Situation.of(self._m)).is_plain:
             history = self._histories[cls]
             for script in (s for s in history.scripts if s.situation == now and s.keywords == [*kwargs]):
                 if (result := self._repeat(script, module, [module, *args, *kwargs.values()])) is not MISSING:

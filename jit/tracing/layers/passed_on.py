@@ -36,7 +36,7 @@ def passed_on(frame: Frame | None, mapping: Any, key: Any, siblings: dict[type, 
     module = list.__getitem__(frame.variables, 0) if frame.variables else None
     if not issubclass(type(module), torch.nn.Module) or real_dict(module) is not mapping:
         return None
-    value, other = dict.get(mapping, key), (real_dict(siblings.get(type(module))) or {}).get(key)
+    value, other = dict.get(mapping or {}, key), (real_dict(siblings.get(type(module))) or {}).get(key)
     if type(value) not in (int, float, str) or type(other) is not type(value) or other == value:
         return None
     above = 0

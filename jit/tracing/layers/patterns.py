@@ -17,6 +17,7 @@ from sferic.ir.private.torch_private import TensorBase
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.provenance import Provenance
 
 _COMPARED = (int, float, complex, str, bytes, range, torch.Size, torch.device)
@@ -221,6 +222,8 @@ class Descriptions:
         """The one that it has already, or the one for a value that has to be the same in each call."""
         if (pattern := self.get(value)) is _UNFINISHED:
             raise Unrepeatable("it hands on a container that holds itself")
+        if type(value) is Deferred:
+            raise Unrepeatable("it meets a value that only the epilogue has")
         if type(pattern) is Computed:
             pattern.is_needed = True
         if pattern is not None:

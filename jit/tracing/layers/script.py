@@ -15,7 +15,6 @@ from sferic.ir.location import Location
 from sferic.ir.mode import Mode
 from sferic.ir.passes.copying import Copier
 from sferic.ir.private import modes_private, torch_private
-from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.stand_in import stand_in_for
 from sferic.ir.recording.tensors import is_wrapper
 from sferic.ir.symbols import BoundSymbol
@@ -33,13 +32,17 @@ class Situation(NamedTuple):
     mode: Mode  # in which all checkpoints count as one
     settings: Any
     class_writes: int
-    has_modes: bool
+    is_plain: bool  # nothing comes between the call and torch, or between it and a container
 
     @classmethod
     def of(cls, m: Tracer) -> Situation:
-        mode, has_modes = m.recorder.current_mode(), bool(m.function_modes.stack) or torch_private.is_transformed()
-        mode = mode._replace(checkpoint=min(mode.checkpoint, 1))
-        return cls(mode, m.ambient.changes(), m.class_writes, has_modes)
+        mode = m.recorder.current_mode()
+        is_plain = not (
+            m.function_modes.stack or m.levels or m.recorder.functorch.is_used or m.unknown_stores
+        )
+        return cls(
+            mode._replace(checkpoint=min(mode.checkpoint, 1)), m.ambient.changes(), m.class_writes, is_plain
+        )
 
 
 def tensor_facts(m: Tracer, tensor: torch.Tensor) -> tuple[Any, bool]:
@@ -108,13 +111,13 @@ class Repetition(Bindings):
 class Facts(Pattern):
     """For what `tensor_facts` gives."""
 
-    def __init__(self, proxy: Any, requires_grad: bool) -> None:
-        self.proxy, self.requires_grad = proxy, requires_grad
-        self._hint = proxy.hint if type(proxy) is TensorProxy and not proxy.storage.is_input else None
+    def __init__(self, proxy: Any, requires_grad: bool, hint: str | None = None) -> None:
+        """`hint` is how the layer names the result of an inner call."""
+        self.proxy, self.requires_grad, self._hint = proxy, requires_grad, hint
 
     def matches(self, value: Any, bindings: Any) -> bool:
         proxy, requires_grad = value
-        proxy.hint = proxy.hint or self._hint  # as the layer's variable names an inner call's result
+        proxy.hint = proxy.hint or self._hint
         return requires_grad == self.requires_grad and bindings.copier.pair(self.proxy, proxy)
 
 

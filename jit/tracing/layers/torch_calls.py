@@ -16,7 +16,7 @@ from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import BoundSymbol, Effect, TraceBase
 from sferic.ir.tree import leaves, map_leaves
 from sferic.tracing import kinds
-from sferic.tracing.layers.patterns import Computed, Found, Unrepeatable
+from sferic.tracing.layers.patterns import Computed, Found, Pattern, Unrepeatable
 from sferic.tracing.layers.script import Facts, Situation, Step, TorchCall, tensor_facts
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ class TorchCalls:
         given = {pattern.proxy.storage for pattern in self.kept if pattern.is_needed}
         self.kept = {pattern: t for pattern, t in self.kept.items() if pattern.proxy.storage not in given}
 
-    def facts(self, found: tuple[Any, bool]) -> Facts:
+    def facts(self, tensor: Pattern, found: tuple[Any, bool]) -> Facts:
         self._known.update(with_inner([found[0]]))
-        return Facts(*found)
+        return Facts(*found, found[0].hint if tensor.is_late else None)
 
     def only_inside(self, fn: Callable[..., Any], *args: Any) -> Any:
         return fn(*args) if self.is_inside else self._watch.spoil(fn, *args)

@@ -40,6 +40,8 @@ from sferic.tracing.layers.script import (
     tensor_facts,
 )
 from sferic.tracing.layers.torch_calls import TorchCalls
+from sferic.tracing.provenance import Outside
+from sferic.tracing.varying_items import Twins, twin_of
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -53,6 +55,10 @@ def _contents(m: Tracer, container: Any) -> list[Any]:
 
 def _has_key(m: Tracer, mapping: Any, key: Any) -> bool:
     return m.provenance.read_key(mapping, key, only_presence=True) is not MISSING
+
+
+def _has_twin(m: Tracer, container: Any) -> bool:
+    return twin_of(m, container) is not container
 
 
 def _insides(m: Tracer, fn: types.FunctionType) -> list[Any]:
@@ -81,9 +87,7 @@ class Watch:
         self._asked: set[Any] = set()
         self._containers: dict[int, tuple[Any, list[Any]]] = {}  # that C has been let at, with what they held
         self.situation = Situation.of(m)
-        self._facts, self._contents = functools.partial(tensor_facts, m), functools.partial(_contents, m)
-        self._length, self._has_key = functools.partial(_length, m), functools.partial(_has_key, m)
-        self._insides = functools.partial(_insides, m)
+        self._asking = functools.cache(lambda question: functools.partial(question, m))
         self._hooks = [
             (owner, name, self._hook(handler, getattr(owner, name)))
             for owner, names, handler in self._table()
@@ -95,10 +99,15 @@ class Watch:
         return [
             (provenance, "read_key", self._read_key),
             (provenance, "read_field", self._read_field),
-            (provenance, "read_length", lambda read, outside: self._ask_about(self._length, outside.value)),
+            (
+                provenance,
+                "read_length",
+                lambda read, outside: self._ask_about(self._asking(_length), outside.value),
+            ),
             (provenance, "read_all", lambda read, outside: self._look_into(outside.value)),
             (provenance, "find", self._find),
             (provenance, "poll", self._poll),
+            (m.ambient.tracker(Twins), "of", self._twin_of),
             (m, "instance_dict", self._ask_about),
             (m, "class_entry", self._class_entry),
             (m, "enter", self._enter),
@@ -115,7 +124,7 @@ class Watch:
             # These have effects, or keep what they learn to themselves.
             (provenance, "check", self.spoil),
             (m.journal, "record on_undo", self.spoil),
-            (m.ambient, "tracker", self.spoil),
+            (m.ambient, "tracker", lambda get, cls: get(cls) if cls is Twins else self.spoil(get, cls)),
             (m.exposure, "address_of", self.spoil),
         ]
 
@@ -211,7 +220,7 @@ class Watch:
         """Whether the call has made it and kept it to itself, so that there is nothing to learn."""
         if (pattern := self.described.get(value)) is not None:
             return pattern in self.torch_calls.kept
-        return kinds.is_value(value) or self.unheard(self._m.provenance.find, value) is None
+        return self.unheard(self._m.provenance.find, value) is None
 
     def _ask_about(self, ask: Any, subject: Any, *args: Any) -> Any:
         if self.is_own(subject):
@@ -225,7 +234,7 @@ class Watch:
         if self.is_own(mapping):
             return read(*args)
         if only_presence:  # the value is not adopted, so nothing may be asked of it
-            self.ask(self._has_key, mapping, key, is_read=True)
+            self.ask(self._asking(_has_key), mapping, key, is_read=True)
             return self.unheard(read, *args)
         return self._python_calls.read_key(read, *args)
 
@@ -248,7 +257,7 @@ class Watch:
         """Each layer may have a closure of its own, as a hook often is."""
         frame, described = self.unheard(enter, fn), self.described
         if type(described.get(fn)) is Found:
-            self.ask(self._insides, fn, describe=self._describe_function)
+            self.ask(self._asking(_insides), fn, describe=self._describe_function)
         elif not self.is_own(fn):
             with self.describing():
                 for part in (fn.__globals__, *frame.closure):
@@ -282,12 +291,17 @@ class Watch:
         if id(container) not in self._containers:
             is_late = getattr(self.described.get(container), "is_late", False)
             items = self.ask(
-                self._contents,
+                self._asking(_contents),
                 container,
                 is_read=True,
                 describe=lambda items: Listed([self.described.found(item, is_late) for item in items]),
             )
             self._containers[id(container)] = container, items
+
+    def _twin_of(self, make: Any, outside: Outside) -> Any:
+        if self.ask(self._asking(_has_twin), outside.value, is_read=True):
+            self.flaw = "it walks a container whose items vary"
+        return self.unheard(make, outside)
 
     def _write_field(self, write: Any, value: Any, descriptor: Any, content: Any) -> None:
         if self.described.get(value) is not None:
@@ -295,8 +309,12 @@ class Watch:
         write(value, descriptor, content)
 
     def _stand_in(self, stand_in: Any, tensor: torch.Tensor) -> Any:
-        if self.described.get(tensor) is not None and not self.is_own(tensor):
-            self.ask(self._facts, tensor, describe=self.torch_calls.facts)
+        if (pattern := self.described.get(tensor)) is not None and not self.is_own(tensor):
+            self.ask(
+                self._asking(tensor_facts),
+                tensor,
+                describe=functools.partial(self.torch_calls.facts, pattern),
+            )
         return self.torch_calls.only_inside(stand_in, tensor)
 
     # ----- Stretches, which inner calls divide

@@ -56,7 +56,8 @@ def with_rows(items: list[Any], stack: torch.Tensor) -> list[Any]:
 
 @lookaside(torch.stack, torch.cat, torch.concat, torch.concatenate, with_original=True)
 def _join(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if not args or (found := m.ambient.tracker(Collections).by_id.get(id(args[0]))) is None:
+    is_deferred = args and type(args[0]) is Deferred
+    if not is_deferred or (found := m.ambient.tracker(Collections).by_id.get(id(args[0]))) is None:
         return DECLINED
     dims, adds_a_dim = [concrete(dim) for dim in (*args[1:], *kwargs.values())] or [0], fn is torch.stack
     rank, parts = found.item.dim() + adds_a_dim, [*found.before, found.item]
