@@ -14,6 +14,7 @@ import torch
 from sferic.interpreter.frame import MISSING
 from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir.private.torch_private import TensorBase
+from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds
@@ -112,7 +113,7 @@ class Found(Pattern):
     def matches(self, value: Any, bindings: Bindings) -> bool:
         if self in bindings:
             return bindings[self] is value
-        if type(value) is not self.cls or id(value) in bindings.taken:
+        if type(value) is not self.cls or id(value) in bindings.taken or is_disguised(value):
             return False
         bindings.bind(self, value)
         is_outside = bindings.provenance.find(value) is not None
@@ -141,6 +142,11 @@ class Computed(Pattern):
     def __init__(self, proxy: Any) -> None:
         self.proxy, self.is_needed = proxy, False
         self.hint: str | None = None  # as it is when the call returns, before the caller has named it
+
+
+def is_disguised(value: Any) -> bool:
+    """Whether it is a stand-in that passes for an instance of a subclass."""
+    return type(value) is StandIn and value.sferic_class is not torch.Tensor
 
 
 def flat_contents(container: Any) -> list[Any]:
@@ -177,7 +183,7 @@ class Descriptions:
             return pattern
         cls, is_outside = type(value), self._provenance.find(value) is not None
         is_transparent = all(base in _TRANSPARENT for base in mro(cls) if is_builtin_class(base))
-        if not is_transparent or self._provenance.find(cls) is None:
+        if not is_transparent or is_disguised(value) or self._provenance.find(cls) is None:
             raise Unrepeatable(f"it is given a {cls.__name__}")
         parts = Listed([self.found(part, is_late) for part in _parts_of(value)])
         return self.add(value, Found(cls, is_outside, parts, is_late))

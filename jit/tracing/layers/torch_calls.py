@@ -16,7 +16,7 @@ from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import BoundSymbol, Effect, TraceBase
 from sferic.ir.tree import leaves, map_leaves
 from sferic.tracing import kinds
-from sferic.tracing.layers.patterns import Computed, Found, Pattern, Unrepeatable
+from sferic.tracing.layers.patterns import Computed, Found, Pattern, Unrepeatable, is_disguised
 from sferic.tracing.layers.script import Facts, Situation, Step, TorchCall, tensor_facts
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # Their answers do not follow from a tensor's facts.
 _PERSONAL = {"__hash__", "requires_grad_", *function_kinds.PROPERTY_GUARDS, *function_kinds.VALUE_READS}
+_PROXIES = (TensorProxy, SubclassTensorProxy)
 
 
 class TorchCalls:
@@ -42,8 +43,8 @@ class TorchCalls:
     def end_stretch(self) -> None:
         if self._m.recorder.bound_symbols[self._start :] != self._lines:
             raise Unrepeatable("it records something other than calls")
-        if any(map(vars, self.kept.values())):
-            raise Unrepeatable("it sets an attribute of a tensor")
+        if any(vars(tensor) or is_disguised(tensor) for tensor in self.kept.values()):
+            raise Unrepeatable("it gives a tensor an attribute or a class")
 
     def hand_over(self) -> None:
         """An inner call may do anything to its arguments, and through them to their other views."""
@@ -51,6 +52,8 @@ class TorchCalls:
         self.kept = {pattern: t for pattern, t in self.kept.items() if pattern.proxy.storage not in given}
 
     def facts(self, tensor: Pattern, found: tuple[Any, bool]) -> Facts:
+        if type(found[0]) not in _PROXIES:
+            raise Unrepeatable("it uses a tensor that only torch can see into")
         self._known.update(with_inner([found[0]]))
         return Facts(*found, found[0].hint if tensor.is_late else None)
 
@@ -92,8 +95,13 @@ class TorchCalls:
             raise Unrepeatable("it changes a setting")
         arguments = map_leaves(self._argument, arguments)
         results = [*map(self._result, tensors)]
-        if not lines and not any(results):  # it answers from the facts, or returns its argument
-            return
+        name = function_name(fn)
+        if not lines and not any(results):
+            if name in function_kinds.QUERIES or (kinds.is_tensor(result) and not name.endswith("_")):
+                return  # it answers from the facts, or returns its argument as it is
+            raise Unrepeatable(f"it calls {name}")
+        if any(leaf is not None and not kinds.is_tensor(leaf) for leaf in leaves(result)):
+            raise Unrepeatable(f"{name} gives more than tensors")
         facts = [Facts(*tensor_facts(m, tensor)) for tensor in (*operands, *tensors)]
         mode = self._watch.situation.mode
         is_tracked = mode.grad and any(each.requires_grad for each in facts)
@@ -101,7 +109,10 @@ class TorchCalls:
             has_views = any(torch_private.view_base(tensor) is not None for tensor in tensors)
         storages = [each.proxy.storage for each in facts if type(each.proxy) is TensorProxy]
         has_views |= any(storages.count(result.proxy.storage) > 1 for result in results if result)
-        is_copied = not (is_tracked or mode.autocast or mode.checkpoint) and self._can_copy(lines)
+        is_in_place = not results or not all(results)
+        is_copied = not (is_tracked or is_in_place or mode.autocast or mode.checkpoint) and self._can_copy(
+            lines
+        )
         afterwards = [*zip(map(described.get, (*operands, *tensors)), facts)]
         self._known.update(with_inner(each.proxy for each in facts))
         self._watch.steps.append(
@@ -120,7 +131,7 @@ class TorchCalls:
     def _result(self, tensor: Any) -> Computed | None:
         if self._watch.described.get(tensor) is not None:
             return None
-        if type(tensor) is not StandIn:
+        if type(tensor) is not StandIn or type(tensor.sferic_proxy) is not TensorProxy:
             raise Unrepeatable("it computes an instance of a subclass")
         pattern = self._watch.described.add(tensor, Computed(tensor.sferic_proxy))
         self.kept[pattern] = tensor
@@ -135,7 +146,7 @@ class TorchCalls:
         held = [p.attributes for p in known - self._known if type(p) is SubclassTensorProxy]
         for leaf in leaves([held, *((line.args, line.kwargs, line.output) for line in every)]):
             if isinstance(leaf, Proxy):
-                if leaf not in known or type(leaf) not in (TensorProxy, SubclassTensorProxy):
+                if leaf not in known or type(leaf) not in _PROXIES:
                     return False
             elif isinstance(leaf, TraceBase) or type(self._watch.described.get(leaf)) is Found:
                 return False

@@ -236,6 +236,8 @@ BODIES = {
     "attribute of a tensor": _sets_a_tensors_attribute,
     "no_grad": _without_gradients,
     "handler": _catches,
+    "reshapes in place": lambda self, x, cache: (x * 2).unsqueeze_(0).sum(0),
+    "detaches in place": lambda self, x, cache: (x * 2).detach_() + x,
     "random": lambda self, x, cache: F.dropout(x, 0.5),
     "checkpoint": lambda self, x, cache: checkpoint(torch.tanh, x, use_reentrant=False),
     "inner call changes an object": _doubles_at(3),
