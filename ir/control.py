@@ -58,9 +58,23 @@ def _reader(name: str, template: str) -> Symbol:
 SIZE, STRIDE = _reader("size", "{}.shape[{}]"), _reader("stride", "{}.stride({})")
 
 
-def bind_reader(reader: Symbol, tensor: Proxy, dim: int, variable: NumberProxy) -> BoundSymbol:
+def _in_order(tensor: Any, dims: tuple[int, ...]) -> bool:
+    return tensor.ndim == len(dims) and not tensor.storage_offset() and tensor.permute(dims).is_contiguous()
+
+
+def _spell_in_order(printer: Any, bound: BoundSymbol) -> str:
+    tensor, dims = printer.value(bound.args[0]), bound.args[1]
+    ordered = tensor if list(dims) == sorted(dims) else f"{tensor}.permute{dims}"
+    return f"{tensor}.ndim == {len(dims)} and not {tensor}.storage_offset() and {ordered}.is_contiguous()"
+
+
+# Whether a tensor fills its memory from the start, with these dimensions from the slowest to the fastest.
+IN_ORDER = Symbol("in_order", _in_order, syntax=_spell_in_order)
+
+
+def bind_reader(reader: Symbol, tensor: Proxy, dim: Any, variable: NumberProxy) -> BoundSymbol:
     return reader.bind(tensor, dim, output=variable).replace(effects=Effect.NUMBERS)
 
 
 def reads_a_size(bound: BoundSymbol) -> bool:
-    return bound.sym.fn in (SIZE.fn, STRIDE.fn)
+    return bound.sym.fn in (SIZE.fn, STRIDE.fn, IN_ORDER.fn)

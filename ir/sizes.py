@@ -66,6 +66,7 @@ class SizeSolver(Protocol):
 
     def calculate(self, symbol: str, left: Number, right: Number) -> Any: ...
     def call(self, function: str, *arguments: Number) -> Any: ...
+    def rounded(self, function: str, number: Symbolic) -> Size: ...
     def simplify(self, number: Size) -> Size: ...
     def abbreviated(self, number: Symbolic) -> Size: ...
     def exact_quotient(self, dividend: Size, divisor: Size) -> Size | None: ...
@@ -78,7 +79,7 @@ class SizeSolver(Protocol):
     def fits(self, number: Symbolic, lower: float, upper: float) -> bool: ...
     def depends_on_data(self, *numbers: Number) -> bool: ...
     def variables_behind(self, number: Symbolic) -> Iterable[Any]: ...
-    def extreme(self, function: str, left: Number, right: Number) -> Any: ...
+    def extreme(self, function: str, left: Number, right: Number, may_guard: bool = True) -> Any: ...
     def without_branching_on_data(self) -> AbstractContextManager[None]: ...
 
 
@@ -175,6 +176,11 @@ def abbreviated(size: Size) -> Size:
     return size.solver.abbreviated(size) if isinstance(size, Symbolic) else size
 
 
+def extreme(function: str, left: Number, right: Number) -> Any:
+    """`min` or `max` of two numbers of one type, of which one is Symbolic, as a formula for both outcomes."""
+    return abbreviated(solver_of(left, right).extreme(function, left, right, may_guard=False))
+
+
 def running_totals(sizes: Iterable[Size]) -> list[Size]:
     """From 0 to the sum of all."""
     totals: list[Size] = [0]
@@ -197,6 +203,10 @@ def ints(sizes: Sequence[Size]) -> Sequence[int]:
 
 def is_static(size: Size) -> bool:
     return type(simplified(size)) is not Symbolic
+
+
+def is_from_data(size: Size) -> bool:
+    return type(size) is Symbolic and size.solver.depends_on_data(size)
 
 
 COMPARISONS = {

@@ -2,11 +2,15 @@
 
     python tools/opinfo.py --dtype float32 bfloat16 int64
     python tools/opinfo.py --variant out in-place gradients [--executor triton] [--dynamic] [--device cuda]
+    python tools/opinfo.py --five-sizes --executor torch --samples 1 --variant plain gradients
 
 An operator is *wrong* if any sample gives another result than eager, crashes or meets an internal error, else
 *unsupported* if any raises UnsupportedError, else *passed*, or *untried* if eager refuses every sample.
 Tolerances are those of `torch.testing.assert_close`, and 1e-4 for gradients. A result that is out of
 tolerance of eager's, but within tolerance of eager's in float64, is counted apart as *more accurate*.
+
+With `--five-sizes`, each sample is called at five sizes under `dynamic=True`. An operator that then compiles
+more than twice *fixes a size*, and one for which eager accepts no five sizes is *untried*.
 """
 
 import argparse
@@ -21,14 +25,26 @@ from unittest import mock
 
 import torch
 from batching import collect_garbage_rarely, run_batched
-from opinfo_samples import GRADIENTS, OPERATORS, UNSEEDED, function, other_sizes, samples, with_out
+from opinfo_samples import (
+    GRADIENTS,
+    OPERATORS,
+    UNSEEDED,
+    five_sizes,
+    function,
+    other_sizes,
+    samples,
+    with_out,
+)
 from torch.utils import _pytree as pytree
 
 import sferic
 from sferic.ir import verify
 
 VARIANTS = ("plain", "out", "in-place", *GRADIENTS)
-VERDICTS = ("untried", "passed", "claimed", "more accurate", "unsupported", "wrong")  # the last one counts
+# Of those that an operator's samples get, the last one counts.
+VERDICTS = ("untried", "passed", "claimed", "more accurate", "fixes a size", "unsupported", "wrong")
+MOST_COMPILATIONS = 2  # over five sizes. The second allows for a comparison, such as with a kernel's width.
+_SPARE_SAMPLES = 10  # in place of those whose sizes cannot grow
 
 # Their results hold whatever was in memory.
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -93,10 +109,14 @@ class Trial:
         self._fn = fn = function(OPERATORS[name], dtype, variant, device)
         self._calls, self._verdicts = collections.deque(), [("untried", "")]
         with warnings.catch_warnings(action="ignore"):
-            for arguments in samples(OPERATORS[name], dtype, variant, count, device):
+            draw = functools.partial(samples, OPERATORS[name], dtype, variant, device=device)
+            for calls in self._series(draw, count, options.get("dynamic")):
                 jitted = sferic.jit(lambda *a, **kw: fn(*a, **kw), [executor], strict=True, **options)
-                later = other_sizes(arguments) if options.get("dynamic") else [arguments]
-                self._calls += [(jitted, each) for each in (arguments, *later)]
+                self._calls += [(jitted, each) for each in calls]
+
+    def _series(self, draw, count, is_dynamic):
+        """The calls of each jitted function."""
+        return [[first, *(other_sizes(first) if is_dynamic else [first])] for first in draw(count)]
 
     def __call__(self):
         """The verdict and its reason. An operator that passed in a kernel of the executor is *claimed*."""
@@ -115,7 +135,7 @@ class Trial:
                     verdict, reason = "wrong", f"{arguments}\nSferic had {bugs[0]}"
                 self._verdicts.append((verdict, reason))
                 self._calls.popleft()
-        return max(self._verdicts, key=lambda pair: VERDICTS.index(pair[0]))
+        return max(reversed(self._verdicts), key=lambda pair: VERDICTS.index(pair[0]))
 
     def _check(self, jitted, arguments):
         try:
@@ -138,6 +158,21 @@ class Trial:
         return "claimed" if any(e and e.name == self._executor for e in executors) else "passed", ""
 
 
+class SizeTrial(Trial):
+    """Also counts the compilations that five sizes take."""
+
+    def _series(self, draw, count, is_dynamic):
+        grown = (five_sizes(self._fn, arguments) for arguments in draw(count + _SPARE_SAMPLES))
+        return itertools.islice(filter(None, grown), count)
+
+    def _check(self, jitted, arguments):
+        verdict = super()._check(jitted, arguments)
+        if (count := sferic.stats(jitted).compiles) <= MOST_COMPILATIONS:
+            return verdict
+        last = jitted.compilations[-1]
+        return "fixes a size", f"{count} compilations, since {'; '.join((last.reason, *last.fixed_because))}"
+
+
 def check_operator(name, dtype, executor, count, variant="plain", **options):
     return Trial(name, dtype, executor, count, variant, **options)()
 
@@ -150,6 +185,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", default=["float32"])
     parser.add_argument("--variant", nargs="+", default=["plain"], choices=VARIANTS)
     parser.add_argument("--dynamic", action="store_true", help="call each sample at other sizes too")
+    parser.add_argument("--five-sizes", action="store_true", help="count compilations over five sizes")
     parser.add_argument("--budget", type=float, default=1, help="the activation memory budget")
     parser.add_argument("--samples", type=int, default=3, help="for each operator")
     parser.add_argument("--only", nargs="+", default=list(OPERATORS), choices=OPERATORS, metavar="OPERATOR")
@@ -158,7 +194,10 @@ def main():
     collect_garbage_rarely()
     first, step = map(int, options.share.split("/"))
     trial = functools.partial(
-        Trial, device=options.device, dynamic=options.dynamic, activation_memory_budget=options.budget
+        SizeTrial if options.five_sizes else Trial,
+        device=options.device,
+        dynamic=options.dynamic or options.five_sizes,
+        activation_memory_budget=options.budget,
     )
     for dtype_name, variant in itertools.product(options.dtype, options.variant):
         dtype, counts = getattr(torch, dtype_name), collections.Counter()

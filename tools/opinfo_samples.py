@@ -1,6 +1,8 @@
 """Calls made from the samples of PyTorch's operator database: as they are, in place, or with `out=`."""
 
+import contextlib
 import copy
+import functools
 import random
 from typing import NamedTuple
 
@@ -81,6 +83,25 @@ def other_sizes(arguments):
     if not all(tensor.is_floating_point() for tensor in arguments.tensors()):
         return longer
     return [*longer, arguments.resized(lambda n: 1), arguments.resized(lambda n: 0)]
+
+
+def five_sizes(fn, arguments):
+    """Calls that eager accepts, in which all lengths grow, or else all of one value. There may be none."""
+    if arguments.kwargs.get("unsafe"):  # then the kernel trusts lengths that no longer fit
+        return []
+    tensors = [tensor for tensor in arguments.tensors() if tensor.layout is torch.strided]
+    lengths = list(dict.fromkeys(n for tensor in tensors for n in tensor.shape if n > 1))
+    for growing in [lengths, *([n] for n in lengths)] if lengths else ():
+        calls = [arguments.resized(functools.partial(_grown, growing, extra)) for extra in (0, 1, 3, 6, 11)]
+        with contextlib.suppress(Exception):
+            for call in map(Arguments.copied, calls):
+                fn(*call.args, **call.kwargs)
+            return calls
+    return []
+
+
+def _grown(growing, extra, length):
+    return length + extra * (length in growing)
 
 
 def with_out(fn, arguments):

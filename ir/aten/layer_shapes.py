@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from sferic.ir.aten.shapes import expect_same, loss, rule, tensors
-from sferic.ir.layout import Layout
+from sferic.ir.aten.shapes import Exactly, OneOf, expect_same, loss, rule, tensors
+from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.sizes import Shape, Size, expect, fixed
 
 
@@ -34,9 +34,27 @@ def group_norm(x: Layout, weight: Any, bias: Any, batch: Size, *sizes_and_eps: A
     return [x.shape, statistics, statistics]
 
 
-for _mode in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d", "trilinear3d"):
-    rule(f"upsample_{_mode}.default")(lambda x, size, *options: (*x.shape[:2], *size))
-    rule(f"upsample_{_mode}_backward.default")(lambda grad, size, shape, *options: tuple(shape))
+_RESIZERS = (
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d "
+    "upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "_upsample_nearest_exact3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+for _name in _RESIZERS.split():
+    rule(f"{_name}.default")(lambda x, size, *options: (*x.shape[:2], *size))
+    rule(f"{_name}_backward.default")(lambda grad, size, shape, *options: tuple(shape))
+
+
+@rule("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(weight: Layout, indices: Layout, offsets: Layout, *options: Any) -> Any:
+    """Which notes for the backward pass a kernel fills depends on the device, the mode and the dtype."""
+    has_last_offset = len(options) > 4 and options[4]
+    bags = offsets.shape[0] - has_last_offset
+    result, for_each_bag = (bags, weight.shape[1]), [(bags,), offsets.shape, (0,)]
+    return [result, OneOf([indices.shape, (0,)]), OneOf(for_each_bag), OneOf([result, *for_each_bag])]
+
+
+rule("_embedding_bag_dense_backward")(lambda grad, *args: (args[4], grad.shape[1]))
+rule("_embedding_bag_per_sample_weights_backward")(lambda grad, weight, indices, *args: indices.shape)
 
 
 @rule("nll_loss2d_forward")
@@ -46,6 +64,9 @@ def nll_loss2d(x: Layout, target: Layout, weight: Any, reduction: int, ignore_in
 
 
 rule("nll_loss2d_backward binary_cross_entropy_backward smooth_l1_loss_backward")(
+    lambda grad, x, *args: x.shape
+)
+rule("multi_margin_loss_backward multilabel_margin_loss_backward _ctc_loss_backward")(
     lambda grad, x, *args: x.shape
 )
 rule("smooth_l1_loss")(loss)
@@ -86,3 +107,15 @@ def average_pool(
 
 
 rule("max_pool2d_with_indices_backward avg_pool2d_backward")(lambda grad, x, *args: x.shape)
+
+
+@rule("_grouped_mm")
+def grouped_product(
+    a: Layout, b: Layout, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Layout:
+    """A matrix is cut into groups at the offsets. Each row of the result starts at a multiple of 16 bytes."""
+    is_batch = len(a.shape) == len(b.shape)
+    groups = (a.shape[:1] if offs is None else offs.shape) if is_batch else ()
+    shape, step = (*groups, a.shape[-2], b.shape[-1]), 16 // (out_dtype or a.dtype).itemsize
+    padded = (*shape[:-1], (shape[-1] + step - 1) // step * step)
+    return Exactly(shape, contiguous_strides(padded), out_dtype or a.dtype, a.device)

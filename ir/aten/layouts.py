@@ -15,10 +15,20 @@ import torch
 from sferic.ir.aten import layer_shapes, probing, shapes, views  # noqa: F401
 from sferic.ir.aten.probing import Observation, Result
 from sferic.ir.layout import Layout, dense_strides, stride_order
-from sferic.ir.private import torch_private
+from sferic.ir.private import shapes_private, torch_private
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import Storage, TensorProxy
-from sferic.ir.sizes import NoShape, Shape, Symbolic, current_value, fixed, hint, is_static, simplified
+from sferic.ir.sizes import (
+    NoShape,
+    Shape,
+    Symbolic,
+    are_same,
+    current_value,
+    fixed,
+    hint,
+    is_static,
+    simplified,
+)
 from sferic.ir.symbolic import nodes, scalars
 from sferic.ir.symbols import numbers_in
 from sferic.ir.tree import leaves, map_leaves
@@ -168,7 +178,8 @@ def _predict_on_meta(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
         {"device": "meta"} if any(p.name == "device" for p in torch_private.schema(op).arguments) else {}
     )
     try:
-        output = op(*args, **kwargs)
+        with shapes_private.python_meta_kernels():
+            output = op(*args, **kwargs)
     except Exception as error:  # there is no meta kernel, or it needs plain sizes, or the program is wrong
         frames = traceback.walk_tb(error.__traceback__)
         if any(frame.f_globals is vars(nodes) for frame, _ in frames):  # our arithmetic has failed
@@ -182,6 +193,11 @@ def _layout(
 ) -> Layout | None:
     """The observed layout with the predicted sizes, if the two agree."""
     seen = result.layout
+    if isinstance(prediction, shapes.OneOf):
+        fitting = [shape for shape in prediction if tuple(map(valuation, shape)) == seen.shape]
+        if not fitting or not all(are_same(shape, fitting[0]) for shape in fitting):
+            return None
+        prediction = fitting[0]
     shape: Shape = tuple(map(simplified, prediction.shape if isinstance(prediction, Layout) else prediction))
     if tuple(map(valuation, shape)) != seen.shape:
         return None
@@ -194,7 +210,11 @@ def _layout(
         layout = seen._replace(shape=shape, strides=prediction.strides, offset=prediction.offset)
     elif all(map(is_static, shape)):
         return seen
-    elif seen.offset or not seen.is_dense or result.nbytes != seen.numel * seen.dtype.itemsize:
+    elif seen.offset:
+        return None
+    elif isinstance(prediction, shapes.Exactly):
+        layout = seen._replace(shape=shape, strides=prediction.strides)
+    elif not seen.is_dense:
         return None
     else:
         if not all(runs_in_order(operand.layout) for operand in operands):

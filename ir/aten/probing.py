@@ -45,9 +45,11 @@ class Result:
         self.same_as, self.view_of = same_as, view_of  # positions among the tensor operands
 
     def with_layout(self, layout: Layout) -> Result:
-        """A view, or a dense tensor, with other sizes."""
-        nbytes = self.nbytes if layout.shape is self.layout.shape else layout.numel * layout.dtype.itemsize
-        return Result(layout, nbytes, self.same_as, self.view_of)
+        """A view, or a tensor that starts its memory, with other sizes."""
+        if layout.shape is self.layout.shape or self.view_of is not None:
+            return Result(layout, self.nbytes, self.same_as, self.view_of)
+        count = layout.numel if layout.is_dense else layout.span
+        return Result(layout, count * layout.dtype.itemsize, self.same_as, self.view_of)
 
 
 class Observation(NamedTuple):
@@ -137,7 +139,7 @@ def _plain_lookup(op: OpOverload, args: Any) -> Observation | None:
     )
 
 
-def infer_on_meta(op: OpOverload, args: Any, kwargs: Any) -> Observation:
+def infer_on_meta(op: Any, args: Any, kwargs: Any) -> Observation:
     """For operators that reject zeros, when there is no real data to try."""
     return _observe(op, args, kwargs, _meta_tensor)
 
@@ -156,6 +158,11 @@ def infer_from_values(
 
     with preserved_random_state(op, args, kwargs, [proxy.device for proxy in values]):
         return _observe(perform, args, kwargs, example)
+
+
+def observe_pure(fn: Any, args: Any, kwargs: Any, values: dict[TensorProxy, torch.Tensor]) -> Observation:
+    """For any function that writes to no operand and draws no random numbers."""
+    return _observe(fn, args, kwargs, values.__getitem__)
 
 
 def zeros_are_safe(op: OpOverload, operands: list[TensorProxy]) -> bool:

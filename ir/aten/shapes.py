@@ -37,6 +37,16 @@ class Operand(Layout):
     __slots__ = ()
 
 
+class Exactly(Layout):
+    """A result whose strides the rule knows, so that it may have gaps."""
+
+    __slots__ = ()
+
+
+class OneOf(list[Shape]):
+    """The shapes that a result may have. The real kernel's example shows which it is."""
+
+
 def tensors(arguments: Any) -> list[Operand]:
     if isinstance(arguments, Operand):
         return [arguments]
@@ -73,6 +83,7 @@ def broadcast(*shapes: Shape) -> Shape:
 @rule("masked_fill floor_divide lerp hardswish _prelu_kernel native_dropout_backward softplus_backward")
 @rule("gelu_backward leaky_relu_backward hardtanh_backward _softmax_backward_data _log_softmax_backward_data")
 @rule("rsub isnan isinf __and__ __or__ __xor__ __lshift__ __rshift__ gelu silu_backward elu_backward")
+@rule("softshrink_backward hardshrink_backward polar complex")
 def pointwise(*args: Any, **kwargs: Any) -> Shape:
     return broadcast(*(tensor.shape for tensor in tensors((args, kwargs))))
 
@@ -80,10 +91,13 @@ def pointwise(*args: Any, **kwargs: Any) -> Shape:
 @rule("_to_copy clone _softmax _log_softmax _safe_softmax tril triu flip roll fill zero")
 @rule("cumsum cumprod logcumsumexp _logcumsumexp")
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like bernoulli normal.default uniform")
-@rule("index_put index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter")
+@rule("index_put index_add index_copy index_fill scatter scatter_add scatter_reduce")
 @rule("exponential slice_scatter select_scatter")
 def like_first(x: Layout, *args: Any, **kwargs: Any) -> Shape:
     return x.shape
+
+
+rule("masked_scatter")(lambda x, mask, source: broadcast(x.shape, mask.shape))
 
 
 @rule("copy")
@@ -102,7 +116,7 @@ def created(shape: Sequence[Size], *args: Any, **kwargs: Any) -> Shape:
 
 rule("new_empty new_zeros new_ones new_full")(lambda x, shape, *args, **kwargs: created(shape))
 rule("scalar_tensor")(lambda *args, **kwargs: ())
-rule("native_dropout sort.default sort.stable")(lambda x, *args, **kwargs: [x.shape] * 2)
+rule("frexp native_dropout sort.default sort.stable")(lambda x, *args, **kwargs: [x.shape] * 2)
 rule("_unsafe_index_put _index_put_impl")(like_first)
 
 

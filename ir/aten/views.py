@@ -16,6 +16,8 @@ from sferic.ir.sizes import (
     current_value,
     exact_quotient,
     expect,
+    extreme,
+    is_from_data,
     is_one,
     is_static,
     is_zero,
@@ -99,8 +101,17 @@ def _clamped(position: Size, size: Size) -> Size:
     if is_static(position) and position >= _NO_END:
         return size
     if position < 0:
+        if _is_a_limit_on_a_count(position, size):
+            return extreme("max", position + size, 0)
         return position + size if position + size >= 0 else 0
+    if _is_a_limit_on_a_count(position, size):
+        return extreme("min", position, size)
     return position if position <= size else size
+
+
+def _is_a_limit_on_a_count(position: Size, size: Size) -> bool:
+    """As in `found[:100]`, which is as likely to cut something off as not."""
+    return is_from_data(size) and not is_from_data(position)
 
 
 @rule("slice")
@@ -164,11 +175,13 @@ def inferred_shape(shape: Sequence[Size], count: Size) -> list[Size]:
 def view(x: Layout, shape: Sequence[Size]) -> Layout:
     """Each run of dimensions that lie one inside the other in memory is shared out among the new ones."""
     shape = inferred_shape(shape, x.numel)
+    steps = zip(x.shape, x.strides, contiguous_strides(x.shape))
+    is_one_run = all(is_one(size) or surely(stride, "==", usual) for size, stride, usual in steps)
     runs: list[tuple[Size, Size]] = []  # fastest first: the number of elements, and their stride
     for size, stride in _dims(x)[::-1]:
         if runs and surely(stride, "==", math.prod(runs[-1])):
             runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif not is_likely(size, "==", 1):
+        elif not is_one(size) and (is_one_run or not is_likely(size, "==", 1)):
             runs.append((size, stride))
     if not runs or is_zero(x.numel):
         return _with_dims(x, list(zip(shape, contiguous_strides(shape))))

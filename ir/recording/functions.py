@@ -26,6 +26,7 @@ from sferic.ir.recording import (
     updates,
 )
 from sferic.ir.recording.stand_in import StandIn, class_of
+from sferic.ir.sizes import is_from_data
 from sferic.ir.symbols import Effect, Symbol, numbers_in
 from sferic.ir.tree import leaves
 
@@ -91,17 +92,20 @@ def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
     if recorder.functorch.sees((args, kwargs)):
         return recorder.functorch.run(call.name, call.fn, args, kwargs)
     fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
-    symbol = operators.call_symbol(fn)
+    symbol, whole_calls = operators.call_symbol(fn), recorder.whole_calls
     try:
         if symbol.name in function_kinds.QUERIES and symbol.name != "type":  # which may also convert
             return tensors.visible(fn(*args, **kwargs))
+        if formula is None and whole_calls.has_fixed_sizes_before(symbol.name, (args, kwargs)):
+            formula = functools.partial(whole_calls.call, fn)
         with (
             recorder.calling(symbol.name),
             recorder.collecting() as parts,
             _keeping_out_whole(recorder, call),
         ):
             run = functools.partial(_run, formula or fn, symbol, args, kwargs)
-            result = recorder.record(symbol, run, args, kwargs)
+            record = functools.partial(recorder.record, symbol, run, args, kwargs)
+            result = whole_calls.watch(symbol.name, record, (args, kwargs))
     except Exception:
         recorder.numbers.blame(numbers_in(tensors.proxies((args, kwargs))), f"`{symbol.name}`")
         raise
@@ -142,8 +146,7 @@ def _over_sequences(recorder: Recorder, call: _TorchCall) -> Any:
         recorder.abort(Reason.NEEDS_INTERPRETER, "a packed sequence")
     if cudnn_recurrent.is_for_cudnn(call.name, call.args):
         return _record(recorder, call, functools.partial(cudnn_recurrent.layers, recorder, call.name))
-    is_spelled = call.name == "lstm" and recurrent.can_spell(recorder, call.args)
-    return _record(recorder, call, recurrent.lstm if is_spelled else None)
+    return _record(recorder, call, recurrent.formula(recorder, call.name, call.fn, call.args))
 
 
 # ----- Attributes
@@ -242,7 +245,23 @@ def _construct(recorder: Recorder, call: _TorchCall) -> Any:
 @_rule(["__getitem__", "__setitem__"])
 def _subscript(recorder: Recorder, call: _TorchCall) -> Any:
     tensor, key, *assigned = call.args
-    return _record(recorder, call._replace(args=(*recorder.numbers.subscript(tensor, key), *assigned)))
+    args = (*recorder.numbers.subscript(tensor, key), *assigned)
+    return _record(recorder, call._replace(args=args), _put if assigned and _puts_a_count(*args) else None)
+
+
+def _puts_a_count(tensor: Any, key: Any, value: Any) -> bool:
+    """Whether it assigns as many rows as data says. Torch would ask if that is one, to drop the dimension."""
+    indices = key if type(key) is tuple else (key,)
+    if not (indices and all(type(t) is StandIn and t.dim() for t in (tensor, value, *indices))):
+        return False
+    masks = [index.dim() for index in indices if index.dtype in (torch.bool, torch.uint8)]
+    positions = [index.dim() for index in indices if index.dtype not in (torch.bool, torch.uint8)]
+    rank = tensor.dim() - sum(masks) - len(positions) + max(positions, default=1)
+    return is_from_data(value.sferic_proxy.shape[0]) and value.dim() <= rank
+
+
+def _put(tensor: Any, key: Any, value: Any) -> None:
+    tensor.index_put_(key if type(key) is tuple else (key,), value)
 
 
 @_rule(["tensor_split"])

@@ -26,6 +26,7 @@ class Host:
 
     opaque_backwards: Collection[type] = ()  # custom functions whose backward must run as it is
     reads_symbolically = False  # a number in a tensor becomes a variable, and not a guard on its value
+    leaves_calls_whole = False  # where a torch function would otherwise fix a size
     has_gradient_rules = False
 
     def takes_opaque_tensors(self) -> bool:
@@ -50,6 +51,10 @@ class Host:
     def must_be_fixed(self, key: Hashable) -> bool:
         """Whether the variable with this key has to stand for one value."""
         return True
+
+    def is_known_to_vary(self, key: Hashable) -> bool:
+        """Whether the variable with this key is symbolic for a better reason than that all sizes are."""
+        return False
 
     def input_layout(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor] = ()) -> Layout:
         """How the trace sees a real tensor, before `declare_input`."""

@@ -55,7 +55,8 @@ class NodeSources:
         """Yields an executor's formula for the node, if there is one."""
         number = torch_private.sequence_number(node)
         position = bisect.bisect_right(self._ends, number)
-        with self.at(self._locations[min(position, len(self._ends) - 1)]):
+        location = self._locations[min(position, len(self._ends) - 1)]
+        with self.at(location), self._recorder.whole_calls.watching_node(number):
             yield self._formulas.get(number)
 
     @contextmanager

@@ -17,7 +17,7 @@ from sferic.ir.proxies import NumberProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.counters import Counters
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import INT64_LIMITS, Limits, Symbolic, current_value, fits, fixed
+from sferic.ir.sizes import INT64_LIMITS, SIZE_LIMITS, Limits, Symbolic, current_value, fits, fixed
 from sferic.ir.symbolic.conditions import working_on
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.scalars import limits_of
@@ -54,13 +54,22 @@ class NeedsConcrete(Abort):
         self.keys = keys
 
 
+class TraceAgain(NeedsConcrete):
+    """The next attempt can do better without fixing a number. `must_be_fixed` tells it of these notes."""
+
+    def __init__(self, *notes: Hashable) -> None:
+        super().__init__(notes, "a call", None)
+
+
 class Numbers:
     def __init__(self, recorder: Recorder) -> None:
         self.keys: dict[NumberProxy, Hashable] = {}  # which name a variable from one attempt to the next
         self.known_values: dict[Any, Any] = {}  # by the names of variables, from a run that left a trace
+        self.sizes: set[NumberProxy] = set()  # the variables that are sizes of tensors
         self.counters = Counters(recorder)
         self._recorder = recorder
         self._names = map("u{}".format, itertools.count())
+        self._measures = itertools.count()
 
     @functools.cached_property
     def solver(self) -> Solver:
@@ -79,6 +88,8 @@ class Numbers:
 
     def new(self, key: Hashable, variable: NumberProxy, value: Any, limits: Limits) -> Symbolic:
         self.keys[variable] = key
+        if limits[1] == SIZE_LIMITS[1]:
+            self.sizes.add(variable)
         return self.solver.new_variable(variable, value, limits)
 
     def value_of(self, variable: NumberProxy) -> Any:
@@ -95,6 +106,10 @@ class Numbers:
             yield
         finally:
             self._names = outer
+
+    def new_measure(self, name: str) -> NumberProxy:
+        """Numbered apart, so that the others have the same names in a trace that measures nothing."""
+        return NumberProxy(f"{name}{next(self._measures)}", is_from_data=True)
 
     def from_data(self, variable: NumberProxy, value: Any, limits: Limits) -> Any:
         number = self.new(variable.hint, variable, value, limits)

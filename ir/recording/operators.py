@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from sferic.ir.adapters.registry import META_KERNELS
-from sferic.ir.aten import layouts, operators, probing, selections
-from sferic.ir.control import GEOMETRY, SIZE, bind_reader
+from sferic.ir.aten import fakes, layouts, operators, probing, selections
+from sferic.ir.control import GEOMETRY, SIZE
 from sferic.ir.distributed import collectives
 from sferic.ir.errors import Abort, DeferredError
 from sferic.ir.layout import Layout
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
-from sferic.ir.proxies import NumberProxy, Proxy, TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
-from sferic.ir.recording import recurrent, reshaping
+from sferic.ir.recording import measured, recurrent, reshaping
 from sferic.ir.recording.collectives import CollectiveRecorder
 from sferic.ir.recording.opaque_calls import is_opaque
-from sferic.ir.recording.stand_in import StandIn, retarget, stand_in_for
+from sferic.ir.recording.stand_in import StandIn, retarget
 from sferic.ir.runtime import operator_log
 from sferic.ir.sizes import SIZE_LIMITS, current_value
 from sferic.ir.symbols import Effect
@@ -37,7 +37,7 @@ class _Learnt(NamedTuple):
     """What is known of the layouts of an operator's results."""
 
     observation: probing.Observation
-    counts: dict[NumberProxy, int]  # sizes from data, each with its dimension in the first result
+    readers: measured.Readers
     needs_guard: bool  # the shapes are only those of this call
 
 
@@ -108,8 +108,7 @@ class OperatorRecorder:
             bound.effects |= Effect.OPAQUE
         bound.differentiable = self._recorder.call_mode is None and _is_tracked(tensors)
         self._recorder.emit(bound)
-        for variable, dim in learnt.counts.items():
-            self._recorder.add(bind_reader(SIZE, bound.results[0], dim, variable))
+        learnt.readers.add_lines(self._recorder, output)
 
         held = {tensor.sferic_proxy: tensor for tensor in tensors}
         result = map_leaves(lambda p: held[p] if p in held else self._hold(p, tensors), output, TensorProxy)
@@ -135,23 +134,49 @@ class OperatorRecorder:
     def _learn_layouts(self, op: OpOverload, args: Any, kwargs: Any) -> _Learnt:
         if operators.has_data_dependent_shape(op, args, kwargs):
             return self._learn_from_data(op, args, kwargs)
+        if op.namespace != "aten" and (learnt := self._learn_of_custom(op, args, kwargs)):
+            return learnt
         observation = self._observe(op, args, kwargs)
-        return _Learnt(observation, {}, _asked_for_data(op, observation))
+        return _Learnt(observation, measured.Readers(), _asked_for_data(op, observation))
+
+    def _learn_of_custom(self, op: OpOverload, args: Any, kwargs: Any) -> _Learnt | None:
+        """For an operator whose fake implementation asks for sizes from data, or would fix symbolic ones."""
+        recorder = self._recorder
+        if not (recorder.has_values and recorder.host.reads_symbolically):
+            return None
+        twins = layouts.concrete_call(args, kwargs, current_value)
+        with recorder.unrecorded():
+            from_data = fakes.sizes_from_data(op, *twins[:2])
+        if from_data:
+            return self._measure(self._observe_values(op, *twins), args, kwargs, from_data)
+        if not recorder.whole_calls.has_fixed_sizes_before(recorder.call_name, (args, kwargs)):
+            return None
+        seen = self._observe_concrete(op, *twins)
+        return self._measure(seen, args, kwargs, {}) if measured.can_measure(seen) else None
 
     def _learn_from_data(self, op: OpOverload, args: Any, kwargs: Any) -> _Learnt:
         if not self._recorder.has_values:
             self._recorder.abort(Reason.SHAPE_WITHOUT_VALUES, op)
+        if op.namespace != "aten" and (learnt := self._learn_of_custom(op, args, kwargs)):
+            return learnt
         seen = self._observe_values(op, *layouts.concrete_call(args, kwargs, current_value))
-        numbers = self._recorder.numbers
-        counts: dict[NumberProxy, int] = {}
+        numbers, readers = self._recorder.numbers, measured.Readers()
 
         def count(dim: int) -> Any:
-            counts[variable := numbers.new_variable()] = dim
+            readers.wanted.append((SIZE, 0, dim, variable := numbers.new_variable()))
             return numbers.from_data(variable, leaves(seen.output)[0].layout.shape[dim], SIZE_LIMITS)
 
         is_allowed = self._recorder.host.reads_symbolically
-        symbolic = selections.with_selection(op, args, kwargs, seen, count) if is_allowed else None
-        return _Learnt(symbolic or seen, counts, symbolic is None or _asked_for_data(op, symbolic))
+        if is_allowed and (symbolic := selections.with_selection(op, args, kwargs, seen, count)):
+            return _Learnt(symbolic, readers, False)
+        learnt = self._measure(seen, args, kwargs, None)
+        learnt.readers.wanted += readers.wanted  # a rule may have made a variable before it gave up
+        return learnt
+
+    def _measure(self, seen: probing.Observation, args: Any, kwargs: Any, from_data: Any) -> _Learnt:
+        if not (self._recorder.host.reads_symbolically and measured.can_measure(seen)):
+            return _Learnt(seen, measured.Readers(), True)
+        return _Learnt(*measured.measure(self._recorder, seen, (args, kwargs), from_data), False)
 
     def _observe(self, op: OpOverload, args: Any, kwargs: Any) -> probing.Observation:
         with self._recorder.unrecorded() if layouts.numbers_in((args, kwargs)) else contextlib.nullcontext():
@@ -239,11 +264,8 @@ class OperatorRecorder:
         base = next((t for t in operands if t.sferic_proxy.storage is proxy.storage), None)
         if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(base.is_inference()):
-                tensor = stand_in_for(proxy)
-        else:
-            tensor = stand_in_for(proxy)
-        self._recorder.evaluation.held_by(proxy, tensor)
-        return tensor
+                return self._recorder.hold(proxy)
+        return self._recorder.hold(proxy)
 
 
 def _asked_for_data(op: OpOverload, observation: probing.Observation) -> bool:

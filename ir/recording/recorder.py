@@ -38,8 +38,9 @@ from sferic.ir.recording.node_sources import NodeSources
 from sferic.ir.recording.numbers import Numbers
 from sferic.ir.recording.opaque_calls import OpaqueCalls
 from sferic.ir.recording.operators import OperatorRecorder
-from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.stand_in import StandIn, stand_in_for
 from sferic.ir.recording.tensors import Tensors, is_wrapper
+from sferic.ir.recording.whole_calls import WholeCalls
 from sferic.ir.runtime import operator_log
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol, composite
 from sferic.ir.tree import leaves, map_leaves
@@ -79,6 +80,7 @@ class Recorder:
         self.opaque_calls = OpaqueCalls(self)
         self.runners = Runners(self)
         self.functorch = Functorch(self)
+        self.whole_calls = WholeCalls(self)
         self._operators = OperatorRecorder(self)
         self._known_outcomes = outcomes
         self._scope = self.bound_symbols
@@ -116,6 +118,14 @@ class Recorder:
 
     def proxy(self, tensor: torch.Tensor) -> Any:
         return self.tensors.proxy(tensor)
+
+    def hold(self, proxy: TensorProxy) -> StandIn:
+        """The stand-in for a new result, whose value can be asked for while the program holds it."""
+        self.evaluation.held_by(proxy, tensor := stand_in_for(proxy))
+        return tensor
+
+    def sees_autograd(self) -> bool:
+        return torch.is_grad_enabled() and not self._is_below_autograd
 
     # ----- Adding to the trace
 

@@ -1,10 +1,13 @@
-"""An LSTM on the CPU, which is one operator of oneDNN's for each layer and direction.
+"""Recurrent layers on the CPU, where torch loops over the steps in C++. A symbolic length keeps them whole.
 
-That operator's backward reads a workspace, which it fills only in grad mode. A trace runs without it.
+Most LSTMs are instead one operator of oneDNN's for each layer and direction. That operator's backward
+reads a workspace, which it fills only in grad mode. A trace runs without it.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +20,8 @@ from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import SIZE_LIMITS, current_value, fixed, ints, is_static
-from sferic.ir.symbols import Effect, Symbol, numbers_in
-from sferic.ir.tree import leaves
+from sferic.ir.symbols import Effect, Symbol
+from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
@@ -29,20 +32,53 @@ LAYER, LAYER_BACKWARD = aten.mkldnn_rnn_layer.default, aten.mkldnn_rnn_layer_bac
 _LSTM_MODE = 2
 
 
-def can_spell(recorder: Recorder, args: Sequence[Any]) -> bool:
-    """Whether `lstm` stands in for a call of torch's function, which would fix symbolic sizes."""
+def formula(recorder: Recorder, name: str, fn: Any, args: Sequence[Any]) -> Any:
+    """What stands in for a call of torch's function where that would fix a symbolic length."""
     tensors = leaves(args, torch.Tensor)
-    if not all(type(t) is StandIn and t.is_cpu and t.dtype is torch.float32 for t in tensors):
-        return False
-    if (
-        len(args) != 9
-        or not numbers_in(recorder.tensors.proxies(args[0]))
-        or torch.is_autocast_enabled("cpu")
-    ):
-        return False
-    x, (hidden, cell), *_ = args
+    if len(args) != 9 or not all(type(t) is StandIn and t.is_cpu for t in tensors):
+        return None
+    shape = args[0].sferic_proxy.shape
+    if name == "lstm" and not all(map(is_static, shape)) and _goes_to_onednn(args[0], args[1], tensors):
+        return lstm
+    run = functools.partial(recorder.whole_calls.call, fn)
+    return None if is_static(shape[bool(args[-1])]) else functools.partial(_whole_layers, run)
+
+
+def _goes_to_onednn(x: Any, state: Any, tensors: Sequence[Any]) -> bool:
     is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(is_usable and hidden.shape == cell.shape and x.numel() > 0)  # a projection narrows `hidden`
+    is_float32 = all(t.dtype is torch.float32 for t in tensors) and not torch.is_autocast_enabled("cpu")
+    is_projected = state[0].shape != state[1].shape
+    return bool(is_usable and is_float32 and not is_projected and x.numel() > 0)
+
+
+def _whole_layers(
+    run: Any,
+    x: torch.Tensor,
+    state: Any,
+    parameters: Sequence[torch.Tensor],
+    has_biases: bool,
+    depth: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+    is_batch_first: bool,
+) -> tuple[torch.Tensor, ...]:
+    """A call that draws random numbers cannot stay whole, so dropout parts it into its layers."""
+    settings = 0.0, is_training, is_bidirectional
+    if depth == 1 or not (is_training and dropout):
+        return run(x, state, parameters, has_biases, depth, *settings, is_batch_first)
+    directions, count = 1 + is_bidirectional, len(parameters) // depth
+    x, finals = x.transpose(0, 1) if is_batch_first else x, []
+    for layer in range(depth):
+        own = map_leaves(
+            operator.methodcaller("narrow", 0, layer * directions, directions), state, torch.Tensor
+        )
+        x, *final = run(
+            x, own, parameters[layer * count : (layer + 1) * count], has_biases, 1, *settings, False
+        )
+        x = torch.dropout(x, dropout, True) if layer + 1 < depth else x
+        finals.append(final)
+    return (x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*finals)))
 
 
 def lstm(
@@ -103,7 +139,7 @@ def record_layer(recorder: Recorder, args: Any) -> tuple[TensorProxy, ...]:
             for p in probing.tensor_operands(twins, {})
         }
         seen = probing.infer_from_values(LAYER, twins, {}, zeros, _layer_with_workspace).output[3].layout
-    variable = None if is_static(results[0].numel()) else recorder.numbers.new_variable()
+    variable = None if is_static(results[0].numel()) else recorder.numbers.new_measure("n")
     size = seen.numel if variable is None else recorder.numbers.from_data(variable, seen.numel, SIZE_LIMITS)
     workspace = TensorProxy(seen._replace(shape=(size,)))
     bound = _WITH_WORKSPACE.bind(*args, output=(*results, workspace))

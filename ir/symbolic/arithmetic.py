@@ -25,6 +25,8 @@ _POLYNOMIAL = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _LONGEST_SPELLING = 400  # characters, which cannot reach the parser's limit of 200 nested brackets
 _MOST_FROM_DATA = 8  # variables in one expression, counting repeats
 _HIGHEST_POWER = 8
+_LONGEST_ROUNDING = 24  # characters. A size that is rounded from a longer formula gets a name.
+_EXACT_IN_FLOAT = 2**52  # up to here, rounding a quotient cannot carry it past an integer
 
 
 class Arithmetic:
@@ -42,6 +44,8 @@ class Arithmetic:
         self._derived: dict[Spelling, Any] = {}
         self._derived_from: dict[NumberProxy, list[Atom]] = collections.defaultdict(list)
         self._abbreviations: dict[Expr, Symbolic] = {}
+        self._roundings: dict[Expr, Symbolic] = {}  # the variables that name them
+        self._fractions: dict[Expr, tuple[Any, int]] = {}  # floats that are an integer over a constant
         self._replacements: dict[Any, Expr] = {}  # of atoms that have turned out to equal something simpler
         self._fixed_floats: dict[Any, float] = {}
         self._memo: dict[Any, Any] = {}  # emptied whenever something is learnt
@@ -106,12 +110,12 @@ class Arithmetic:
             from_data = sum(variable.is_from_data for variable in spelling.variables)
             if from_data <= _MOST_FROM_DATA and len(spelling.template) <= _LONGEST_SPELLING:
                 return number
-            self._abbreviations[number.expr] = self._abbreviate(number, spelling)
+            # Only the trace knows the new variable, so it counts as one from data whatever it is made of.
+            variable = NumberProxy(f"part{len(self._abbreviations)}", is_from_data=True)
+            self._abbreviations[number.expr] = self._abbreviate(number, spelling, variable)
         return self.simplify(self._abbreviations[number.expr])
 
-    def _abbreviate(self, number: Symbolic, spelling: Spelling) -> Symbolic:
-        """Only the trace knows the new variable, so it counts as one from data whatever it is made of."""
-        variable = NumberProxy(f"part{len(self._abbreviations)}", is_from_data=True)
+    def _abbreviate(self, number: Symbolic, spelling: Spelling, variable: NumberProxy) -> Symbolic:
         value = self.value(number)
         if number.is_float and type(self.known_values.get(variable.hint)) is float:
             value = self.known_values[variable.hint]
@@ -234,7 +238,57 @@ class Arithmetic:
                 left, right = self.fix(left), self.fix(right)
         if self._may_raise(symbol, left, right):
             left, right = self.fix(left), self.fix(right)
-        return self._derive(f"{{}} {symbol} {{}}", left, right)
+        result = self._derive(f"{{}} {symbol} {{}}", left, right)
+        if symbol in ("*", "/") and type(result) is Symbolic:
+            self._note_fraction(result, symbol, left, right)
+        if symbol == "*" and type(result) is Symbolic:
+            self._note_fraction(result, symbol, right, left)
+        return result
+
+    def _note_fraction(self, result: Symbolic, symbol: str, number: Any, constant: Any) -> None:
+        """If an integer is multiplied or divided by a whole constant, as in `n / 32.0`."""
+        if (
+            type(number) is Symbolic
+            and type(constant) is not Symbolic
+            and constant >= 1
+            and constant % 1 == 0
+        ):
+            whole, divisor = self._fractions.get(number.expr, (None, 0)) if number.is_float else (number, 1)
+            if divisor == 1 and constant < _EXACT_IN_FLOAT:
+                fraction = (whole * int(constant), 1) if symbol == "*" else (whole, int(constant))
+                self._fractions[result.expr] = fraction
+
+    def rounded(self, function: str, number: Symbolic) -> Any:
+        """`int`, `round`, or `math.floor` and its like, of a finite float.
+
+        A fraction becomes a division of integers, about which much more can be proved.
+        """
+        whole, divisor = self._fractions.get(number.expr, (None, 0))
+        if (
+            divisor
+            and (function != "round" or divisor == 1)
+            and self.fits(whole, -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT)
+        ):
+            if function == "math.ceil":
+                return (whole + divisor - 1) // divisor
+            if function == "math.floor" or divisor == 1 or self.known(">=", whole, 0):
+                return whole // divisor
+        return self._named(self.call(function, number))
+
+    def _named(self, number: Any) -> Any:
+        """Every later size may mention it. The prologue can compute it too, so it is not from data."""
+        if type(number) is not Symbolic or not self.merges_variables:
+            return number
+        if number.expr not in self._roundings:
+            spelling = self.spell(number)
+            are_inputs = not any(
+                v.is_from_data or self.variables[v].abbreviates is not None for v in spelling.variables
+            )
+            if len(spelling.template) <= _LONGEST_ROUNDING or not are_inputs:
+                return number
+            variable = NumberProxy(f"rounded{len(self._roundings)}")
+            self._roundings[number.expr] = self._abbreviate(number, spelling, variable)
+        return self.simplify(self._roundings[number.expr])
 
     def _may_raise(self, symbol: str, left: Any, right: Any) -> bool:
         """Guards on the answer, so that no line of a trace raises, and an unused one loses no error."""
@@ -256,20 +310,28 @@ class Arithmetic:
 
     def call(self, function: str, *arguments: Any) -> Any:
         """A pure function of Python's, by the name under which a trace can reach it."""
-        return self._derive(f"{function}({', '.join(['{}'] * len(arguments))})", *arguments, bracket=False)
+        result = self._derive(f"{function}({', '.join(['{}'] * len(arguments))})", *arguments, bracket=False)
+        if function == "float" and type(result) is Symbolic:
+            self._fractions[result.expr] = arguments[0], 1
+        return result
 
-    def extreme(self, function: str, left: Any, right: Any) -> Any:
-        """`min` or `max`. A guard on sizes is cheaper than a formula, and a branch on data is not."""
+    def extreme(self, function: str, left: Any, right: Any, may_guard: bool = True) -> Any:
+        """`min` or `max`. A guard gives a simpler result than a formula, but a trace for each answer."""
         if is_float(left) and is_float(right):
             return self._extreme_of_floats(function, left, right)
         symbol = "<=" if function == "min" else ">="
         is_open = self.known(symbol, left, right) is None and self.known(symbol, right, left) is None
-        if is_open and is_float(left) == is_float(right) and self.depends_on_data(left, right):
+        if (
+            is_open
+            and is_float(left) == is_float(right)
+            and (not may_guard or self.depends_on_data(left, right))
+        ):
             result = self.call(function, left, right)
             if type(result) is Symbolic and result.expr.is_Symbol:
                 ends = [atoms.bounds(self._expr(x), self._atoms.__getitem__) for x in (left, right)]
                 atom, pick = self._atoms[result.expr], min if function == "min" else max
-                atom.lower, atom.upper = (pick(pair) for pair in zip(*ends))
+                lower, upper = (pick(pair) for pair in zip(*ends))
+                atom.lower, atom.upper = max(atom.lower, lower), min(atom.upper, upper)
                 for operand in (left, right):
                     self._note(self._expr(operand - result if function == "min" else result - operand))
             return result

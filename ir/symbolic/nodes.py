@@ -167,7 +167,9 @@ def rounding(function: Any, name: str) -> Any:
     def rounded(number: Any) -> Any:
         if not is_float(number):
             return number
-        return call(function, name, number) if is_finite(number) else function(float(number))  # which raises
+        if type(number := sizes.simplified(number)) is not Symbolic or not is_finite(number):
+            return function(float(number))  # which may raise
+        return sizes.abbreviated(number.solver.rounded(name, number))
 
     return rounded
 
@@ -196,6 +198,8 @@ class Node:
     def has_hint(self) -> bool:
         return True
 
+    is_symbolic = has_hint
+
     def wrap_int(self, value: Any) -> Node:
         return Node(value)
 
@@ -216,6 +220,8 @@ class Node:
     @property
     def hint(self) -> Any:
         return self.content.value if self.is_bool() else sizes.current_value(self.content)
+
+    _hint = hint
 
     def maybe_as_int(self) -> int | None:
         number = sizes.simplified(self.content)
@@ -242,6 +248,9 @@ class Node:
 
     def statically_known_true(self, *where: Any) -> bool:
         return self.content.known() is True
+
+    def sym_sum(self, terms: Sequence[Node]) -> Node:
+        return Node(sizes.running_totals(term.content for term in terms)[-1])
 
     add = _arithmetic(lambda a, b: sizes.abbreviated(a + b))
     sub = _arithmetic(lambda a, b: a - b)
@@ -285,6 +294,7 @@ class Node:
         return self
 
     shape_env = expr
+    free_symbols: frozenset[Any] = frozenset()  # so that they ask, and do not reason about sympy's symbols
 
     def _maybe_evaluate_static(self, node: Node) -> bool | None:
         return node.content.known()

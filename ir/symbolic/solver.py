@@ -13,7 +13,7 @@ import sympy
 
 from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
-from sferic.ir.sizes import COMPARISONS, SIZE_LIMITS, Spelling, Symbolic, fits, is_float
+from sferic.ir.sizes import COMPARISONS, INT64_LIMITS, SIZE_LIMITS, Spelling, Symbolic, fits, is_float
 from sferic.ir.symbolic import atoms
 from sferic.ir.symbolic.arithmetic import Arithmetic
 from sferic.ir.symbolic.atoms import Expr
@@ -38,6 +38,7 @@ class Solver(Arithmetic):
         super().__init__()
         self.conditions: list[Condition] = []
         self.locate = locate
+        self.fixings: list[Symbolic] = []  # the integers that something has needed the values of
         self.observations: dict[Any, Any] = {}  # the results of operators, by their signatures
         self.is_closed = False  # the guards are built, and answers are only for people who look at a trace
         self._nonnegative: dict[Any, dict[Expr, None]] = collections.defaultdict(dict)  # by each symbol
@@ -164,12 +165,21 @@ class Solver(Arithmetic):
         spelling = atoms.joined(template, [self.spell(number)])
         if spelling not in self._answers:
             self._add_answer(spelling, holds)
+            if answer and not number.is_float and upper <= INT64_LIMITS[1]:
+                self._narrow(number.expr, int(lower), int(upper))
         return answer
+
+    def _narrow(self, expr: Expr, lower: int, upper: int) -> None:
+        """What is later derived from a single atom then needs no such guard of its own."""
+        if len(expr.free_symbols) == 1 and len(atoms.terms(expr)[0][1]) == 1:
+            self._note(expr - lower)
+            self._note(self._canonical(upper - expr))
 
     def fix(self, number: Any) -> Any:
         number = self.simplify(number)
         value = self.value(number)
         if type(number) is Symbolic and not number.is_float:
+            self.fixings.append(number)
             self.decide("==", number, value)
         elif type(number) is Symbolic and not self.is_closed:
             is_plain = value and not math.isnan(value)  # `==` cannot tell -0.0 from 0.0, or find NaN

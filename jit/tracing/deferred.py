@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from sferic.ir.recording.numbers import NeedsConcrete
+from sferic.ir.recording.numbers import TraceAgain
 from sferic.ir.sizes import current_value
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.traced import is_traced
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
 
-class Inspected(NeedsConcrete):
+class Inspected(TraceAgain):
     """Tracing begins again, without the placeholders that have these keys."""
 
 
 def give_up(m: Tracer, keys: Collection[Hashable]) -> NoReturn:
-    m.recorder.failure = m.recorder.failure or Inspected(keys, "a use of a value", m.location())
+    m.recorder.failure = m.recorder.failure or Inspected(*keys)
     raise m.recorder.failure
 
 

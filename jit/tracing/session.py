@@ -21,7 +21,7 @@ from sferic.ir.private import torch_private
 from sferic.ir.proxies import NumberProxy, Proxy
 from sferic.ir.reasons import Category, Reason
 from sferic.ir.recorded import Ending, Recorded, Signature, solver_of
-from sferic.ir.recording.numbers import NeedsConcrete
+from sferic.ir.recording.numbers import NeedsConcrete, TraceAgain
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.runtime import operator_log
 from sferic.ir.runtime.signals import pass_on_if_from_signal
@@ -29,7 +29,6 @@ from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import breaks, places
 from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
-from sferic.tracing.deferred import Inspected
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
 from sferic.tracing.guarded_machine import is_new_parameter
@@ -127,7 +126,7 @@ def trace_call(
                 continue
             except NeedsConcrete as failure:
                 fixed.keys.update(failure.keys)
-                fixed.reasons += [] if type(failure) is Inspected else [str(failure)]
+                fixed.reasons += [] if isinstance(failure, TraceAgain) else [str(failure)]
                 continue
             if isinstance(result, Traced):
                 tracer.variation.remember()

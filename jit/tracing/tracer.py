@@ -99,6 +99,7 @@ class Tracer(GuardedMachine, Host):
         self.has_own_python = past.has_own_python
         self.deferred_keys: set[Hashable] = set()
         self.unknown_stores: dict[int, Stores] = {}  # by the id of the container
+        self.leaves_calls_whole = past.is_enabled and past.has_own_python  # an export cannot spell them
         self.exposure = Exposure(self)
         self.ambient = Ambient(self)
         self.function_modes = FunctionModes(self)
@@ -157,6 +158,9 @@ class Tracer(GuardedMachine, Host):
 
     def has_changed(self, key: Any, value: Any) -> bool:
         return self.variation.has_changed(key, value)
+
+    def is_known_to_vary(self, key: Any) -> bool:
+        return self.variation.is_known_to_vary(key)
 
     def input_layout(self, tensor: torch.Tensor, holders: Sequence[torch.Tensor] = ()) -> Layout:
         return self.variation.layout(tensor, self.source_of(tensor), holders)

@@ -114,6 +114,12 @@ class Variation:
         """For a number that the next piece of the call will read."""
         self._varying.add((place, type(value).__name__))
 
+    def is_known_to_vary(self, key: Hashable) -> bool:
+        """Under `dynamic=True` a size is symbolic even if it never changes, like a number of channels."""
+        if self._past.dynamic is not True or key not in self._seen:
+            return True
+        return self._past.values.get(key, self._seen[key]) != self._seen[key]
+
     def _is_dynamic_argument(self, source: Source) -> bool:
         """A number that is an argument, or in a tuple that is. One deeper down is usually a setting."""
         while source.template == "{}[{}]" and type(source.operands[0]) is Source and source.label is None:
@@ -241,21 +247,29 @@ class Variation:
         self._readers.append((reader, id(tensor), dim, variable))
         return self._tracer.recorder.numbers.new(key, variable, value, (least, SIZE_LIMITS[1]))
 
+    def _source_of(self, variable: NumberProxy) -> Source:
+        """Also for a variable that names a formula of others."""
+        if variable not in self._sources:
+            conditions = self._tracer.recorder.numbers.solver.conditions
+            template, variables = next(c.spelling for c in conditions if c.defines is variable)
+            self._sources[variable] = Source(template, *map(self._source_of, variables))
+        return self._sources[variable]
+
     def as_operand(self, sizes: Sequence[Size]) -> Any:
         """How a guard can spell a tuple of sizes."""
         if all(type(size) is not Symbolic for size in sizes):
             return tuple(sizes)
         spellings = [size.spelling() if type(size) is Symbolic else (str(size), ()) for size in sizes]
         template = f"({', '.join(template for template, _ in spellings)}{',' * (len(sizes) == 1)})"
-        return Source(template, *(self._sources[v] for _, variables in spellings for v in variables))
+        return Source(template, *(self._source_of(v) for _, variables in spellings for v in variables))
 
     def in_prologue(self, number: Any) -> Any:
         """How a guard can spell a number, or None if that comes from data."""
         if type(number) is not Symbolic:
             return number
         template, variables = number.spelling()
-        is_known = all(variable in self._sources for variable in variables)
-        return Source(f"({template})", *map(self._sources.get, variables)) if is_known else None
+        is_known = not any(variable.is_from_data for variable in variables)
+        return Source(f"({template})", *map(self._source_of, variables)) if is_known else None
 
     def definitions(self, proxies: dict[int, Proxy], needed: Iterable[NumberProxy]) -> list[BoundSymbol]:
         """The lines with which a trace reads sizes from its arguments, given by the ids of the real ones."""
@@ -266,5 +280,5 @@ class Variation:
         template, variables = condition.spelling
         place = str(condition.location or "").replace("{", "{{").replace("}", "}}")
         label = f"{template}, as {place} assumed" if place else None
-        operands = map(self._sources.__getitem__, variables)
+        operands = map(self._source_of, variables)
         return Source(template, *operands, label=label, location=condition.location)

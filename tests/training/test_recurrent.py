@@ -9,6 +9,7 @@ MODULES = {
     "deep LSTM": lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, dropout=0.3),
     "LSTM without biases": lambda: nn.LSTM(4, 5, bias=False),
     "GRU": lambda: nn.GRU(4, 5),
+    "deep GRU": lambda: nn.GRU(4, 5, 2, batch_first=True, bidirectional=True, dropout=0.3),
     "RNN": lambda: nn.RNN(4, 5, nonlinearity="relu"),
     "LSTMCell": lambda: nn.LSTMCell(4, 5),
     "GRUCell": lambda: nn.GRUCell(4, 5),
@@ -64,8 +65,8 @@ def test_the_biases_of_an_lstm_get_gradients_of_their_own_in_a_whole_step():
 
 
 @pytest.mark.parametrize("is_training", [True, False])
-@pytest.mark.parametrize("name", [name for name in MODULES if "LSTM" in name and "Cell" not in name])
-def test_one_trace_of_an_lstm_serves_every_length_and_batch(name, is_training):
+@pytest.mark.parametrize("name", [name for name in MODULES if "Cell" not in name])
+def test_one_trace_of_a_recurrent_layer_serves_every_length_and_batch(name, is_training):
     def scenario(wrap):
         module, shapes = MODULES[name](), iter([(3, 2, 4), (7, 5, 4), (90, 33, 4)])
         wrapped = wrap(module)

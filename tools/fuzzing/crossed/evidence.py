@@ -40,6 +40,7 @@ SIGNS = {
         "c_attention" in bound.sym.name for bound in trace.bound_symbols
     ),
     "a loop in the trace": lambda trace: any(bound.sym.name == "loop" for bound in trace.bound_symbols),
+    "calls left whole": lambda trace: any(b.sym.name.startswith("whole_") for b in trace.bound_symbols),
     "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
 }

@@ -97,6 +97,12 @@ SLICES = rows(
     "{a}.flip(1)",
     "F.pad({a}, (0, 0, 2, 0))",
 ) + rows("offsets", "{a}[:, n:]", "{a}[:, :n]", "({a} * 2)[:, n : n + 1]", "{a}.roll(n, 1)")
+SLICES += rows(
+    "formulas of sizes",
+    "{a}[:, : min({a}.shape[1], 6)]",
+    "F.pad({a}, (0, 0, 0, math.ceil({a}.shape[1] / 4.0) * 4 - {a}.shape[1]))",
+    "{a}[:, : int({a}.shape[1] * min(0.9, 20 / max({a}.shape[:2]))) + 1]",
+)
 SLICES += rows("integers past 64 bits", "{a} * (n + 2**63 - 3) / 2.0**63")
 PRODUCTS = [
     *rows("products", "F.linear({a}, {dense})", "F.linear({a}, {square}, {bias})", "{a} @ {square}") * 2,
@@ -157,6 +163,15 @@ LAYERS = [
         "resizing", "F.interpolate({a}.mT, scale_factor=2).mT", "F.interpolate({a}.mT, 5, mode='linear').mT"
     ),
     *rows("LSTMs", "remembering({a}[:, :6], {square}, {bias})"),
+    *rows("resizing", "F.interpolate({a}[:, None], (3, 32), mode='bilinear', antialias=True)[:, 0]"),
+    *rows("lookups", "{a} + F.embedding_bag(ids, {table})[:, None]"),
+    *rows(
+        "whole calls",
+        "gated({a}[:, :: max(1, {a}.shape[1] // 3)], {square}, {bias})",
+        "({a}.tanh() / {a}.shape[1] + 1).cumprod(1)",
+        "{a} * torch.linspace(0, 1, {a}.shape[1], dtype={a}.dtype)[:, None]",
+        "torch.kron({a}.contiguous(), {bias}[None, :2, None])",
+    ),
     *rows("lookups", "{a} + F.embedding(ids, {table})", "{a}[:, ids[0] % {a}.shape[1]]"),
 ]
 # A trace gets the C templates for small products once it has sixteen. {few} reaches that in backward alone.
@@ -232,6 +247,7 @@ BRANCHES = rows(
     "{of_a} if (labels < 16).all() else -{a}",
     "{a}[:, : ids[0, 0].item() + 1]",
     "{a}[:, {b}[0, :, 0] >= {b}[0, 0, 0]]",
+    "{a}[:, positions_of({b}[0, :, 0] >= {b}[0, 0, 0])[:3]]",
     "{a} * ids[0, -1].item()",
     "{v} = {a}\nfor i in range(4):\n    {v} = {v}.sin() if ids[0, -1] >> i & 1 else {v} * {bias}.sigmoid()",
     "{a}[:, : sum((ids[0, -1] + i).item() % 2 for i in range(12))]",
@@ -307,6 +323,7 @@ NOT_EXPORTED = {
     "try",
     "offsets",
     "integers past 64 bits",
+    "whole calls",
     *(row.feature for row in WRITES),
 }
 

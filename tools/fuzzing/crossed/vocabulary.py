@@ -25,7 +25,10 @@ __all__ = [
     "convolved",
     "decode",
     "descend",
+    "gated",
+    "math",
     "normalized",
+    "positions_of",
     "remembering",
     "rows_of",
     "slope",
@@ -170,6 +173,22 @@ def remembering(x, square, bias):
     weights = [square.repeat(4, 1), square.T.repeat(4, 1), biases, -biases / 2]
     output, _, cell = torch.lstm(x, (state, state), weights, True, 1, 0.0, True, False, True)
     return output + cell.transpose(0, 1)
+
+
+def gated(x, square, bias):
+    """Likewise for a GRU."""
+    weights = [square.repeat(3, 1), square.T.repeat(3, 1), bias.repeat(3), -bias.repeat(3)]
+    return torch.gru(x, x.new_zeros(1, len(x), len(bias)), weights, True, 1, 0.0, True, False, True)[0]
+
+
+@torch.library.custom_op("crossed::positions_of", mutates_args=())
+def positions_of(mask: torch.Tensor) -> torch.Tensor:
+    return mask.nonzero()[:, 0].clone()
+
+
+@positions_of.register_fake
+def _(mask):
+    return mask.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
 def convolved(between, x, filters):

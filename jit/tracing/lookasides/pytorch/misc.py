@@ -1,4 +1,4 @@
-"""Lookasides for torch's logging, profiler labels, tensor types and default device."""
+"""Lookasides for torch's logging, profiler labels, tensor types, operators' names and default device."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import torch_private
+from sferic.ir.recording.numbers import TraceAgain
 from sferic.tracing import kinds
 
 if TYPE_CHECKING:
@@ -25,6 +26,14 @@ lookaside(torch.profiler.record_function.__exit__)(lambda m, label, *error: None
 def _is_of_tensor_type(m: Tracer, cls: Any, value: Any) -> bool:
     name = f"{cls.__module__}.{cls.__name__}"
     return kinds.is_tensor(value) and m.call_torch(torch.Tensor.type, (value,), {}) == name
+
+
+@lookaside(type(torch.ops.aten).__getattr__, with_original=True)
+def _find_operator(fn: Any, m: Tracer, namespace: Any, name: str) -> Any:
+    """Torch keeps an operator in its namespace from its first use on, and guards have to find it there."""
+    if m.provenance.poll(hasattr, (namespace, name), {}):
+        raise TraceAgain
+    return fn(namespace, name)  # which raises
 
 
 @lookaside(torch.get_default_device, with_original=True)

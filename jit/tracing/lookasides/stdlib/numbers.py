@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import torch_private
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.sizes import FLOAT_LIMITS, Symbolic, current_value, fits, fixed, is_float
+from sferic.ir.sizes import FLOAT_LIMITS, Symbolic, current_value, extreme, fits, fixed, is_float
 from sferic.ir.symbolic import nodes
 from sferic.ir.symbolic.traced import TracedInt, concrete, is_traced, traced
 from sferic.ir.tree import leaves, map_leaves
@@ -55,6 +56,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 # These take only real ints and floats, or would treat any other object as just that.
 _WANT_REAL_NUMBERS = ("numpy", "_struct", "_json", "_decimal", "_datetime")
 _HASHED, _MOST_KEYS = (dict, collections.Counter, set, frozenset), 32
+_MOST_COMPARED = 64
 
 # Functions without a row here get at a symbolic number through its special methods, which add the guards.
 
@@ -64,13 +66,20 @@ def _stay_symbolic(fn: Any, m: Tracer, value: Any) -> Any:
     return traced(_FUNCTIONS[fn](nodes.from_torch(value))) if is_traced(value) else DECLINED
 
 
-@lookaside(min, max, arity=TWO, with_original=True)
-def _extreme(fn: Any, m: Tracer, *pair: Any) -> Any:
-    """A formula serves both outcomes. That takes two floats, since otherwise the result's type would vary."""
-    numbers = [nodes.from_torch(x) for x in pair if is_traced(x) or type(x) is float]
-    if len(numbers) < 2 or not all(map(is_float, numbers)) or not any(map(is_traced, pair)):
+@lookaside(min, max, arity=range(1, _MOST_COMPARED), with_original=True)
+def _extreme(fn: Any, m: Tracer, *args: Any) -> Any:
+    """A formula serves all outcomes. That takes numbers of one type, or the result's would vary."""
+    is_sequence = len(args) == 1 and type(args[0]) in (tuple, list, torch.Size)
+    items = args[0] if is_sequence and m.provenance.find(args[0]) is None else args
+    if not 1 < len(items) < _MOST_COMPARED or not any(map(is_traced, items)):
         return DECLINED
-    return traced(nodes.call(fn, fn.__name__, *numbers))
+    if {m.type_of(item) for item in items} not in ({int}, {float}):
+        return DECLINED
+
+    def pick(left: Any, right: Any) -> Any:
+        return extreme(fn.__name__, left, right) if Symbolic in (type(left), type(right)) else fn(left, right)
+
+    return traced(functools.reduce(pick, map(nodes.from_torch, items)))
 
 
 @lookaside(*(cls.__contains__ for cls in (dict, set, frozenset)), stage=BEFORE_C, arity=TWO)

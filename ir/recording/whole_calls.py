@@ -1,0 +1,102 @@
+"""Keep sizes symbolic through a torch function that would fix them, by leaving the call whole.
+
+Such a function reads sizes in C++, or comes down to an operator or a gradient formula that does. That shows
+only once it has happened, so tracing then starts again.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from sferic.ir.private.torch_private import next_sequence_number
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.recording.numbers import TraceAgain
+from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.whole_line import WholeLine
+from sferic.ir.sizes import Symbolic, is_static
+from sferic.ir.symbols import numbers_in
+from sferic.ir.tree import leaves
+
+if TYPE_CHECKING:
+    from sferic.ir.recording.recorder import Recorder
+
+
+class WholeCalls:
+    """A call is known by its line and its function's name, from one attempt at tracing to the next."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._nodes: list[tuple[range, Hashable, list[Symbolic]]] = []  # of calls that could be left whole
+
+    def _key(self, name: str | None) -> Hashable:
+        return "whole", name, self._recorder.host.location()
+
+    def has_fixed_sizes_before(self, name: str | None, arguments: Any) -> bool:
+        """Whether this call did in an earlier attempt."""
+        return self._may_measure(arguments) and self._recorder.host.must_be_fixed(self._key(name))
+
+    def _may_measure(self, arguments: Any) -> bool:
+        recorder = self._recorder
+        is_allowed = bool(recorder.numbers.keys) and recorder.has_values and recorder.host.leaves_calls_whole
+        return is_allowed and not all(map(is_static, numbers_in(recorder.tensors.proxies(arguments))))
+
+    # ----- Finding the calls
+
+    def watch(self, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+        """`run()`, which records a call as its operators."""
+        if not self._may_measure(arguments) or self._recorder.host.must_be_fixed(key := self._key(name)):
+            return run()
+        operands = leaves(self._recorder.tensors.proxies(arguments), TensorProxy)
+        sizes, first_node = numbers_in(operands), next_sequence_number()
+        fixings = self._recorder.numbers.solver.fixings
+        count = len(fixings)
+        try:
+            result = run()
+        except Exception:
+            self._retry_if_any_varies(key, numbers_in(self._recorder.tensors.proxies(arguments)), sizes)
+            raise
+        results = [t.sferic_proxy.storage for t in leaves(result, StandIn)]
+        if results and {proxy.storage for proxy in operands}.isdisjoint(results):
+            self._retry_if_any_varies(key, fixings[count:], sizes)
+            if nodes := range(first_node, next_sequence_number()):
+                self._nodes.append((nodes, key, sizes))
+        return result
+
+    @contextmanager
+    def watching_node(self, number: int) -> Iterator[None]:
+        """The block runs the gradient formula of the node with this number."""
+        position = bisect.bisect_right(self._nodes, number, key=lambda entry: entry[0].start) - 1
+        if position < 0 or number not in self._nodes[position][0]:
+            yield
+            return
+        (_, key, sizes), fixings = self._nodes[position], self._recorder.numbers.solver.fixings
+        count = len(fixings)
+        try:
+            yield
+        except Exception:
+            self._retry_if_any_varies(key, sizes, sizes)
+            raise
+        self._retry_if_any_varies(key, fixings[count:], sizes)
+
+    def _retry_if_any_varies(self, key: Hashable, fixed: list[Symbolic], sizes: list[Symbolic]) -> None:
+        """Other numbers, such as a dimension, take few values, and a trace for each is faster."""
+        recorder, numbers = self._recorder, self._recorder.numbers
+        behind = numbers.solver.variables_behind
+        wanted = numbers.sizes.union(*map(behind, sizes)) if fixed else set()
+        variables = {variable for number in fixed for variable in behind(number)} & wanted
+        if any(recorder.host.is_known_to_vary(numbers.keys.get(variable)) for variable in variables):
+            recorder.failure = recorder.failure or TraceAgain(key)
+            raise recorder.failure
+
+    # ----- Recording them
+
+    def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`fn(*args, **kwargs)` as one line. If it cannot be, it is recorded as its operators after all."""
+        line = WholeLine(self._recorder, fn, args, kwargs)
+        with suppress(Exception):
+            if self._may_measure((args, kwargs)):
+                line.rehearse()
+        return fn(*args, **kwargs) if line.found is None else line.record()
