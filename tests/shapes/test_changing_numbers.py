@@ -195,7 +195,7 @@ def test_mark_dynamic_names_a_bad_argument(args, error, words):
 
 def test_shape_guards_read_as_python_and_explain_names_them():
     def fn(x, y):
-        return F.pad(x + y, (0, 1)) if min(x.shape[0], 6) < 6 else x
+        return F.pad(x + y, (0, 1)) if x.shape[0] < 6 else x
 
     jitted = sferic.jit(fn, strict=True, dynamic=True)
     for n in (3, 4, 9):
@@ -207,7 +207,7 @@ def test_shape_guards_read_as_python_and_explain_names_them():
                 "s0 = v0.shape[0]" in prologue and "if not (s0 == s1)" in prologue and "(s0 < 6)" in prologue
             )
     line = fn.__code__.co_firstlineno + 1
-    assert f"args[0].shape[0] <= 6, as {__file__}:{line} assumed" in str(sferic.explain(jitted))
+    assert f"args[0].shape[0] < 6, as {__file__}:{line} assumed" in str(sferic.explain(jitted))
 
 
 def test_strides_follow_sizes_and_slices_of_buffers():

@@ -116,7 +116,7 @@ def overwriting(x):
 
 def under_autocast(x):
     with torch.autocast("cpu", torch.bfloat16):
-        return torch.linalg.multi_dot([x, x.T, x]).float()
+        return torch.linalg.multi_dot([x * 2, x.T, x + 1]).float()
 
 
 AROUND_A_WHOLE_CALL = {
@@ -134,16 +134,16 @@ def test_a_whole_call_among_other_features(name):
     assert whole_calls(over_sizes(AROUND_A_WHOLE_CALL[name], rows, sizes=(5, 7, 9, 40)))
 
 
-def test_a_whole_call_inside_a_subclass_and_after_a_write_to_an_input():
+def test_a_whole_call_beside_a_subclass_and_after_a_write_to_an_input():
     def fn(x, weight, total):
         total.add_(1)
-        return torch.block_diag(F.linear(x, weight), x)
+        return torch.kron(F.linear(x, weight), x[:2])
 
     weight = ScaleTensorSubclass(torch.randn(3, 4), torch.tensor(0.5))
     jitted, total = sferic.jit(fn, [], strict=True), torch.zeros(())
     for x in (torch.randn(n, 4) for n in (5, 7, 9, 40)):
         assert_same(jitted(x, weight, total), fn(x, weight, torch.zeros(())))
-    assert (total, sferic.stats(jitted).compiles, whole_calls(jitted)) == (4, 2, ["whole_block_diag"])
+    assert (total, sferic.stats(jitted).compiles, whole_calls(jitted)) == (4, 2, ["whole_kron"])
 
 
 def test_a_second_derivative_through_a_whole_call():
