@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sferic.ir.private import cuda_private
+from sferic.ir.private import cuda_private, torch_private
 from sferic.runtime.graphs import capture, safety
 
 aten = torch.ops.aten
@@ -68,6 +68,9 @@ class Interception(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         graph = self._cuda.capturing
+        if graph and torch_private.is_composite(op):  # in inference mode, `contiguous` looks like a view
+            with self:
+                return torch_private.call_composite(op, args, kwargs or {})
         return graph.record(op, args, kwargs or {}) if graph else op(*args, **kwargs or {})
 
 

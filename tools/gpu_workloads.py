@@ -79,10 +79,8 @@ def _kernel(fn, needs_grad, sizes, device, dtype):
 
 
 def attention(q, k, v, mask):
-    if q.is_meta:  # where torch would spell attention out, though on a GPU it is one call of a library
-        bias = None if mask is None else torch.where(mask, 0.0, -torch.inf).to(q.dtype)
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return flash(q, k, v, is_causal=mask is None, attn_mask=bias)[0]
+    if q.is_meta and mask is None:  # torch would spell it out, though on a GPU it is one call of a library
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)[0]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
 
 

@@ -2,12 +2,15 @@
 
 A program takes XBLOCK queries of one matrix, and walks over blocks of RBLOCK keys. For each query it keeps
 the highest score so far, and the sums of the weights and of the weighted values relative to that score.
+A few queries would leave most of a GPU idle, so several programs then share their keys, and a second launch
+combines what those have kept.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -17,12 +20,12 @@ from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel, Nest, reachable
 from sferic.executors.kernels.index import Affine, Var, iterations
 from sferic.executors.toolkit import composite
-from sferic.executors.triton import blocks
+from sferic.executors.triton import blocks, few_queries
 from sferic.executors.triton.attention_masks import Masking
+from sferic.executors.triton.contests import Contests
 from sferic.executors.triton.expressions import TYPES
-from sferic.executors.triton.function import Function
 from sferic.executors.triton.launcher import TritonLauncher
-from sferic.executors.triton.partials import Plan
+from sferic.executors.triton.partials import Partials, Plan
 from sferic.executors.triton.writer import Writer
 from sferic.ir import BoundSymbol, Trace
 from sferic.ir.sizes import hint, is_static
@@ -37,32 +40,50 @@ _HIDDEN = 'float("-inf")'
 def is_worth_it(bound: BoundSymbol, problem: Problem) -> bool:
     widest = _MOST_HEAD_BYTES // problem.dtype.itemsize
     fits = all(is_static(n) and hint(n) <= widest for n in (problem.width, problem.value_width))
-    return fits and hint(problem.queries) >= _FEWEST_LANES
+    return fits and (hint(problem.queries) >= _FEWEST_LANES or _has_few_queries(problem))
 
 
-def prepare(trace: Trace, executor: KernelExecutor, is_slower: Callable[[BoundSymbol], bool]) -> Trace:
+def _has_few_queries(problem: Problem) -> bool:
+    return is_static(problem.queries) and 0 < hint(problem.queries) < _FEWEST_LANES
+
+
+def prepare(trace: Trace, executor: KernelExecutor, contests: Contests) -> Trace:
     """The same trace, in which attention that was spelled out is one line."""
     template = Template(
         executor,
         lambda tensor: executor.accepts(tensor) and tensor.dtype in _DTYPES,
-        lambda bound, problem: is_worth_it(bound, problem) and not is_slower(bound),
+        lambda bound, problem: is_worth_it(bound, problem) and not contests.has_lost(bound),
         left_alone=("scaled_dot_product_attention",),
     )
     return trace.derive(gather_attention(trace.bound_symbols, template), trace.origin)
 
 
-def claim(bound: BoundSymbol, executor: KernelExecutor) -> BoundSymbol | None:
+def claim(bound: BoundSymbol, executor: KernelExecutor, contests: Contests) -> BoundSymbol | None:
     found = bound.sym.fn
-    if not isinstance(found, Spelled) or found.finder is not executor or found.problem.score is None:
+    if isinstance(found, Spelled) and found.finder is executor:
+        return _kernel(bound, executor, found.problem, found.region.inputs)
+    if found is not torch.nn.functional.scaled_dot_product_attention or bound.effects:
         return None
-    score = found.problem.score
+    problem = few_queries.problem_of(bound)
+    if problem is None or problem.dtype not in _DTYPES or not all(map(executor.accepts, bound.operands)):  # type: ignore[arg-type]
+        return None
+    # Torch has a fused kernel too, which only a measurement may displace.
+    is_wanted = _has_few_queries(problem) and is_worth_it(bound, problem) and contests.may_win(bound)
+    return _kernel(bound, executor, problem, [*dict.fromkeys(bound.operands)]) if is_wanted else None
+
+
+def _kernel(
+    bound: BoundSymbol, executor: KernelExecutor, problem: Problem, inputs: Sequence[Any]
+) -> BoundSymbol:
+    score = problem.score
+    assert score is not None
     nest = Nest((*score.leads, score.query, score.key), [*reachable([score.value])])
-    plan = Plan(Kernel([*found.region.inputs], [bound.output], [nest]))  # type: ignore[list-item]
-    plan.functions.append(_Schedule(plan.writer(), found.problem, score).function())
+    plan = Plan(Kernel([*inputs], [bound.output], [nest]))
+    _Schedule(plan, problem, score).write()
     launcher = TritonLauncher(plan.kernel, plan)
     return composite(
         launcher.symbol(f"{executor.name}_attention", executor),
-        [*found.region.inputs, *launcher.numbers],
+        [*inputs, *launcher.numbers],
         {},
         bound.output,
         bound.subsymbols,
@@ -72,8 +93,10 @@ def claim(bound: BoundSymbol, executor: KernelExecutor) -> BoundSymbol | None:
 
 
 class _Schedule:
-    def __init__(self, writer: Writer, problem: Problem, score: Score) -> None:
-        self._writer, self._problem, self._score = writer, problem, score
+    def __init__(self, plan: Plan, problem: Problem, score: Score) -> None:
+        self._plan, self._writer, self._problem, self._score = plan, plan.writer(), problem, score
+        splits = blocks.splits_of_keys(hint(iterations(score.leads)), blocks.typical(problem.keys, 2048))
+        self._part = Var(splits) if _has_few_queries(problem) and splits > 1 else None
         self._masking = Masking(score)
         self._lanes, self._value_lanes = (
             max(_FEWEST_LANES, blocks.power_of_two(hint(n))) for n in (problem.width, problem.value_width)
@@ -82,11 +105,12 @@ class _Schedule:
         self._query_term, self._key_term = Var(problem.width), Var(problem.width)
         self._value_term = Var(problem.value_width)
 
-    def function(self) -> Function:
+    def write(self) -> None:
         writer, problem, score = self._writer, self._problem, self._score
         query_blocks = writer.block_count(problem.queries, "XBLOCK")
         matrix = f"tl.program_id(0) // {query_blocks}"  # so neighbours read the same keys
-        for var in reversed(score.leads):
+        spread = (*filter(None, [self._part]), *score.leads)
+        for var in reversed(spread):
             matrix = writer.program_digit(var, writer.let("matrix", matrix))
         writer.count([score.query], 0, "XBLOCK", f"tl.program_id(0) % {query_blocks}")
         writer.count([self._query_term], 1, str(self._lanes))
@@ -99,22 +123,56 @@ class _Schedule:
             "total = tl.zeros([XBLOCK, 1], tl.float32)",
             f"mixed = tl.zeros([XBLOCK, {self._value_lanes}], tl.float32)",
         )
-        with writer.loop(problem.keys, "RBLOCK", None) as step:
+        with writer.loop(problem.keys, "RBLOCK", self._part) as step:
             self._take_keys(queries, step)
-        # Where every key is hidden, only the safe softmax gives zeros. With no keys at all, both do.
-        is_zero = "total == 0" if problem.is_safe else f"(total == 0) & ({writer.size(problem.keys)} == 0)"
-        result = writer.let("result", f"mixed / tl.where({is_zero}, 1.0, total)")
-        assert problem.out.tensor is not None
-        writer.store(problem.out.tensor, self._index(problem.out, score.query, self._value_term), result)
-        matrices = iterations(score.leads)
         candidates = blocks.for_attention(
-            hint(matrices),
+            hint(iterations(score.leads)),
             blocks.typical(problem.queries),
             blocks.typical(problem.keys),
             max(self._lanes, self._value_lanes),
             problem.dtype.itemsize,
         )
-        return writer.finish("attention", f"{query_blocks} * {writer.size(matrices)}", candidates)
+        kept = self._keep_for_later(self._part) if self._part else None
+        if kept is None:
+            self._store_result(writer, "mixed", "total")
+        programs = f"{query_blocks} * {writer.size(iterations(spread))}"
+        self._plan.functions.append(writer.finish("attention", programs, candidates))
+        if kept is not None:
+            self._combine(*kept)
+
+    def _store_result(self, writer: Writer, mixed: str, total: str) -> None:
+        """Where every key is hidden, only the safe softmax gives zeros. With no keys at all, both do."""
+        problem, is_zero = self._problem, f"({total} == 0)"
+        is_zero += "" if problem.is_safe else f" & ({writer.size(problem.keys)} == 0)"
+        result = writer.let("result", f"{mixed} / tl.where({is_zero}, 1.0, {total})")
+        assert problem.out.tensor is not None
+        writer.store(
+            problem.out.tensor, self._index(problem.out, self._score.query, self._value_term), result
+        )
+
+    def _keep_for_later(self, part: Var) -> list[Partials]:
+        rows = (*self._score.leads, self._score.query)
+        kept = {"peak": rows, "total": rows, "mixed": (*rows, self._value_term)}
+        partials = [Partials(self._plan, part, variables, torch.float32) for variables in kept.values()]
+        for name, own in zip(kept, partials):
+            own.store(self._writer, name)
+        return partials
+
+    def _combine(self, peaks: Partials, totals: Partials, mixes: Partials) -> None:
+        writer, count = self._plan.writer(), iterations(mixes.variables)
+        writer.count(mixes.variables, 0, "XBLOCK", "tl.program_id(0)")
+        own = peaks.loaded(writer)
+        highest = writer.let("highest", f"tl.max({own}, 1)[:, None]")
+        decay = writer.let("decay", f"exp_for_sum({own} - tl.where({highest} == {_HIDDEN}, 0.0, {highest}))")
+        mixed, total = (
+            writer.let("sum", f"tl.sum({each.loaded(writer)} * {decay}, 1)[:, None]")
+            for each in (mixes, totals)
+        )
+        self._store_result(writer, mixed, total)
+        candidates = blocks.for_partial_results(blocks.typical(count), hint(mixes.part.extent))
+        self._plan.functions.append(
+            writer.finish("parts_of_attention", writer.block_count(count, "XBLOCK"), candidates)
+        )
 
     def _take_keys(self, queries: str, step: str) -> None:
         writer, score, masking = self._writer, self._score, self._masking

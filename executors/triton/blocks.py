@@ -122,6 +122,13 @@ def for_products(rows: int, length: int) -> tuple[Blocks, ...]:
 
 def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: int) -> tuple[Blocks, ...]:
     """Queries by keys. The sums for `width` columns stay in registers, as do the factors in float32."""
+    if queries < 16:  # the work is in streaming the keys
+        shapes = [
+            Blocks(16, 2**n // (width * itemsize), 4, stages) for n, stages in ((14, 2), (13, 3), (13, 2))
+        ]
+        return _offer(
+            matrices * keys * width, (b._replace(columns=min(b.columns, 128 // itemsize)) for b in shapes)
+        )
     if itemsize == 4:
         shapes = [Blocks(32, 32, 8), Blocks(16, 32, 4), Blocks(16, 16, 4)]
     else:
@@ -138,6 +145,11 @@ def splits_of_loops(rows: int, length: int, passes: int, is_column_major: bool) 
     if programs >= _PROCESSORS or work < 2**15 * passes:
         return 1
     return min(power_of_two(_ceiling(4 * _PROCESSORS, programs)), power_of_two(work // 2**13), 256)
+
+
+def splits_of_keys(matrices: int, keys: int) -> int:
+    """Among how many programs to share the keys of a few queries."""
+    return min(power_of_two(_ceiling(2 * _PROCESSORS, max(matrices, 1))), power_of_two(keys // 256), 64)
 
 
 def splits_of_product(rows: int, length: int) -> int:

@@ -35,6 +35,10 @@ class Contests:
         """For a product's prim, or a line of attention."""
         return bool(self._lost) and choices.may_measure() and not self._lost.isdisjoint(_products(bound))
 
+    def may_win(self, bound: BoundSymbol) -> bool:
+        """Whether a kernel for the line will be timed, or has won."""
+        return choices.may_measure() and bool(_products(bound)) and not self.has_lost(bound)
+
     def hold(self, claimed: Iterable[tuple[BoundSymbol, int]]) -> bool:
         """Each comes with the index of its GPU. True if one has lost, so that the claims must change."""
         known = len(self._lost)
@@ -48,7 +52,8 @@ def _products(bound: BoundSymbol) -> set[Any]:
     """By their operands' sizes. Small ones take the time of a launch, whoever runs them."""
     spelled = [op for op in bound.operators() if Trait.PRODUCT in traits(op.sym.fn) and not op.subsymbols]
     streamed = [p for p in prims_of(bound) if p.sym.fn is prims.product and p.args[1].storage.is_input]
-    factors = [op.args[-2:] for op in (*spelled, *streamed)]
+    fused = [op for op in bound.operators() if op.sym.name.startswith("_scaled_dot_product")]
+    factors = [*(op.args[-2:] for op in (*spelled, *streamed)), *(op.args[:2] for op in fused)]
     return {
         (a.layout.evaluated(hint)._replace(offset=0), b.layout.evaluated(hint)._replace(offset=0))
         for a, b in factors

@@ -80,10 +80,10 @@ class TritonExecutor(KernelExecutor):
 
     def prepare(self, trace: Trace) -> Trace:
         trace = open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
-        return attention.prepare(trace, self, self._contests.has_lost)
+        return attention.prepare(trace, self, self._contests)
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
-        return attention.claim(bound, self)
+        return attention.claim(bound, self, self._contests)
 
     def can_print(self, prim: BoundSymbol) -> bool:
         if isinstance(prim.sym.fn, prims.Contraction) and prim.sym.fn is not prims.product:

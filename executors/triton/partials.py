@@ -43,12 +43,15 @@ class Partials:
         writer.store(self._tensor, self._index, value)
 
     def combined(self, writer: Writer, combine: str) -> str:
-        """The variables must be on the rows of the block. The number of parts is a power of two."""
+        return expressions.reduction(combine, self._dtype, self.loaded(writer))
+
+    def loaded(self, writer: Writer) -> str:
+        """The variables must be on the rows of the block. The parts, a power of two, are its columns."""
         own_part = writer.binding(self.part)
         writer.count([self.part], 1, str(self.part.extent))
         parts = writer.let("parts", writer.load(self._tensor, self._index))
         writer.bind(self.part, *own_part)
-        return expressions.reduction(combine, self._dtype, parts)
+        return parts
 
 
 def add_up(plan: Plan, sums: list[tuple[Partials, TensorProxy, Affine]]) -> None:

@@ -1,5 +1,6 @@
 """Attention that is spelled out, and so `flex_attention`, is one Triton kernel with eager's results."""
 
+import itertools
 import math
 
 import pytest
@@ -190,7 +191,7 @@ def test_flex_attention_is_one_c_kernel(monkeypatch):
         (["c"], {"dtype": torch.float16}, []),
         (["c", "triton"], {}, ["c_attention"]),
         (["triton", "c"], {}, ["triton_attention"]),
-        (["triton"], {"queries": 15}, []),
+        (["triton"], {"queries": 15}, ["triton_attention"]),
         (["triton"], {"widths": (257, 8), "dtype": torch.float16}, []),
         (["triton"], {"widths": (8, 129)}, []),
         (["triton"], {"dtype": torch.float64}, []),
@@ -213,6 +214,79 @@ def test_torch_keeps_its_own_attention_and_gradients_are_right():
     args = [x.requires_grad_() for x in args]
     results = (fn(*args).square().sum() for fn in (sferic.jit(attend, ["triton"], strict=True), attend))
     assert_same(*(torch.autograd.grad(result, args) for result in results), **FLOAT)
+
+
+def split_kernel(jitted):
+    launcher = launcher_of(jitted)
+    assert [function.schedule for function in launcher.functions] == ["attention", "parts_of_attention"]
+    if DEVICE == "cpu":
+        launcher.namespace["run0"].use(launcher.functions[0].candidates[0]._replace(columns=128))
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(1, torch.float32), (3, torch.bfloat16)])
+def test_the_keys_of_a_few_queries_are_split(queries, dtype):
+    def fn(q, k, v, hidden):
+        return attend(q, k, v, lambda s: (s * 0.2).tanh().mul(9).masked_fill(hidden, -math.inf))
+
+    jitted, places = sferic.jit(fn, ["triton"], strict=True), torch.arange(600, device=DEVICE)
+    for hidden in places > 500, places > 9, places >= 0:  # in the end a part sees no key, and then none does
+        args = (*operands(queries, 600, dtype=dtype), hidden)
+        assert_same(jitted(*args), fn(*args), **TOLERANCES[dtype])
+        split_kernel(jitted)
+
+
+MASKS = {
+    "none": lambda keys: None,
+    "boolean": lambda keys: torch.arange(keys) < torch.tensor([keys // 3, 0]).view(2, 1, 1, 1),
+    "added": lambda keys: torch.randn(4, 1, keys).masked_fill(torch.arange(keys) % 5 == 1, -math.inf),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_decoding_with_torchs_attention_a_written_cache_and_growing_lengths(mask, monkeypatch):
+    def fn(q, k, v, mask):
+        k[:, :, -1] = q[:, :2, 0]
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
+    monkeypatch.setattr("sferic.executors.triton.contests._winner", lambda bound, gpu: b"kernel")
+    jitted = sferic.jit(fn, ["triton"], strict=True)
+    for keys in 9, 300:
+        q, k, v = (
+            torch.randn(2, n, h, 16, device=DEVICE).transpose(1, 2) for n, h in [(1, 4), (keys, 2), (keys, 2)]
+        )
+        given = None if mask == "none" else MASKS[mask](keys).to(DEVICE)
+        for tensor, dim in ((k, 2), (v, 2), (given, -1))[: 2 + (given is not None)]:
+            sferic.mark_dynamic(tensor, dim % tensor.ndim)
+        assert_same(jitted(q, k, v, given), fn(q, k.clone(), v, given), **FLOAT)
+        split_kernel(jitted)
+    assert sferic.stats(jitted).compiles == 1
+
+
+def test_torch_keeps_decoding_that_is_not_timed_or_needs_gradients(monkeypatch):
+    def is_ours(*args):
+        jitted = sferic.jit(lambda *x: F.scaled_dot_product_attention(*x), ["triton"], strict=True)
+        jitted(*args)
+        return "triton_attention" in names(jitted)
+
+    args = operands(1, 40, (16, 16), device="cpu")
+    assert not is_ours(*args)
+    monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
+    assert is_ours(*args) and not is_ours(args[0].clone().requires_grad_(), *args[1:])
+    monkeypatch.setenv("SFERIC_AUTOTUNE", "0")
+    assert not is_ours(*args)
+
+
+def test_split_attention_compiles_for_gpus():
+    q, k = (torch.empty(1, 32, n, 128, dtype=torch.bfloat16, device="meta") for n in (1, 4096))
+    mask = torch.empty(4096, dtype=torch.bool, device="meta")
+    traces = gpu_report.planned(
+        lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), (q, k, mask)
+    )
+    functions = gpu_report.functions_of(traces)
+    assert [function.schedule for function in functions] == ["attention", "parts_of_attention"]
+    for function, capability in itertools.product(functions, gpu_report.MOST_SHARED_BYTES):
+        assert not gpu_report.faults(function, capability, gpu_report.inspect(function, capability))
 
 
 def test_an_export_launches_the_kernel(driver, tmp_path, monkeypatch):
