@@ -22,6 +22,7 @@ CALL = Symbol(
     "call",
     lambda body, *args: body(*args),
     syntax=lambda printer, bound: f"{printer.value(bound.args[0])}({printer.arguments(bound.args[1:])})",
+    has_bodies=True,
 )
 
 
@@ -45,7 +46,7 @@ def loop(
     return carried, [torch.stack(items).contiguous() for items in zip(*collected)]
 
 
-LOOP = Symbol("loop", loop, path="prims.loop")
+LOOP = Symbol("loop", loop, path="prims.loop", has_bodies=True)
 
 
 def _reader(name: str, template: str) -> Symbol:

@@ -25,7 +25,7 @@ class Abort(BaseException):
 
 
 class UntraceableBackward(Abort):
-    """Tracing starts again: to leave a custom function's backward whole, or to do without an executor's."""
+    """Tracing starts again, without the backward of a custom function, an executor or a nested body."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(Reason.UNTRACEABLE_BACKWARD, getattr(function, "__name__", function))

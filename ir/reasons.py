@@ -227,6 +227,9 @@ class Reason(enum.Enum):
         "flex attention's `{}` {}",
         "Use pointwise operators, and give a captured tensor one index for each of its dimensions.",
     )
+    CONTROL_FLOW = _tensor(
+        "a body of torch.cond, while_loop, scan or map {}", "Do that outside the body, or use Python's `if`."
+    )
     FLEX_ATTENTION_HANDLED = _tensor(
         "flex attention is given a tensor subclass, or runs under a torch function mode",
         "Pass plain tensors, and call it outside the mode.",

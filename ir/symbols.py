@@ -56,6 +56,7 @@ class Symbol:
     syntax: Callable[[Printer, BoundSymbol], str] | None = None
     executor: Named | None = None
     runs_users_code: bool = False
+    has_bodies: bool = False  # it calls its nested traces on their own layouts, so passes may rewrite them
 
     def bind(self, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
         return BoundSymbol(self, args, kwargs, output)

@@ -299,6 +299,7 @@ class JittedFunction(Transparent):
             new_recorder=self.options.recorder(),
             executors=self.options.executors,
             cuts=self.pieces.cuts,
+            nests_traces=not self.options.transforms,  # which see only the lines of the trace itself
             levels=(levels := torch_private.liftable_levels()),
         )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.

@@ -26,7 +26,7 @@ from sferic.ir.passes.dead_code import remove_dead_code
 from sferic.ir.passes.flatten_subclasses import flatten_subclasses, needs_flattening
 from sferic.ir.passes.functionalize import functionalize
 from sferic.ir.passes.lifetimes import delete_after_last_use
-from sferic.ir.passes.nesting import map_nested
+from sferic.ir.passes.nesting import all_lines, map_nested
 from sferic.ir.passes.old_values import saving_old_values, written_and_read, written_before_restart
 from sferic.ir.passes.scopes import close_calls
 from sferic.ir.passes.shortcuts import with_shortcuts
@@ -60,7 +60,7 @@ def _compile(recorded: Recorded, options: Options, agreement: Agreement | None) 
     uses_autograd = recorded.needs_autograd is not None
     if recorded.backward is not None:
         return _compile_for_training(traces, recorded, recorded.backward, options, agreement)
-    if not uses_autograd and any(bound.differentiable for bound in traces[-1].bound_symbols):
+    if not uses_autograd and any(bound.differentiable for bound in all_lines(traces[-1])):
         traces.append(
             traces[-1].derive(
                 untracked(traces[-1].bound_symbols), "Made by dropping gradients that no result needs"

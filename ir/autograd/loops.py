@@ -16,6 +16,7 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from sferic.ir.autograd import engine
+from sferic.ir.autograd.control_flow import NestedNode
 from sferic.ir.autograd.engine import Edge, Node
 from sferic.ir.layout import Layout, stride_order
 from sferic.ir.private import torch_private
@@ -184,7 +185,10 @@ class _Result(Function):
 
 
 def _is_custom(node: Node) -> bool:
-    return isinstance(node, BackwardCFunction) and torch_private.function_of(node) is not _Result
+    return isinstance(node, BackwardCFunction) and torch_private.function_of(node) not in (
+        _Result,
+        NestedNode,
+    )
 
 
 def _zeros_like(layout: Layout) -> torch.Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sferic.ir.control import CALL, LOOP
+from sferic.ir.control import CALL
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.proxies import Proxy
 from sferic.ir.symbols import RETURN, BoundSymbol, Effect, TraceBase, variables_of
 from sferic.ir.trace import Trace
+from sferic.ir.tree import map_leaves
 
 
 def outline(trace: Trace, lines: Sequence[BoundSymbol], name: str = "body") -> Trace:
@@ -41,12 +42,20 @@ def all_lines(trace: TraceBase) -> Iterator[BoundSymbol]:
     """Those of the traces that it calls too."""
     for bound in trace.bound_symbols:
         yield bound
-        if bound.sym.fn in (CALL.fn, LOOP.fn):
-            yield from all_lines(bound.args[0])
+        for body in bound.nested_traces if bound.sym.has_bodies else ():
+            yield from all_lines(body)
 
 
 def _results(lines: Iterable[BoundSymbol]) -> dict[Proxy, None]:
     return {proxy: None for line in lines for proxy in line.results}
+
+
+def with_bodies(bound: BoundSymbol, transform: Callable[[Trace], Trace]) -> BoundSymbol:
+    """The line itself, if the pass changes none of the traces that it calls."""
+    if not bound.sym.has_bodies:
+        return bound
+    changed = bound.replace(args=map_leaves(transform, bound.args, Trace))
+    return bound if changed.nested_traces == bound.nested_traces else changed
 
 
 def map_nested(trace: Trace, transform: Callable[[Trace], Trace]) -> Trace:
@@ -56,9 +65,6 @@ def map_nested(trace: Trace, transform: Callable[[Trace], Trace]) -> Trace:
     """
 
     def transformed(bound: BoundSymbol) -> BoundSymbol:
-        if bound.sym.fn not in (CALL.fn, LOOP.fn) or bound.differentiable:
-            return bound
-        body = transform(bound.args[0])
-        return bound if body is bound.args[0] else bound.replace(args=(body, *bound.args[1:]))
+        return bound if bound.differentiable else with_bodies(bound, transform)
 
     return trace.derive(map(transformed, trace.bound_symbols), trace.origin)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from sferic.ir.control import LOOP
+from sferic.ir.control import CALL
+from sferic.ir.passes.nesting import with_bodies
 from sferic.ir.symbols import BoundSymbol, Level
+from sferic.ir.trace import Trace
 
 
 def untracked(
@@ -17,7 +19,7 @@ def untracked(
     That keeps casts that know no gradient out of autocast's cache, where eager code would find them.
     """
     result = []
-    for bound in map(_with_untracked_body, bound_symbols):
+    for bound in map(_with_untracked_bodies, bound_symbols):
         if bound.mode is None or not (bound.mode.grad or bound.differentiable or bound.mode.autocast):
             result.append(bound.replace(differentiable=False) if bound.differentiable else bound)
             continue
@@ -33,10 +35,11 @@ def untracked(
     return result
 
 
-def _with_untracked_body(bound: BoundSymbol) -> BoundSymbol:
-    if bound.sym.fn is not LOOP.fn:
-        return bound
-    body, *rest = bound.args
-    lines = untracked(body.bound_symbols, lambda call: False)
-    body = dataclasses.replace(body, bound_symbols=lines, mode=body.mode._replace(grad=False))
-    return bound.replace(args=(body, *rest))
+def _with_untracked_bodies(bound: BoundSymbol) -> BoundSymbol:
+    def untrack(body: Trace) -> Trace:
+        lines = untracked(body.bound_symbols, lambda call: False)
+        return dataclasses.replace(
+            body, bound_symbols=lines, mode=body.mode and body.mode._replace(grad=False)
+        )
+
+    return bound if bound.sym.fn is CALL.fn else with_bodies(bound, untrack)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from sferic.ir import prims
-from sferic.ir.control import CALL, LOOP, reads_a_size
+from sferic.ir.control import CALL, reads_a_size
 from sferic.ir.errors import InvalidTraceError
 from sferic.ir.proxies import Proxy, TensorProxy, with_inner
 from sferic.ir.sizes import current_value
@@ -55,9 +56,9 @@ def _verify_block(bound_symbols: Sequence[BoundSymbol], defined: set[Proxy], is_
 
 
 def _verify_nested(bound: BoundSymbol, nested: Trace) -> None:
+    if bound.sym.has_bodies and bound.sym.fn is not CALL.fn:  # it may use the numbers of the trace around it
+        return verify(dataclasses.replace(nested, args=(*nested.args, *nested.free_variables())))
     verify(nested)
-    if bound.sym.fn is LOOP.fn:  # its body may use the numbers of the trace around it
-        return
     defined = {*nested.args, *(proxy for line in nested.bound_symbols for proxy in line.results)}
     for variable in variables_of(line for line in nested.bound_symbols if not reads_a_size(line)):
         _require(variable in defined, bound, f"has a trace that uses {variable!r}, and does not take it")

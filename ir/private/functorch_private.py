@@ -36,6 +36,10 @@ def innermost(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def has_batch(tensor: torch.Tensor) -> bool:
+    return is_wrapped(tensor) and (is_batched(tensor) or has_batch(unwrap(tensor)))
+
+
 def is_inside_jvp() -> bool:
     return bool(torch._functorch.eager_transforms.JVP_NESTING)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sferic.ir.aten.footprints import footprint_of
-from sferic.ir.control import LOOP
+from sferic.ir.passes.nesting import with_bodies
 from sferic.ir.proxies import NumberProxy, Proxy, Storage, TensorProxy
 from sferic.ir.runtime import operator_log, randomness
 from sferic.ir.runtime.snapshots import Snapshot
@@ -98,8 +98,8 @@ class EvaluationSoFar:
             self._snapshot.save(self._inputs[written.storage], target, indices)
         self._save_states(randomness.generators_used([bound]))
         args, kwargs = self._real((bound.args, bound.kwargs))
-        if bound.sym is LOOP:
-            args = (self._runnable(args[0]), *args[1:])
+        if bound.sym.has_bodies:
+            args = map_leaves(self._runnable, args, Trace)
         if operator_log.is_logged(bound.sym.fn):
             output = self._attempt.run(bound.sym.fn, args, kwargs, operator_log.Keep.COPIES)
         else:
@@ -126,8 +126,5 @@ class EvaluationSoFar:
 
 def _as_operators(body: Trace) -> Trace:
     """These need no mode: autocast has made its casts already."""
-    lines = [op for line in body.bound_symbols for op in line.operators()]
-    for position, op in enumerate(lines):
-        if op.sym is LOOP:
-            lines[position] = op.replace(args=(_as_operators(op.args[0]), *op.args[1:]))
+    lines = [with_bodies(op, _as_operators) for line in body.bound_symbols for op in line.operators()]
     return dataclasses.replace(body, bound_symbols=lines, mode=None)

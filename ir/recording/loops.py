@@ -89,13 +89,7 @@ class Body:
         return [proxy for proxy in dict.fromkeys(used) if proxy not in own]
 
     def captured_stand_ins(self) -> list[Any]:
-        """Those that anything still holds."""
-        tensors, holder_of = self.loop.recorder.tensors, self.loop.recorder.evaluation.holder_of
-        held = (
-            tensors.stand_in(tensors.inputs[p]) if p in tensors.inputs else holder_of(p)
-            for p in self.captured()
-        )
-        return [tensor for tensor in held if tensor is not None]
+        return self.loop.recorder.holders_of(self.captured())
 
     def check_effects(self) -> None:
         refuse = self.loop.refuse

@@ -141,6 +141,24 @@ class Recorder:
             if keep:
                 outer += parts
 
+    @contextmanager
+    def apart(self) -> Iterator[list[BoundSymbol]]:
+        """Gather the lines of a body, which runs any number of times, and so has no values to show."""
+        had_values, self.has_values = self.has_values, False
+        torch.clear_autocast_cache()  # a body shares no cast with the lines around it
+        try:
+            with self.collecting(keep=False) as lines:
+                yield lines
+        finally:
+            self.has_values = had_values
+            torch.clear_autocast_cache()
+
+    def holders_of(self, proxies: Iterable[Proxy]) -> list[Any]:
+        """The stand-ins for these values, as far as anything still holds one."""
+        inputs, holder_of = self.tensors.inputs, self.evaluation.holder_of
+        held = (self.tensors.stand_in(inputs[p]) if p in inputs else holder_of(p) for p in proxies)
+        return [tensor for tensor in held if tensor is not None]
+
     def add(self, bound: BoundSymbol) -> None:
         if self.tensors.generators and bound.effects:
             arguments = bound.args, bound.kwargs

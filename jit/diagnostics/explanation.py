@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from sferic.entry import Entry
 from sferic.executors.api import Executor, FusionExecutor
 from sferic.function import JittedFunction
+from sferic.ir.passes.nesting import all_lines
 from sferic.ir.proxies import Proxy
 from sferic.ir.symbols import DELETE, BoundSymbol, Effect
 from sferic.ir.trace import Trace
@@ -115,7 +116,7 @@ def _shares(stages: Mapping[str, float]) -> str:
 
 def _counts(traces: list[Trace], verb: str) -> list[str]:
     shares: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for bound in (bound for trace in traces for bound in trace.bound_symbols):
+    for bound in (bound for trace in traces for bound in all_lines(trace)):
         if bound.sym.executor is not None:
             shares[bound.sym.executor.name][bound.sym.name] += 1
     lines = []
@@ -155,7 +156,9 @@ def refusals(trace: Trace, executors: Sequence[Executor]) -> Iterator[tuple[Boun
     read = {proxy for bound in trace.bound_symbols if bound.sym is not DELETE for proxy in bound.operands}
     for bound in trace.bound_symbols:
         is_work = bound.writes or any(hasattr(proxy, "layout") for proxy in bound.results)
-        if choosy and bound.sym.executor is last_resort and is_work and not bound.is_view:
+        if bound.sym.has_bodies and not bound.differentiable:
+            yield from (refusal for body in bound.nested_traces for refusal in refusals(body, executors))
+        elif choosy and bound.sym.executor is last_resort and is_work and not bound.is_view:
             yield bound, _why_refused(bound, choosy, read, trace)
 
 

@@ -7,6 +7,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     calls,
     checkpoints,
     constructors,
+    control_flow,
     cuda,
     distributed,
     flex_attention,

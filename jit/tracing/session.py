@@ -93,11 +93,13 @@ def trace_call(
     executors: Sequence[Executor] = (),
     cuts: Cuts | None = None,
     levels: tuple[str, ...] = (),
+    nests_traces: bool = False,
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`.
 
     Without `cuts` every loop is unrolled. With them `fn` may be a Site, and the result may be Suspended.
     `levels` are transforms of torch.func that the caller has set aside, and will apply to the trace.
+    Unless it `nests_traces`, torch.cond and torch's loops are traced as Python's own.
     """
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
@@ -115,6 +117,7 @@ def trace_call(
             tracer.cutter.refused_breaks = refused_breaks
             tracer.levels, tracer.recorder.has_values = levels, not levels
             tracer.layers.irregular = irregular_layers
+            tracer.nests_traces = nests_traces
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():

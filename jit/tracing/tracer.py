@@ -110,6 +110,7 @@ class Tracer(GuardedMachine, Host):
         self.catches_operator_errors = False
         self.reshapes_an_input = False
         self.executors: Sequence[Executor] = ()
+        self.nests_traces = False
         self.levels: tuple[str, ...] = ()  # the transforms of torch.func around the call
         self.stopped_at: Location | None = None
         self.stopped_frames: list[Frame] = []  # the innermost first

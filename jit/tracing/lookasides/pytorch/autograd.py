@@ -183,6 +183,7 @@ def _grad(
     with m.recorder.collecting() as lines:
         gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph, is_noted=True)
     found = tuple(gradients.get(edge) for edge in edges)
+    m.recorder.keeps_autograd &= not m.recorder.functorch.sees(found)  # a second run would lack the transform
     if m.recorder.keeps_autograd:
         seeds = grad_outputs if grad_outputs is None else _as_list(m, grad_outputs)
         arguments = outputs, seeds, inputs, bool(create_graph)
