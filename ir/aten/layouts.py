@@ -39,7 +39,9 @@ Observe = Callable[[Any, Any, dict[TensorProxy, TensorProxy]], Observation]
 
 def infer(op: OpOverload, args: Any, kwargs: Any, on_values: Observe | None = None) -> Observation:
     """`on_values` observes a call with concrete sizes, and is told which proxy each operand stands for."""
-    numbers = numbers_in((args, kwargs))
+    if numbers := numbers_in((args, kwargs)):
+        args, kwargs = scalars.with_plain_doubles(op, args, kwargs)
+        numbers = numbers_in((args, kwargs))
     if not numbers:
         return probing.infer(op, args, kwargs) if on_values is None else on_values(args, kwargs, {})
     args, kwargs = map_leaves(simplified, (args, kwargs), Symbolic)

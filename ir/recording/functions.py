@@ -19,6 +19,7 @@ from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording import (
     cudnn_recurrent,
+    doubles,
     function_kinds,
     older_torch,
     recurrent,
@@ -103,7 +104,7 @@ def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
             recorder.collecting() as parts,
             _keeping_out_whole(recorder, call),
         ):
-            run = functools.partial(_run, formula or fn, symbol, args, kwargs)
+            run = functools.partial(_run, formula or _with_markers(recorder, fn, call), symbol, args, kwargs)
             record = functools.partial(recorder.record, symbol, run, args, kwargs)
             result = whole_calls.watch(symbol.name, record, (args, kwargs))
     except Exception:
@@ -122,6 +123,25 @@ def _run(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _with_markers(recorder: Recorder, fn: Any, call: _TorchCall) -> Any:
+    """`fn`, made to keep floats symbolic if that is possible. A subclass's handler would see the markers."""
+    if call.name not in doubles.ROWS or not recorder.numbers.keys or not call.args:
+        return fn
+    if recorder.tensors.has_wrappers_in((call.args, call.kwargs)) or not _is_torchs_own(fn):
+        return fn
+
+    def marking(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = recorder.numbers.doubles.marked(call.name, args, kwargs)
+        return older_torch.call(fn, args, kwargs)
+
+    return marking
+
+
+def _is_torchs_own(fn: Any) -> bool:
+    """A custom operator may have any name."""
+    return not isinstance(fn, _OPERATORS) or str(fn).startswith("aten.")
+
+
 def _keeping_out_whole(recorder: Recorder, call: _TorchCall) -> AbstractContextManager[Any]:
     """Under a dispatch mode, some composite operators take a path that does not write to `out`."""
     arguments = call.args, call.kwargs
@@ -137,7 +157,8 @@ def _update(recorder: Recorder, call: _TorchCall) -> Any:
     is_plain = all(type(t) is StandIn for t in tensors) and not isinstance(call.fn, _OPERATORS)
     if not is_plain or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
         return _record(recorder, call)
-    return _record(recorder, call, functools.partial(updates.run, recorder, call.name, call.fn))
+    original = _with_markers(recorder, call.fn, call)
+    return _record(recorder, call, functools.partial(updates.run, recorder, call.name, original))
 
 
 @_rule(["lstm", "gru", "rnn_tanh", "rnn_relu", opaque_private.PAD_SEQUENCE])

@@ -16,6 +16,7 @@ from sferic.ir.location import Location
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.counters import Counters
+from sferic.ir.recording.doubles import Doubles
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import INT64_LIMITS, SIZE_LIMITS, Limits, Symbolic, current_value, fits, fixed
 from sferic.ir.symbolic.conditions import working_on
@@ -67,6 +68,7 @@ class Numbers:
         self.known_values: dict[Any, Any] = {}  # by the names of variables, from a run that left a trace
         self.sizes: set[NumberProxy] = set()  # the variables that are sizes of tensors
         self.counters = Counters(recorder)
+        self.doubles = Doubles()
         self._recorder = recorder
         self._names = map("u{}".format, itertools.count())
         self._measures = itertools.count()

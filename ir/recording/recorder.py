@@ -309,7 +309,7 @@ class Recorder:
             return answer(*args, **kwargs)
         args = self.runners.substituted(args)
         if self.tensors.has_wrappers_in((args, kwargs)):
-            return handlers.dispatch(self, op, args, kwargs)
+            return handlers.dispatch(self, op, *self.numbers.doubles.unmarked((args, kwargs)))
         with torch_private.no_torch_function():
             if torch_private.is_composite(op):  # these arrive whole where autograd is off
                 if not (outs := torch_private.out_arguments(op)):
@@ -317,6 +317,7 @@ class Recorder:
                         return torch_private.call_composite(op, args, kwargs)
                 for tensor in leaves([kwargs[name] for name in outs], StandIn):
                     torch_private.increment_version(tensor)
+            args, kwargs = self.numbers.doubles.unmarked((args, kwargs))
             self.node_sources.before_operator(op, args, kwargs)
             if tensor_lists.can_unroll(op, args):
                 return tensor_lists.unroll(self, op, args, kwargs)

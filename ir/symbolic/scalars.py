@@ -13,10 +13,21 @@ import torch
 
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import OpOverload
-from sferic.ir.sizes import FLOAT_LIMITS, INT64_LIMITS, NO_LIMITS, Limits, Symbolic, fits, fixed, is_float
+from sferic.ir.sizes import (
+    FLOAT_LIMITS,
+    INT64_LIMITS,
+    NO_LIMITS,
+    Limits,
+    Symbolic,
+    current_value,
+    fits,
+    fixed,
+    is_float,
+)
 from sferic.ir.tree import leaves
 
-_NUMBER_TYPES = ("number", "Optional[number]", "float", "Optional[float]")
+_DOUBLE_TYPES = ("float", "Optional[float]")
+_NUMBER_TYPES = ("number", "Optional[number]", *_DOUBLE_TYPES)
 _DISTANCES = ("shifts", "diagonal")  # integers that no tensor's size limits
 _DISTANCE_LIMITS = (-(2**62), 2**62)
 
@@ -67,3 +78,15 @@ def are_in_range(op: OpOverload, args: Any, kwargs: Any, dtype: torch.dtype) -> 
         for number in leaves(given.get(parameter.name), (int, Symbolic))
     ]
     return all(answers)
+
+
+def with_plain_doubles(op: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """For finding layouts. Those depend on no double that `ir/recording/doubles.py` keeps symbolic."""
+    if not any(type(value) is Symbolic and value.is_float for value in (*args, *kwargs.values())):
+        return args, kwargs
+    parameters = torch_private.schema(op).arguments
+    doubles = {parameter.name for parameter in parameters if str(parameter.type) in _DOUBLE_TYPES}
+    return (
+        tuple(current_value(value) if p.name in doubles else value for p, value in zip(parameters, args)),
+        {name: current_value(value) if name in doubles else value for name, value in kwargs.items()},
+    )

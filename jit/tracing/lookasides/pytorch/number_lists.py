@@ -122,3 +122,15 @@ def _new_tensor(m: Tracer, /, *args: Any, **options: Any) -> Any:
 @lookaside(torch.Tensor, *_LEGACY, arity=ONE, with_original=True)
 def _legacy_tensor(cls: Any, m: Tracer, data: Any) -> Any:
     return _construct(m, data, torch.get_default_dtype() if cls is torch.Tensor else cls.dtype, "cpu")
+
+
+@lookaside(torch.ctc_loss, torch.nn.functional.ctc_loss, with_original=True)
+def _ctc_loss(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    """Given lists of lengths, torch fills a tensor without an operator."""
+
+    def convert(lengths: Any) -> Any:
+        is_listed = m.type_of(lengths) in (list, tuple, torch.Size)
+        return m.invoke(torch.tensor, lengths, device="cpu") if is_listed else lengths
+
+    kwargs |= {name: convert(value) for name, value in kwargs.items() if name.endswith("_lengths")}
+    return m.call_torch(fn, (*args[:2], *map(convert, args[2:4]), *args[4:]), kwargs)
