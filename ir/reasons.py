@@ -49,7 +49,8 @@ class Reason(enum.Enum):
         self.category, self.sentence, self.hint = category, sentence, hint
 
     FORMATS_TENSOR = _host(
-        "`{}` formats a tensor's values", "Pass the tensor itself to `print` or to a logger."
+        "`{}` formats a tensor's values, and the call needs that text at once",
+        "Only return, store, print or log the text.",
     )
     HANDS_OUT_MEMORY = _host("`{}` hands out a tensor's memory", _RETURN_IT)
     LIBRARY_FUNCTION = _host(
@@ -60,14 +61,14 @@ class Reason(enum.Enum):
     TRITON_WARMUP = _host("the Triton kernel {} is compiled without a launch", _OUTSIDE)
     CLOCK_UNTRACEABLE = _host("a clock is read in the backward pass, or in a loop that waits", _OUTSIDE)
     CLOCK_FORMATTED = _host(
-        "the reading of a clock is formatted, or cannot stay symbolic for another reason", _RETURN_IT
+        "the reading of a clock cannot stay symbolic, as when its text is looked into", _RETURN_IT
     )
     ODD_DRAW = _host(
         "`{}` is called in the backward pass, or is given more than numbers",
         "Draw before the call, and pass the result in.",
     )
     DRAW_FORMATTED = _host(
-        "a float that differs on each call is formatted, or cannot stay symbolic", _RETURN_IT
+        "a float that differs on each call cannot stay symbolic, as when its text is looked into", _RETURN_IT
     )
     ODD_SEED = _host("a random generator is seeded with something other than a number or a string", _OUTSIDE)
     NUMPY_GENERATOR = _host("`{}` is called on one of NumPy's random generators", _OUTSIDE)
@@ -88,7 +89,8 @@ class Reason(enum.Enum):
     C_METHOD = _host("{} is called on an object from outside the call", _OUTSIDE)
     QUERY_OF_NEW_OBJECT = _host("{} is called with an object made during the call", _PASS_IT_IN)
     PRINTED_TENSOR_CHANGED = _host(
-        "a tensor is printed or logged, and changed in place afterwards", "Print a `clone` of it."
+        "a tensor that Sferic cannot copy is printed or logged, and changed in place afterwards",
+        "Print a `clone` of it.",
     )
     C_CALLS_BACK = _host(
         "a function written in C calls `{}`", "Convert the object to a list or a number first."

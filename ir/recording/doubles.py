@@ -48,7 +48,8 @@ ROWS = {
     **_rows(Row(-math.inf, math.inf), "uniform_ margin_ranking_loss hinge_embedding_loss"),
     **_rows(
         _POSITIVE,
-        "normal normal_ exponential_ layer_norm group_norm batch_norm instance_norm huber_loss smooth_l1_loss",
+        "normal normal_ exponential_ huber_loss smooth_l1_loss "
+        "layer_norm group_norm batch_norm instance_norm",
     ),
     **dict.fromkeys((torch_private.FUSED_ADAM, torch_private.FUSED_ADAMW), _POSITIVE),
     **dict.fromkeys((torch_private.FUSED_SGD, torch_private.FUSED_ADAGRAD), _POSITIVE),

@@ -1,5 +1,7 @@
 """Tell from the executed traces which parts of Sferic a call really used."""
 
+import re
+
 import sferic
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.toolkit import prims_of
@@ -62,6 +64,9 @@ class Evidence:
             self._note("a trace from disk", sferic.stats(compiled).loads)
             self._note("repeated layers", compiled.last.repeated)
             self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)
+            epilogue = str(compiled.last.epilogue_trace)
+            self._note("host work in an epilogue", re.search(r"numpy|tolist|join", epilogue))
+            self._note("a list that became an input", "tensor_of(" in compiled.last.guards.prologue.format())
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward
             )

@@ -274,6 +274,23 @@ LOOPS = rows(
     "{v} = {a}\nfor i in range(40):\n"
     "    {v} = F.layer_norm({v} / 8, {a}.shape[-1:], eps=1).tanh() / (i + 2) + {a}",
 )
+# `notes` are read after the call, and compared like results of the dtype that each names.
+HOST_WORK = rows(
+    "host work",
+    "{v} = {of_a}\nnotes.append(({v}.dtype, {v}.detach().numpy()))",
+    "{v} = {a} * 2\nnotes.append(({v}.dtype, {v}.detach().mT.numpy()))\n{v}.mul_(0.5)",
+    "{v} = {a} + 1\nnotes.append(({v}.dtype, {v}[:, :, 0].tolist()))\n{v}.mul_(0.5)",
+    "notes.append(({a}.dtype, f'[{{{a}[0, -1, 0]:.9e}}, {{{a}[0, 0, 1].item()!r}}]'))\n{v} = {a} * 2",
+    "notes.append(({a}.dtype, '[%.9e, %s]' % ({a}[0, -1, 0], request)))\n{v} = {a} * 2",
+    "notes.append(({a}.dtype, json.dumps([{a}[0].tolist()])))\n{v} = {a}.sin()",
+    "notes.append(({a}.dtype, {{request: {a}[0, :, 0].tolist()}}))\n{v} = {a}.sin()",
+) + rows(
+    "changing lists and doubles",
+    "{a} * torch.tensor(numbers, dtype={a}.dtype)[:, None]",
+    "{a} + {a}.new_tensor([numbers]).mean()",
+    "F.layer_norm({a}, {a}.shape[-1:], eps=1 / (n + 2))",
+    "F.huber_loss({a}, {b}, reduction='none', delta=1 / (n + 2))",
+)
 # A program with one of these is not compiled under `strict`.
 UNTRACED = rows(
     "untraced lines",
@@ -300,6 +317,7 @@ ERRORS = [
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2 + [UNTRACED]
+STEPS += [HOST_WORK]
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
@@ -324,7 +342,7 @@ NOT_EXPORTED = {
     "offsets",
     "integers past 64 bits",
     "whole calls",
-    *(row.feature for row in WRITES),
+    *(row.feature for row in WRITES + HOST_WORK),
 }
 
 

@@ -18,7 +18,8 @@ from sferic.ir.autograd import stages
 from sferic.runtime import unit
 from sferic.storing import background, files
 
-ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache", "count", "state")
+ARGUMENTS = ("x", "y", "n", "ids", "labels", "cache", "count", "state", "request", "numbers", "notes")
+NOT_TENSORS = ("n", "request", "numbers", "notes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,12 +112,15 @@ class Settings:
             "cache": lambda: floats(2 * length + 3),
             "count": lambda: torch.tensor(float(seed)),
             "state": floats,
+            "request": lambda: str(seed * 7),
+            "numbers": lambda: torch.rand(length).tolist(),
+            "notes": list,
         }
         torch.manual_seed(seed)
         made = {name: makers[name]() for name in names}
         for name, value in made.items():
             if name in ("x", "y") and self.mode == "gradients":
                 value.requires_grad_()
-            if name not in ("n", "count") and self.sizes == "marked" and length > 1:
+            if name not in (*NOT_TENSORS, "count") and self.sizes == "marked" and length > 1:
                 sferic.mark_dynamic(value, 1)
         return made

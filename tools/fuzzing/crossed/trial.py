@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import json
 import tempfile
 import warnings
 from unittest import mock
@@ -18,7 +19,7 @@ from fuzzing.comparing import (
     expect_error,
 )
 from fuzzing.crossed.evidence import Evidence
-from fuzzing.crossed.settings import Settings
+from fuzzing.crossed.settings import NOT_TENSORS, Settings
 from fuzzing.crossed.transforms import TRANSFORMS
 from fuzzing.disturbing import Disturbed
 from fuzzing.reference import plain_parts
@@ -50,7 +51,7 @@ class _Run:
             self.arguments = settings.arguments(
                 inspect.signature(program).parameters, settings.calls[number], number
             )
-            self.tensors = {name: value for name, value in self.arguments.items() if name != "n"}
+            self.tensors = {name: value for name, value in self.arguments.items() if name not in NOT_TENSORS}
             for tensor in self.tensors.values() if disturbed else ():
                 disturbed.disturb(tensor)
 
@@ -61,6 +62,8 @@ class _Run:
             self._results = fn(*self.arguments.values())
         self.tensors |= {f"result {i}": result for i, result in enumerate(self._results)}
         self.aliasing = aliasing([part for t in self.tensors.values() for part in plain_parts(t)])
+        for i, (dtype, note) in enumerate(self.arguments.get("notes", ())):
+            self.tensors[f"note {i}"] = _read(note).to(dtype)
         return self
 
     def backward(self):
@@ -97,6 +100,16 @@ class _Run:
                         weight.register_hook(lambda _, name=name: self.hooks_fired.append(name))
                     )
             yield
+
+
+def _read(note):
+    """The numbers in an array, a list, a dict from a text to one of those, or a text in JSON."""
+    if type(note) is dict:
+        ((key, content),) = note.items()
+        return _read(content) + int(key)
+    return torch.tensor(
+        json.loads(note) if type(note) is str else note.tolist() if hasattr(note, "flags") else note
+    )
 
 
 def _penalty(results, seeds, leaves):

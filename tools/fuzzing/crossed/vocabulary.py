@@ -1,5 +1,6 @@
 """The names that crossed programs use."""
 
+import json
 import math
 import os
 import sys
@@ -26,6 +27,7 @@ __all__ = [
     "decode",
     "descend",
     "gated",
+    "json",
     "math",
     "normalized",
     "positions_of",

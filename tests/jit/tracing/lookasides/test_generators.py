@@ -122,7 +122,7 @@ def test_draws_are_printed_and_logged_by_the_epilogue(jit):
 def test_a_look_at_a_formatted_float_runs_eagerly_without_compiling_again():
     f = sferic.jit(lambda: f"{random.random():.3f} {time.time():.0f}".split()[0])
     random.seed(0)
-    with pytest.warns(UserWarning, match="is formatted") as caught:
+    with pytest.warns(UserWarning, match="cannot stay symbolic") as caught:
         seen = [f() for _ in range(70)]
     assert seen == [f"{number:.3f}" for number in itertools.islice(iter(random.Random(0).random, None), 70)]
     assert (len(caught), sferic.stats(f).compiles) == (1, 0)
