@@ -35,16 +35,21 @@ def copy_now(m: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     return m.call_torch(torch.Tensor.clone, (m.call_torch(torch.Tensor.detach, (tensor,), {}),), {})
 
 
+def as_array(tensor: torch.Tensor) -> Any:
+    """A result that was detached can come back as a view of one that needs gradients."""
+    return tensor.detach().numpy()
+
+
 def tensor_behind(value: Any) -> Any:
     """The one whose memory a deferred array shares, or else None."""
-    is_view = type(value) is Deferred and value.recipe and value.recipe[0] is torch.Tensor.numpy
+    is_view = type(value) is Deferred and value.recipe and value.recipe[0] is as_array
     return value.recipe[1] if is_view else None
 
 
 def array_now(m: Tracer, array: Deferred) -> Deferred:
     if (tensor := tensor_behind(array)) is None:
         return array
-    return Deferred(m, place(m), array.example, torch.Tensor.numpy, copy_now(m, tensor), made_from=array)
+    return Deferred(m, place(m), array.example, as_array, copy_now(m, tensor), made_from=array)
 
 
 # ----- For printing

@@ -65,7 +65,7 @@ class Evidence:
             self._note("repeated layers", compiled.last.repeated)
             self._note("a call in pieces", len(sferic.last_prologue_traces(compiled)) > 1)
             epilogue = str(compiled.last.epilogue_trace)
-            self._note("host work in an epilogue", re.search(r"numpy|tolist|join", epilogue))
+            self._note("host work in an epilogue", re.search(r"as_array|tolist|join", epilogue))
             self._note("a list that became an input", "tensor_of(" in compiled.last.guards.prologue.format())
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward

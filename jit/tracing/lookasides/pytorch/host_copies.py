@@ -16,7 +16,7 @@ from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.deferred import Deferred, place
 from sferic.tracing.lookasides.stdlib import numpy_arrays, output
-from sferic.tracing.snapshots import array_now, copy_now, is_at_hand, tensor_behind
+from sferic.tracing.snapshots import array_now, as_array, copy_now, is_at_hand, tensor_behind
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -93,7 +93,7 @@ def _to_array(m: Tracer, /, *args: Any, force: Any = False, **others: Any) -> An
             example = torch.zeros((), dtype=layout.dtype, device="cpu").numpy()
     except (TypeError, RuntimeError):  # NumPy lacks the dtype, or is not installed
         return DECLINED
-    return Deferred(m, key, example, torch.Tensor.numpy, m.call_torch(torch.Tensor.detach, (tensor,), {}))
+    return Deferred(m, key, example, as_array, m.call_torch(torch.Tensor.detach, (tensor,), {}))
 
 
 def _is_numpys(*names: str) -> Any:
