@@ -82,8 +82,6 @@ class GuardedMachine(Machine):
         return self.provenance.read_key(mapping, key, may_vary=True)
 
     def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
-        if type(value) is Deferred:
-            return value.example.dtype if name == "dtype" else value.refuse()
         if getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
             if self.function_modes.stack:
                 return self.function_modes.handle(descriptor.__get__, (torch.Tensor,), (value,))

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 def is_at_hand(m: Tracer, value: Any) -> bool:
     """Whether it is a tensor that the epilogue can be given, and whose use no handler has to see."""
     is_allowed = m.has_own_python and m.recorder.has_values and not m.function_modes.stack
-    return is_allowed and kinds.is_tensor(value) and type(m.recorder.tensors.stand_in(value)) is StandIn
+    is_plain = m.type_of(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_allowed and is_plain and type(m.recorder.tensors.stand_in(value)) is StandIn
 
 
 def copy_now(m: Tracer, tensor: torch.Tensor) -> torch.Tensor:
@@ -44,6 +45,20 @@ def tensor_behind(value: Any) -> Any:
     """The one whose memory a deferred array shares, or else None."""
     is_view = type(value) is Deferred and value.recipe and value.recipe[0] is as_array
     return value.recipe[1] if is_view else None
+
+
+def is_single_number(value: Any) -> bool:
+    """Whether it is a deferred array without dimensions, which converts and formats as its item does."""
+    return tensor_behind(value) is not None and not value.example.ndim and value.example.dtype.kind in "iuf"
+
+
+def field_of(m: Tracer, value: Deferred, name: str) -> Any:
+    """An attribute that C computes."""
+    if kinds.is_array(value.example) and name in ("dtype", "ndim"):
+        return getattr(value.example, name)
+    if name == "shape" and (tensor := tensor_behind(value)) is not None:
+        return tuple(m.attribute(tensor, "shape"))
+    value.refuse()
 
 
 def array_now(m: Tracer, array: Deferred) -> Deferred:
@@ -114,7 +129,7 @@ def _tensor_now(m: Tracer, tensor: torch.Tensor) -> Any:
             return copy_now(m, tensor)
         if not m.recorder.tensors.is_input(stand_in) or m.attribute(tensor, "is_leaf"):
             history = is_parameter, requires_grad, node and type(node).__name__
-            return Deferred(m, key, None, with_history, copy_now(m, tensor), *history)
+            return Deferred(m, key, object(), with_history, copy_now(m, tensor), *history)
     m.ambient.tracker(_UncopiedTensors).add(tensor)
     return tensor
 
@@ -137,7 +152,7 @@ def snapshot(m: Tracer, value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     if type(value) in (dict, collections.OrderedDict, collections.defaultdict):
         factory = [m.attribute(value, "default_factory")] if type(value) is collections.defaultdict else []
         items = operations.each(m, m.invoke(m.attribute(value, "items")))
-        return type(value)(*factory, {key: inner(item) for key, item in items})
+        return type(value)(*factory, {inner(key): inner(item) for key, item in items})
     if m.provenance.find(value) is not None:  # the epilogue repeats the changes to it in order
         m.exposure.deeply(value)
         for tensor in leaves(value, torch.Tensor):

@@ -49,6 +49,7 @@ from sferic.tracing.lookasides.pytorch.tensor_state import TensorStates
 from sferic.tracing.lookasides.stdlib import generators, numbers
 from sferic.tracing.loops.rolling import Roller
 from sferic.tracing.provenance import Provenance
+from sferic.tracing.snapshots import field_of
 from sferic.tracing.sources import Source
 from sferic.tracing.unknown_keys import Stores, before_use
 from sferic.tracing.variation import FixedVariables, PastCalls, Variation
@@ -288,6 +289,11 @@ class Tracer(GuardedMachine, Host):
     def read_key(self, mapping: dict[Any, Any], key: Any) -> Any:
         before_use(self, mapping)
         return super().read_key(mapping, key)
+
+    def read_field(self, value: Any, name: str, descriptor: Any = None) -> Any:
+        if type(value) is deferred.Deferred:
+            return field_of(self, value, name)
+        return super().read_field(value, name, descriptor)
 
     def raised(self, error: BaseException) -> None:
         if self.deferred_keys:

@@ -56,6 +56,9 @@ CONSUMERS = {
         a[-1].tolist(),
         x.sum()[None].numpy().squeeze().item(),
     ),
+    "array fields": lambda x: ((a := x.numpy()).shape, a.ndim, a.dtype, len(a), np.round(a, 2)),
+    "array of one number": lambda x: (float(a := x.sum().numpy()), f"{a:.2f} {a!r}", "%.1f" % a, a.tolist()),  # noqa: UP031
+    "shape": lambda x: f"{x.shape} {[len(x)]}",
     "tolist": lambda x: x.exp().tolist(),
     "tolist of bools": lambda x: (x > 0).tolist(),
     "tolist of a selection": lambda x: x[x > 0].tolist(),
@@ -242,7 +245,7 @@ def test_an_error_is_raised_where_eager_raises_it(risky):
 
 def test_an_unused_text_costs_nothing_and_a_raised_one_is_right():
     def f(x):
-        message = f"{len(x)} rows are too many"
+        message = f"{len(x)} rows are too many in {x.shape}"
         if len(x) > 700:
             raise ValueError(message)
         return x + 1
@@ -262,6 +265,18 @@ def test_across_the_pieces_of_a_loop():
         return notes, first, x.numpy()
 
     compare(f, most=6)
+
+
+def test_in_a_long_loop():
+    def f(x):
+        notes, text = [], ""
+        for _ in range(40):
+            x = (x * 0.9).tanh()
+            notes.append(x.numpy())
+            text += f"{x[0, 0]:.2f} "
+        return notes, text
+
+    compare(f, lengths=(2, 3, 4))
 
 
 def test_a_stored_trace_makes_its_own(monkeypatch, tmp_path):

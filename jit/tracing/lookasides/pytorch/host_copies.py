@@ -11,12 +11,19 @@ from sferic.interpreter import operations
 from sferic.interpreter.lookasides.table import BEFORE_C, DECLINED, ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.sizes import is_static
-from sferic.ir.tree import leaves
 from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.deferred import Deferred, place
 from sferic.tracing.lookasides.stdlib import numpy_arrays, output
-from sferic.tracing.snapshots import array_now, as_array, copy_now, is_at_hand, tensor_behind
+from sferic.tracing.snapshots import (
+    array_now,
+    as_array,
+    copy_now,
+    field_of,
+    is_at_hand,
+    is_single_number,
+    tensor_behind,
+)
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -90,7 +97,7 @@ def _to_array(m: Tracer, /, *args: Any, force: Any = False, **others: Any) -> An
         return DECLINED
     try:
         with m.recorder.paused():
-            example = torch.zeros((), dtype=layout.dtype, device="cpu").numpy()
+            example = torch.zeros([1] * len(layout.shape), dtype=layout.dtype, device="cpu").numpy()
     except (TypeError, RuntimeError):  # NumPy lacks the dtype, or is not installed
         return DECLINED
     return Deferred(m, key, example, as_array, m.call_torch(torch.Tensor.detach, (tensor,), {}))
@@ -111,47 +118,56 @@ def _convert(fn: Any, m: Tracer, value: Any) -> Any:
     return array if fn.__name__ == "asarray" else _copy(fn, m, array)
 
 
-@lookaside(
-    when=_is_numpys("copy", "astype", "flatten", "tolist", "tobytes"), stage=BEFORE_C, arity=range(1, 3)
-)
+_COPYING = ("copy", "astype", "flatten", "round", "tolist", "tobytes")
+
+
+@lookaside(when=_is_numpys(*_COPYING), stage=BEFORE_C, arity=range(1, 3))
 def _copy(fn: Any, m: Tracer, array: Any, *options: Any) -> Any:
     """Whether these fail depends on dtypes alone, and their results share no memory."""
-    is_plain = all(type(option) is type or kinds.is_value(option) for option in options)
-    if not _is_array(array) or not is_plain or m.is_inspected(key := place(m)):
+    if not _is_array(array) or m.is_inspected(key := place(m)):
         return DECLINED
-    if (tensor := tensor_behind(array)) is not None and fn.__name__ == "tolist":
-        return _as_part_of(array, m.invoke(torch.Tensor.tolist, tensor, *options))
-    example = fn(array.example.reshape(1), *options)
-    is_of_numbers = not kinds.is_array(example) or example.dtype.kind in "biuf"
-    has_dimensions = fn.__name__ != "tolist" or _rank(m, array) > 0
-    if not is_of_numbers or not has_dimensions or array.example.dtype.kind == "c":
+    if (tensor := tensor_behind(array)) is not None and fn.__name__ == "tolist" and not options:
+        return m.invoke(torch.Tensor.tolist, tensor)
+    if array.example.dtype.kind == "c" or not all(type(o) is type or kinds.is_value(o) for o in options):
+        return DECLINED
+    example = fn(array.example, *options)
+    is_copy = kinds.is_array(example) and example is not array.example and example.dtype.kind in "biuf"
+    if not is_copy and type(example) not in (list, bytes):
         return DECLINED
     return Deferred(m, key, example, fn, array_now(m, array), *options)
 
 
-def _rank(m: Tracer, array: Deferred) -> int:
-    """Or one less, for an array that has been flattened."""
-    (part,) = leaves(array.recipe[1:2])
-    return _rank(m, part) if type(part) is Deferred else len(m.recorder.proxy(part).shape)
-
-
-def _as_part_of(array: Deferred, result: Any) -> Any:
-    if type(result) is Deferred and kinds.is_array(result.example):
-        result.keys |= array.keys
-    return result
-
-
-@lookaside(when=_is_numpys("item", "squeeze", "__getitem__"), stage=BEFORE_C, arity=range(1, 3))
-def _through_tensor(fn: Any, m: Tracer, array: Any, *index: Any) -> Any:
+@lookaside(when=_is_numpys("squeeze", "__getitem__"), stage=BEFORE_C, arity=range(1, 3))
+def _view(fn: Any, m: Tracer, array: Any, *index: Any) -> Any:
     """Torch does the same as NumPy for these."""
     if (tensor := tensor_behind(array)) is None:
         return DECLINED
-    proxy, name = m.recorder.proxy(tensor), fn.__name__
-    if name == "item" and not index and proxy.numel() == 1:
-        return m.call_torch(torch.Tensor.item, (tensor,), {})
-    is_row = name == "__getitem__" and len(proxy.shape) > 1 and [*map(type, index)] == [int]
-    if (is_row and -proxy.shape[0] <= index[0] < proxy.shape[0]) or (name == "squeeze" and not index):
-        return _as_part_of(
-            array, _to_array(m, m.call_torch(getattr(torch.Tensor, name), (tensor, *index), {}))
-        )
-    return DECLINED
+    shape, name = m.recorder.proxy(tensor).shape, fn.__name__
+    is_row = name == "__getitem__" and len(shape) > 1 and [*map(type, index)] == [int]
+    if not (is_row and -shape[0] <= index[0] < shape[0]) and not (name == "squeeze" and not index):
+        return DECLINED
+    if (
+        view := _to_array(m, m.call_torch(getattr(torch.Tensor, name), (tensor, *index), {}))
+    ) is not DECLINED:
+        view.keys |= array.keys
+    return view
+
+
+@lookaside(when=_is_numpys("item"), stage=BEFORE_C, arity=ONE)
+def _item(fn: Any, m: Tracer, array: Any) -> Any:
+    if (tensor := tensor_behind(array)) is None or m.recorder.proxy(tensor).numel() != 1:
+        return DECLINED
+    return m.call_torch(torch.Tensor.item, (tensor,), {})
+
+
+@lookaside(float, int, format, stage=BEFORE_C, arity=range(1, 3), with_original=True)
+def _as_number(fn: Any, m: Tracer, array: Any, *spec: Any) -> Any:
+    if not is_single_number(array) or not all(spec):
+        return DECLINED
+    return m.invoke(fn, _item(fn, m, array), *spec)
+
+
+@lookaside(when=_is_numpys("__len__"), stage=BEFORE_C, arity=ONE)
+def _length(fn: Any, m: Tracer, array: Any) -> Any:
+    is_sized = tensor_behind(array) is not None and array.example.ndim
+    return field_of(m, array, "shape")[0] if is_sized else DECLINED

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from sferic.interpreter.frame import Frame
 from sferic.interpreter.lookasides.table import DECLINED, ONE, TWO
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
+from sferic.interpreter.operations import SCALARS
 from sferic.ir.errors import Abort
 from sferic.ir.reasons import Reason
+from sferic.ir.tree import leaves
 from sferic.tracing.deferred import Deferred, place
 from sferic.tracing.lookasides.stdlib.context_variables import ContextVariables
 from sferic.tracing.snapshots import snapshot
@@ -24,10 +26,15 @@ _emit = logging.Logger._log  # what `info` and its kin call once they know that 
 
 
 def text_later(m: Tracer, convert: Any, value: Any) -> Any:
-    """`convert(value)`. It counts as an effect, since it depends on print options that the call may set."""
-    if not m.has_own_python or not m.recorder.has_values or m.is_inspected(key := place(m)):
+    """`convert(value)`. With a tensor in it that is an effect, since the call may change print options."""
+    if not m.recorder.has_values or m.is_inspected(key := place(m)):
         return DECLINED
-    m.ambient.tracker(ContextVariables).record(convert, kept := snapshot(m, value))
+    kept = snapshot(m, value)
+    if all(m.type_of(leaf) in SCALARS for leaf in leaves(kept)):
+        return Deferred(m, key, "...", convert, kept)
+    if not m.has_own_python:
+        return DECLINED
+    m.ambient.tracker(ContextVariables).record(convert, kept)
     return m.journal.give_result(Deferred(m, key, "...", made_from=kept))
 
 

@@ -27,6 +27,7 @@ from sferic.tracing import kinds
 from sferic.tracing.deferred import Deferred, examples, is_unknown, place
 from sferic.tracing.lookasides.stdlib import output
 from sferic.tracing.native_methods import words
+from sferic.tracing.snapshots import is_single_number
 from sferic.tracing.sources import Source
 
 if TYPE_CHECKING:
@@ -136,7 +137,8 @@ def _spell(fn: Any, m: Tracer, value: Any, *spec: Any) -> Any:
     if is_traced(value) or _is_text(value):
         is_character = any(text.endswith("c") for text in spec)  # which not every integer is
         return DECLINED if is_character else _later(m, fn, value, *spec)
-    if any(spec) or kinds.is_tensor(value) or (type(value) is Deferred and value.cls is int):
+    is_scalar = type(value) is Deferred and (value.cls is int or (fn is format and is_single_number(value)))
+    if any(spec) or is_scalar or kinds.is_tensor(value):
         return DECLINED
     return output.text_later(m, str if fn is format else fn, value)
 
@@ -159,16 +161,13 @@ def _join(m: Tracer, separator: Any, items: Any) -> Any:
     if type(separator) is not str or m.lookup(m.type_of(items), "__iter__") is MISSING:
         return DECLINED
     parts = list(operations.each(m, items))  # which may be what makes the placeholders
-    if Deferred in map(type, parts) and all(map(_is_text, parts)):
-        first = parts[0].recipe if type(parts[0]) is Deferred else ()
-        if first and first[0] is join and first[1] == separator:  # or a text that grows would nest deeply
-            if (text := _later(m, join, separator, *first[2:], *parts[1:])) is not DECLINED:
-                text.keys |= parts[0].keys
-                return text
-        elif (text := _later(m, join, separator, *parts)) is not DECLINED:
-            return text
-    m.exposure.deeply(parts)
-    return separator.join(parts)
+    if Deferred not in map(type, parts) or not all(map(_is_text, parts)) or m.is_inspected(key := place(m)):
+        m.exposure.deeply(parts)
+        return separator.join(parts)
+    start = parts[0].recipe if type(parts[0]) is Deferred else ()
+    is_growing = start and start[0] is join and start[1] == separator  # and would otherwise nest deeply
+    recipe = (*start, *parts[1:]) if is_growing else (join, separator, *parts)
+    return Deferred(m, key, separator.join(examples(parts)), *recipe, made_from=parts)
 
 
 @lookaside(str.format)
@@ -197,7 +196,7 @@ def _percent(m: Tracer, template: Any, operand: Any) -> Any:
     parts, start = [], 0
     for field, value in zip(fields, values):
         convert, letter = _CONVERSIONS[field[3]], "s" if field[3] in "ra" else field[3]
-        if letter == "s" or kinds.is_tensor(value) or (convert is int and is_traced(value)):
+        if letter == "s" or _holds_number(m, value) or (convert is int and is_traced(value)):
             value = m.invoke(convert, value)
         single = f"%{field[2]}{letter}"
         text = _later(m, operator.mod, single, (value,)) if is_unknown(value) else DECLINED
@@ -218,7 +217,11 @@ def _suits(m: Tracer, value: Any, letter: str) -> bool:
     if letter not in _CONVERSIONS or letter in "sra":
         return letter in _CONVERSIONS
     is_number = type(value) in (int, float, bool) or is_traced(value)
-    return is_number or (m.type_of(value) is torch.Tensor and _CONVERSIONS[letter] is not None)
+    return is_number or (_holds_number(m, value) and _CONVERSIONS[letter] is not None)
+
+
+def _holds_number(m: Tracer, value: Any) -> bool:
+    return m.type_of(value) is torch.Tensor or is_single_number(value)
 
 
 # ----- JSON
