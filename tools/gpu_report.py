@@ -5,6 +5,7 @@ Each workload is traced at its full size on tensors without data, and its kernel
 
 import argparse
 import collections
+import dataclasses
 import re
 import subprocess
 import sys
@@ -64,6 +65,18 @@ def functions_of(traces):
 
 def distinct(functions):
     return list({(f.source, *f.signature(False).values(), f.candidates): f for f in functions}.values())
+
+
+def library_calls(traces):
+    return sum(
+        bool(b.sym.executor) and not (b.is_view or _is_ours(b)) for t in traces for b in t.bound_symbols
+    )
+
+
+def launches_of_a_layer(workload):
+    """Torch's included."""
+    two, three = (traces_of(workload, dataclasses.replace(FULL, layers=count)) for count in (2, 3))
+    return len(functions_of(three)) + library_calls(three) - len(functions_of(two)) - library_calls(two)
 
 
 # ----- Bytes
@@ -168,9 +181,10 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="also a line for each compiled kernel")
     options = parser.parse_args()
     print(
-        "| work | launches | library calls | MB moved | least MB | ratio | most registers | most shared KB |"
+        "| work | launches | library calls | both, for a layer | MB moved | least MB | ratio "
+        "| most registers | most shared KB |"
     )
-    print("| --- " * 8 + "|")
+    print("| --- " * 9 + "|")
     found = []
     for workload in (w for w in WORKLOADS if any(word in w.name for word in options.k)):
         traces, facts = traces_of(workload), []
@@ -185,12 +199,12 @@ def main():
                         print(
                             f"  {function.schedule}, sm_{capability}, {blocks}: {facts[-1]}", file=sys.stderr
                         )
-        executed = [b for trace in traces for b in trace.bound_symbols if b.sym.executor and not b.is_view]
         moved, least = bytes_moved(traces), least_bytes(traces)
         cells = [
             workload.name,
             len(functions_of(traces)),
-            sum(not _is_ours(bound) for bound in executed),
+            library_calls(traces),
+            launches_of_a_layer(workload) if workload.name.startswith("llama_decoding") else "",
             *(f"{count / 1e6:.1f}" for count in (moved, least)),
             f"{moved / least:.2f}",
             max((each.registers for each in facts), default=""),

@@ -102,13 +102,20 @@ class _ByReductions(Elements):
 class ProductPlanner:
     """`parts` are the products' prims, which `can_merge`. Other products must be `in_memory`."""
 
-    def __init__(self, dataflow: Dataflow, in_memory: set[TensorProxy], parts: list[BoundSymbol]) -> None:
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        in_memory: set[TensorProxy],
+        parts: list[BoundSymbol],
+        computed: Collection[TensorProxy],
+    ) -> None:
+        """A factor among the `computed` is a single row, which the kernel makes for itself."""
         self._dataflow, self._parts, self._prim = dataflow, parts, parts[0].sym.fn
         self._weights = [] if self._prim is prims.product else [part.args[1] for part in parts]
         # A template reads its factors again and again.
         x, _, *options = parts[0].args
         factors = [x, *self._weights, *leaves(options, TensorProxy)]
-        self._in_memory = in_memory | set(map(dataflow.base, factors))
+        self._in_memory = in_memory | set(map(dataflow.base, factors)).difference(computed)
 
     def plan(
         self, anchors: list[TensorProxy], needed: list[TensorProxy], longest_tiled_row: int, is_summed: bool

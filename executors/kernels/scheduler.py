@@ -34,6 +34,7 @@ from sferic.executors.kernels.form import Expr, Kernel, Store, reachable
 from sferic.executors.kernels.index import Var, iterations
 from sferic.executors.kernels.loops import LoopBuilder, Piece
 from sferic.executors.kernels.narrowing import without_trailing_casts
+from sferic.executors.kernels.normed_rows import normed_rows
 from sferic.executors.kernels.products import MOST_WEIGHTS, NoEpilogue, ProductPlanner, can_merge
 from sferic.executors.kernels.rows import row_variables
 from sferic.ir import prims
@@ -101,7 +102,12 @@ class _KernelPlanner:
     ) -> None:
         self._dataflow, self._needed, self._limits = dataflow, needed, limits
         self._products = dict(dataflow.products)
-        self._in_memory = {*self._products, *sums} - {needed[-1]}
+        self._normed = (
+            normed_rows(dataflow, limits.longest_summed_row) if limits.most_summed_product_rows else {}
+        )
+        self._in_memory = {*self._products, *sums, *dataflow.producer.keys() & self._normed.values()} - {
+            needed[-1]
+        }
         self._sums = dict(sums)
 
     def plan(self) -> Kernel:
@@ -238,7 +244,9 @@ class _KernelPlanner:
     def _attempt_product(self, anchors: list[TensorProxy], results: list[TensorProxy]) -> Kernel:
         parts = [self._products[result] for result in results]
         own = [*results, *(part.output for part in parts)]
-        planner = ProductPlanner(self._dataflow, self._in_memory.difference(own), parts)
+        planner = ProductPlanner(
+            self._dataflow, self._in_memory.difference(own), parts, self._normed.keys() - self._needed
+        )
         is_summed = surely(parts[0].output.shape[0], "<=", self._limits.most_summed_product_rows)
         kernel = planner.plan(anchors, self._needed, self._limits.longest_tiled_row, is_summed)
         self._check_order(kernel.inputs, [*kernel.outputs, *own])  # or a product would be made twice

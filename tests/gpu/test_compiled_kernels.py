@@ -50,6 +50,11 @@ def test_a_fused_kernel_moves_each_tensor_once(name):
     assert 1 <= ratio < 1.03
 
 
+def test_the_launches_of_a_decoder_layer():
+    """Four products with their norms and residuals, rotation, two writes, and the two parts of attention."""
+    assert gpu_report.launches_of_a_layer(BY_NAME["llama_decoding"]) == 9
+
+
 WEIGHTS = {
     "int8": lambda: Int8Weight(empty(8192, 4096, dtype=torch.int8), empty(8192, 1)),
     "float8": lambda: Int8Weight(empty(8192, 4096, dtype=torch.float8_e4m3fn), empty(8192, 1)),
