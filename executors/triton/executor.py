@@ -94,7 +94,7 @@ class TritonExecutor(KernelExecutor):
             return can_rely_on(prim.output.shape[0], "<=", 16)  # without tensor cores
         if prim.sym.fn is prims.scatter:
             return _has_atomic_form(prim.args[4], prim.output.dtype)
-        return prim.sym.fn is not prims.prod and prim.output.dtype not in FROM_BYTES
+        return prim.sym.fn is not prims.prod
 
     def rounds_alike(self, bound: BoundSymbol) -> bool:
         """These two have quick forms, in a kernel that writes only half types."""

@@ -130,7 +130,17 @@ def cast(operand: str, source: torch.dtype, target: torch.dtype) -> str:
         return operand
     if source.is_floating_point and not target.is_floating_point and target.itemsize < 4:
         operand += ".to(tl.int32)"  # wraps, as it does in eager
-    return widened(f"{operand}.to({TYPES[target][0]})", target)
+    return widened(narrowed(operand, target), target)
+
+
+def narrowed(value: str, dtype: torch.dtype) -> str:
+    """A variable as memory has it."""
+    if dtype not in FROM_BYTES:
+        return f"{value}.to({TYPES[dtype][0]})"
+    # The type without an infinity overflows to NaN in some releases of torch, and saturates in others.
+    overflow = torch.tensor(math.inf, dtype=torch.float32, device="cpu").to(dtype).view(torch.uint8).item()
+    fraction_bits, bias = (3, 7) if dtype is torch.float8_e4m3fn else (2, 15)
+    return f"to_float8({value}.to(tl.float32), {fraction_bits}, {bias}, {overflow})"
 
 
 def widened(stored: str, dtype: torch.dtype) -> str:

@@ -68,6 +68,22 @@ def _convert_e4m3(byte):
 
 
 @triton.jit
+def to_float8(x, fraction_bits: tl.constexpr, bias: tl.constexpr, overflow: tl.constexpr):
+    """The byte nearest to a float32, with ties to even. `overflow` is the byte for what is too large."""
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    dropped: tl.constexpr = 23 - fraction_bits
+    normal = ((size + ((1 << (dropped - 1)) - 1) + ((size >> dropped) & 1)) >> dropped) - (
+        (127 - bias) << fraction_bits
+    )
+    # Floats of this size are as far apart as the subnormal bytes, so adding one does the rounding.
+    large = tl.full([1, 1], (151 - bias - fraction_bits) << 23, tl.int32)
+    subnormal = (tl.abs(x) + large.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - large
+    byte = tl.where(size < ((128 - bias) << 23), subnormal, tl.minimum(normal, overflow))
+    return (tl.where(size > 0x7F800000, 127, byte) | ((bits >> 24) & 128)).to(tl.uint8)
+
+
+@triton.jit
 def exp_for_sum(x):
     """Only results far below 1 are off by more than rounding, and those vanish in a sum that holds a 1."""
     return tl.exp(x)
@@ -91,6 +107,7 @@ PORTABLE = {
     "exp_for_sum": exp_for_sum,
     "from_e5m2": from_e5m2,
     "from_e4m3": from_e4m3,
+    "to_float8": to_float8,
 }
 
 

@@ -17,7 +17,7 @@ from sferic.executors.kernels.text import KernelText, Lines
 from sferic.executors.kernels.text import identity as starting_value
 from sferic.executors.triton import blocks, expressions
 from sferic.executors.triton.accesses import Access
-from sferic.executors.triton.expressions import ATOMICS, TYPES
+from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
 from sferic.executors.triton.function import CONSTANTS, MOST_NARROW_EXTENT, Blocks, Function, Variant
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Size, Symbolic, hint, identity, is_static, simplified
@@ -35,6 +35,7 @@ class Writer:
         self._tensors: dict[TensorProxy, str] = {}
         self._sizes: dict[Any, tuple[str, Size]] = {}
         self._values: dict[Any, tuple[str, Symbolic]] = {}
+        self._bytes: dict[tuple[str, torch.dtype], str] = {}  # from which float8 values were widened
         self._masks: dict[Var, str] = {}
         self._extents: list[Size] = []
         self._accesses: list[Access] = []
@@ -184,7 +185,8 @@ class Writer:
             )  # an element may be loaded by other threads than the one that stores
             self._has_unfinished_loads = False
         address = self._address(tensor, index)
-        operands = f"{address}, {value}.to({TYPES[tensor.dtype][0]}), {self.mask(index.free)}"
+        stored = self._bytes.get((value, tensor.dtype)) or expressions.narrowed(value, tensor.dtype)
+        operands = f"{address}, {stored}, {self.mask(index.free)}"
         call = f'{ATOMICS[combine]}({operands}, sem="relaxed")' if combine else f"tl.store({operands})"
         self.add(call, about=tensor)
 
@@ -222,6 +224,11 @@ class Writer:
             is_fine = f"{is_valid} | (({self.mask(expr.free)}) == 0)" if expr.free else is_valid
             self.add(f"check_index({is_fine}, {self._kernel.errors.index(expr.detail)})")
             return f"tl.where({is_valid}, {operands[0]}, 0)"
+        if expr.op == "cast" and expr.dtype in FROM_BYTES:
+            byte = self.let("byte", expressions.narrowed(operands[0], expr.dtype), expr.origin)
+            value = self.let("v", expressions.widened(byte, expr.dtype), expr.origin)
+            self._bytes[value, expr.dtype] = byte
+            return value
         if expr.op == "cast":
             return expressions.cast(operands[0], expr.args[0].dtype, expr.dtype)
         if expr.op == "div" and (factor := expressions.exact_reciprocal(expr.args[1])):
