@@ -45,6 +45,7 @@ class Trace(TraceBase):
     ranges: dict[Proxy, tuple[int, int]] = dataclasses.field(default_factory=dict)  # of frozen four-bit codes
     preparation: Trace | None = None  # computes the last arguments from frozen ones, once
     apart: frozenset[Storage] = frozenset()  # written inputs that kernels may take to overlap no other
+    is_repeated: bool = False  # as the body of a loop is
 
     def __post_init__(self) -> None:
         self.name_proxies()

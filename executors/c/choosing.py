@@ -46,14 +46,17 @@ _LEAST_LEAD = 1.5  # of a library, which fuses nothing, and whose time on a busy
 _verdicts: dict[Path, bool] = {}  # by their records, which a process reads once
 
 
-def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -> list[Any]:
+def chosen_among(
+    candidates: list[Any], find_compiler: Callable[[], Compiler], is_repeated: bool
+) -> list[Any]:
     """Those of a trace's products and convolutions on which a template beats torch's library."""
     convolutions = [each for each in candidates if each.convolution]
     products = [each for each in candidates if not each.convolution]
     large = [each for each in products if _suits(each) and hint(_work(each)) >= LEAST_LARGE_WORK]
     if sum(hint(_work(each)) for each in convolutions) >= LEAST_CONVOLUTION_WORK:
         large += convolutions
-    if not large and len(products) < FEWEST_SMALL:
+    fewest = 1 if is_repeated else FEWEST_SMALL
+    if not large and len(products) < fewest:
         return []
     compiler = find_compiler()
     wins = functools.cache(functools.partial(_wins, compiler))
@@ -69,7 +72,7 @@ def chosen_among(candidates: list[Any], find_compiler: Callable[[], Compiler]) -
         return surely(each.batches * each.rows * each.columns * each.length, "<=", most)
 
     many = [each for each in products if is_small(each) or (_suits(each) and is_faster(each))]
-    return [*filter(is_faster, large), *(many if len(many) >= FEWEST_SMALL else [])]
+    return [*filter(is_faster, large), *(many if len(many) >= fewest else [])]
 
 
 def _work(each: Any) -> Any:

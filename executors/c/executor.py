@@ -79,7 +79,7 @@ class CExecutor(KernelExecutor):
         def choose(candidates: list[Any]) -> list[Any]:
             free = [each for each in candidates if each.operator not in taken and self._needs_template(each)]
             with contextlib.suppress(CompilerError):  # which `finish` reports, if anything is claimed
-                return choosing.chosen_among(free, find_compiler)
+                return choosing.chosen_among(free, find_compiler, trace.is_repeated)
             return []
 
         trace = open_quantized_products(trace, _multiplies_bytes)

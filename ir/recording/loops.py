@@ -127,7 +127,9 @@ class Body:
         )
         apart = frozenset(tensor.storage for tensor in self.written)
         mode = recorder.current_mode()._replace(autocast=())
-        body = Trace(name, args, lines, "The body of a loop", mode, recorder.names, apart=apart)
+        body = Trace(
+            name, args, lines, "The body of a loop", mode, recorder.names, apart=apart, is_repeated=True
+        )
         operands = (tuple(self.carried.values()), tuple(self.scanned.values()), tuple(captured))
         copied = tuple(i for i, own in enumerate(self.carried) if own in self.written)
         line = LOOP.bind(

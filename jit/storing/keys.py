@@ -15,6 +15,7 @@ from sferic.executors.api import OperatorExecutor
 from sferic.interpreter.native import describe
 from sferic.interpreter.suspension import Site
 from sferic.ir.adapters.registry import adapter_of
+from sferic.ir.passes.nesting import all_lines
 from sferic.ir.private.torch_private import FUNCTION_MODULES
 from sferic.ir.proxies import SubclassTensorProxy, TensorProxy
 from sferic.options import Options
@@ -85,7 +86,7 @@ def refusal_of_entry(entry: Entry) -> str | None:
     first, final = entry.unit.traces[0], entry.unit.traces[-1]
     segments = entry.unit.training.plan.segments if entry.unit.training else []
     values = [*first.args, *(result for bound in first.bound_symbols for result in bound.results)]
-    claimers = {bound.sym.executor.name for bound in final.bound_symbols if bound.sym.executor}
+    claimers = {bound.sym.executor.name for bound in all_lines(final) if bound.sym.executor}
     refusals = {
         "it was made under a torch function mode": entry.guards.has_callers_modes,
         "only traces for the CPU are stored": not claimers <= {"c", "torch"}

@@ -77,6 +77,13 @@ class GuardList:
         if not any(tensor.stride()):  # sparse tensors have zero strides
             self.check("{}.layout is {}", source, tensor.layout)
 
+    def guard_count(self) -> int:
+        return len(self._guards)
+
+    def read_between(self, first: int, last: int) -> set[Source]:
+        """What the guards with these numbers look at."""
+        return {o for guard in self._guards[first:last] for o in guard.operands if type(o) is Source}
+
     def drop(self, guard: Source) -> None:
         """Another guard implies this one."""
         self._implied.add(guard)

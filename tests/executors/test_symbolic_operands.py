@@ -68,7 +68,7 @@ def test_product_of_a_slice_that_may_be_empty(length, target):
 
 @pytest.fixture
 def with_templates(monkeypatch):
-    monkeypatch.setattr(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
+    monkeypatch.setattr(choosing, "chosen_among", lambda candidates, *_: candidates)
     return [CExecutor()]
 
 

@@ -38,6 +38,7 @@ class Sight(NamedTuple):
     state: State
     lengths: list[int]  # of the lists that it only appends to
     ambient: Any  # what no iteration may change
+    guard_count: int
 
 
 class Changes(NamedTuple):
@@ -95,7 +96,12 @@ class Iterations:
         recorder = self._m.recorder
         counts = len(self._m.journal.calls), len(recorder.outcomes), recorder.backward_pass_count
         lengths = [len(place.get()) for place in self._lists]
-        return Sight(State(self._m, self._roots(), new), lengths, (counts, Mode.current()))
+        return Sight(
+            State(self._m, self._roots(), new),
+            lengths,
+            (counts, Mode.current()),
+            self._m.provenance.guard_count(),
+        )
 
     def changes(self, before: Sight, after: Sight) -> Changes | None:
         """None if more than tensors and counters have changed."""
@@ -177,6 +183,10 @@ class Iterations:
         if found is None or found[:2] != expected[:2] or not found.steps.keys() <= wanted.keys():
             raise Unsettled
         if not all(_is_same(end.state.leaves[path], value) for path, value in wanted.items()):
+            raise Unsettled
+        # Reading something new in each iteration, as `random.random()` does, shows only in the guards.
+        read = self._m.provenance.read_between
+        if not read(start.guard_count, end.guard_count) <= read(earlier.guard_count, start.guard_count):
             raise Unsettled
         # An object that gives way to another may be known elsewhere, unless the loop itself has made it.
         known = {id(value) for sight in (earlier, start) for value in sight.state.objects.values()}

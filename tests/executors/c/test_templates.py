@@ -29,7 +29,7 @@ TARGETS = [*C_COMPILERS, *["gcc -mno-avx"] * (platform.machine() == "x86_64")]
 
 @pytest.fixture
 def ours(monkeypatch):
-    monkeypatch.setattr(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
+    monkeypatch.setattr(choosing, "chosen_among", lambda candidates, *_: candidates)
     return [CExecutor()]
 
 

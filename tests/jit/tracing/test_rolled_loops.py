@@ -1,10 +1,12 @@
 """A `for` loop that only changes tensors and counters is one line of the trace."""
 
+import random
 import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 import sferic
 from sferic.ir.passes.nesting import all_lines
@@ -116,7 +118,7 @@ ROLLED = [
 
 
 def observed(fn, length, needs_gradients, used=slice(None)):
-    torch.manual_seed(length)
+    torch.manual_seed(length), random.seed(length)
     x, w = torch.randn(length, 2, 4), torch.randn(4, 4) / 4
     x, w = x.requires_grad_(needs_gradients), w.requires_grad_(needs_gradients)
     results = torch.utils._pytree.tree_leaves(fn(x, w))
@@ -268,6 +270,13 @@ def takes_from_an_iterator(x, w):
     return h
 
 
+def draws_in_python(x, w):
+    h = x[0]
+    for t in range(len(x)):
+        h = h @ w + x[t] * random.random()
+    return h
+
+
 def swaps_two_lists(x, w):
     first = a = [x[0] * 1]
     b = [x[0] * 2]
@@ -294,12 +303,36 @@ def differentiates_each_step(x, w):
     [
         *(reads_its_list, changes_the_last_item, appends_one_tensor_again, sums_floats),
         *(reads_a_view_of_its_buffer, differs_now_and_then, differs_at_the_end, catches_everything),
+        draws_in_python,
         *(takes_from_an_iterator, swaps_two_lists, looks_at_all_before, differentiates_each_step),
     ],
 )
 def test_a_loop_whose_iterations_differ_or_can_be_told_apart(fn):
     f = sferic.jit(fn, strict=True, dynamic=True, executors=["torch"])
     check(f, fn, [8, 7], needs_gradients=fn is not reads_a_view_of_its_buffer)
+
+
+def test_a_subclass_is_not_rolled():
+    f = sferic.jit(final_state, strict=True, dynamic=True, executors=["torch"])
+    for length in (5, 8):
+        x, w = torch.randn(length, 2, 4), TwoTensor(torch.randn(4, 4), torch.randn(4, 4))
+        torch.testing.assert_close(f(x, w).b, final_state(x, w).b)
+
+
+@pytest.mark.parametrize("options", [{"verify": True}, {"frozen": True}, {"activation_memory_budget": 0}])
+def test_other_options(options):
+    f = sferic.jit(final_state, strict=True, dynamic=True, **options)
+    check(f, final_state, [5, 12], needs_gradients="frozen" not in options)
+    assert loops_in(sferic.last_traces(f)[-1])
+
+
+def test_a_loop_is_stored_on_disk(monkeypatch):
+    monkeypatch.setenv("SFERIC_STORE_TRACES", "1")
+    for length in (5, 9):
+        f = sferic.jit(final_state, strict=True, dynamic=True)
+        check(f, final_state, [length], needs_gradients=True)
+        assert "Not stored" not in sferic.explain(f)
+    assert sferic.stats(f).loads == 1 and loops_in(sferic.last_traces(f)[-1])
 
 
 def test_a_row_that_is_missing_raises_as_in_eager():

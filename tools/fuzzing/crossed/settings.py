@@ -62,7 +62,7 @@ class Settings:
     def choice_of_templates(self):
         if self.templates == Settings.templates:
             return contextlib.nullcontext()
-        return mock.patch.object(choosing, "chosen_among", lambda candidates, find_compiler: candidates)
+        return mock.patch.object(choosing, "chosen_among", lambda candidates, *_: candidates)
 
     @contextlib.contextmanager
     def choice_of_stages(self):
