@@ -71,6 +71,8 @@ def _about(bound: BoundSymbol, hazard: str) -> str:
 def _hazards(bound: BoundSymbol) -> Iterator[str]:
     """A replay runs no Python, and cannot wait for the GPU."""
     operators = list(bound.operators())
+    for body in bound.nested_traces:
+        yield from (hazard for line in body.bound_symbols for hazard in _hazards(line))
     if bound.effects & Effect.EXITS or any(_reads_values(op) for op in operators):
         yield "needs a tensor's values on the CPU"
     if bound.effects & Effect.OPAQUE or any(map(_is_custom, operators)) or _is_python(bound):
