@@ -73,21 +73,31 @@ def in_eager(action, *args):
         raise LeftOut(repr(error)) from error
 
 
-def build_small(zoo, name):
+def build_small(build):
     try:
         with torch.device("meta"):
-            count = sum(p.numel() for p in zoo.build(name).parameters())
+            count = sum(p.numel() for p in build().parameters())
     except Exception:  # some read their own tensors while they are built
         count = 0
     if count > MOST_PARAMETERS:
         raise LeftOut(f"it has {count:,} parameters")
-    return in_eager(zoo.build, name).eval()
+    return in_eager(build).eval()
+
+
+def first_that_runs(zoo, name):
+    """A model, and the maker of its inputs."""
+    for build in zoo.builders(name):
+        try:
+            return (model := build_small(build)), in_eager(zoo.inputs, model)
+        except LeftOut as error:
+            last = error
+    raise last
 
 
 def check(zoo, name, executors):
     torch.manual_seed(0)
-    model = build_small(zoo, name)
-    make, twin = in_eager(zoo.inputs, model), in_eager(copy.deepcopy, model)
+    model, make = first_that_runs(zoo, name)
+    twin = in_eager(copy.deepcopy, model)
     jitted = sferic.jit(twin, strict=True, executors=executors)
     for step, batch in enumerate(BATCHES):
         expected = in_eager(observe, model, model, call := make(batch, step))

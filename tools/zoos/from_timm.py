@@ -1,5 +1,7 @@
 """The smallest model of each of timm's families."""
 
+import functools
+
 import timm
 import torch
 
@@ -16,12 +18,12 @@ def _size(name):
         return float("inf")
 
 
-def build(family):
+def builders(family):
     variants = timm.list_models(module=family)
     likely = [
         name for name in variants if any(word in name for word in ("test", "atto", "nano", "tiny", "small"))
     ]
-    return timm.create_model(min((likely or variants)[:4], key=_size), num_classes=10)
+    yield functools.partial(timm.create_model, min((likely or variants)[:4], key=_size), num_classes=10)
 
 
 def inputs(model):

@@ -1,5 +1,6 @@
 """The smallest model of each of torchvision's families, and each detector and segmenter."""
 
+import functools
 import inspect
 
 import torch
@@ -19,7 +20,7 @@ def _size(name):
     return next(iter(torchvision.models.get_model_weights(name))).meta["num_params"]
 
 
-def build(name):
+def builders(name):
     builder = torchvision.models.get_model_builder(name)
     options = (
         {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
@@ -32,7 +33,7 @@ def build(name):
         }
     if "rcnn" in name or name.startswith(("retinanet", "fcos")):
         options |= {"min_size": 64, "max_size": 96, "num_classes": 3}
-    return builder(**options)
+    yield functools.partial(builder, **options)
 
 
 def _target(side):

@@ -9,18 +9,26 @@ import transformers.modeling_utils  # once, before the processes are forked
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 # By the end of an attribute's name. The first that fits counts.
-SMALL = {
+SHALLOW = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers", "coder_layers", "depth"), 2),
-    **dict.fromkeys(("key_value_heads", "kv_heads", "attention_heads", "num_heads", "n_head", "n_heads"), 2),
     **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "d_inner", "ffn_hidden_size", "dff"), 64),
+    **dict.fromkeys(("num_experts", "local_experts", "routed_experts"), 4),
+    **{"experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+}
+NARROW = {
+    **dict.fromkeys(("key_value_heads", "kv_heads", "attention_heads", "num_heads", "n_head", "n_heads"), 2),
     **dict.fromkeys(
         ("hidden_size", "d_model", "n_embd", "embed_dim", "embedding_size", "projection_dim"), 32
     ),
     **dict.fromkeys(("head_dim", "d_kv", "d_head", "lora_rank", "state_size"), 16),
-    **dict.fromkeys(("num_experts", "local_experts", "routed_experts"), 4),
-    **{"experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+}
+# These leave the width of a head as it is, which rotary embeddings are often cut to.
+FEW_HEADS = {
+    **dict.fromkeys(("key_value_heads", "kv_heads", "attention_heads", "num_heads"), 2),
+    **dict.fromkeys(("hidden_size", "d_model"), 256),
 }
 MOST_TOKENS = 128
+FEW_TOKENS = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 1024) | {"pad_token_id": 0}
 
 transformers.logging.set_verbosity_error()
 
@@ -29,14 +37,14 @@ def names():
     return list(MODEL_MAPPING_NAMES)
 
 
-def _shrink(config):
+def _shrink(config, limits):
     layers = getattr(config, "num_hidden_layers", None)
     for name, value in list(vars(config).items()):
-        small = next((small for ending, small in SMALL.items() if name.endswith(ending)), None)
+        limit = next((limit for ending, limit in limits.items() if name.endswith(ending)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value)
-        elif type(value) is int and small is not None:
-            setattr(config, name, min(value, small))
+            _shrink(value, limits)
+        elif type(value) is int and limit is not None:
+            setattr(config, name, min(value, limit))
         elif name == "depths" and isinstance(value, (list, tuple)):
             config.depths = [min(depth, 2) for depth in value]
         elif isinstance(value, list) and len(value) == layers and name.endswith(("_types", "_type")):
@@ -44,8 +52,11 @@ def _shrink(config):
     return config
 
 
-def build(name):
-    return transformers.AutoModel.from_config(_shrink(transformers.AutoConfig.for_model(name)))
+def builders(name):
+    for limits in (NARROW, NARROW | FEW_TOKENS, FEW_HEADS | FEW_TOKENS, FEW_TOKENS):
+        yield lambda limits=limits: transformers.AutoModel.from_config(
+            _shrink(transformers.AutoConfig.for_model(name), SHALLOW | limits)
+        )
 
 
 def _setting(config, names, default):
