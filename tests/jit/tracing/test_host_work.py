@@ -57,7 +57,12 @@ CONSUMERS = {
         x.sum()[None].numpy().squeeze().item(),
     ),
     "array fields": lambda x: ((a := x.numpy()).shape, a.ndim, a.dtype, len(a), np.round(a, 2)),
-    "array of one number": lambda x: (float(a := x.sum().numpy()), f"{a:.2f} {a!r}", "%.1f" % a, a.tolist()),  # noqa: UP031
+    "array of one number": lambda x: (
+        float(a := x.sum().numpy()),
+        f"{a:.2f} {a!r} {a}",
+        "%.1f" % a,
+        a.tolist(),
+    ),
     "shape": lambda x: f"{x.shape} {[len(x)]}",
     "tolist": lambda x: x.exp().tolist(),
     "tolist of bools": lambda x: (x > 0).tolist(),

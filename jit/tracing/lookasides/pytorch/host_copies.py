@@ -14,7 +14,7 @@ from sferic.ir.sizes import is_static
 from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.deferred import Deferred, place
-from sferic.tracing.lookasides.stdlib import numpy_arrays, output
+from sferic.tracing.lookasides.stdlib import numbers, numpy_arrays, output  # noqa: F401  # rows go in front of numbers'
 from sferic.tracing.snapshots import (
     array_now,
     as_array,
@@ -167,7 +167,7 @@ def _as_number(fn: Any, m: Tracer, array: Any, *spec: Any) -> Any:
     return m.invoke(fn, _item(fn, m, array), *spec)
 
 
-@lookaside(when=_is_numpys("__len__"), stage=BEFORE_C, arity=ONE)
-def _length(fn: Any, m: Tracer, array: Any) -> Any:
+@lookaside(len, arity=ONE)
+def _length(m: Tracer, array: Any) -> Any:
     is_sized = tensor_behind(array) is not None and array.example.ndim
     return field_of(m, array, "shape")[0] if is_sized else DECLINED

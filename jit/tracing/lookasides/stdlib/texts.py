@@ -137,10 +137,8 @@ def _spell(fn: Any, m: Tracer, value: Any, *spec: Any) -> Any:
     if is_traced(value) or _is_text(value):
         is_character = any(text.endswith("c") for text in spec)  # which not every integer is
         return DECLINED if is_character else _later(m, fn, value, *spec)
-    is_scalar = type(value) is Deferred and (value.cls is int or (fn is format and is_single_number(value)))
-    if any(spec) or is_scalar or kinds.is_tensor(value):
-        return DECLINED
-    return output.text_later(m, str if fn is format else fn, value)
+    is_number = type(value) is Deferred and value.cls is int
+    return DECLINED if any(spec) or is_number or kinds.is_tensor(value) else output.text_later(m, fn, value)
 
 
 @lookaside(
