@@ -18,6 +18,7 @@ from sferic.ir.sizes import surely
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.traced import TracedInt, is_traced, traced
 from sferic.tracing import kinds
+from sferic.tracing.deferred import Deferred
 from sferic.tracing.lookasides.stdlib.context_variables import ContextVariables
 from sferic.tracing.loops.collected import Collections
 from sferic.tracing.loops.state import Member, Path, State
@@ -119,7 +120,9 @@ class Iterations:
                 found.steps[path] = new - old
             elif type(new) in (int, TracedInt):  # most likely the loop's own variable
                 found.steps[path] = getattr(self._frame.stack[self._depth - 1], "step", 1)
-            elif not (kinds.is_value(old) and type(old) is type(new) and repr(old) == repr(new)):
+            elif type(old) is Deferred or not (
+                kinds.is_value(old) and type(old) is type(new) and repr(old) == repr(new)
+            ):
                 return None
         return found
 

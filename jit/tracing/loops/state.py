@@ -12,10 +12,9 @@ from sferic.interpreter.attributes import CELL_CONTENTS, filled_slots, is_empty,
 from sferic.interpreter.frame import MISSING, NULL
 from sferic.interpreter.native import is_builtin_class, mro
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.tree import rebuild_tuple
 from sferic.tracing import kinds
-from sferic.tracing.deferred import Deferred
+from sferic.tracing.deferred import is_unknown
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -70,8 +69,8 @@ class State:
 
     def _is_leaf(self, value: Any) -> bool:
         """A write to an outside object shows in the journal."""
-        is_plain = value is MISSING or value is NULL or kinds.is_value(value) or is_traced(value)
-        if is_plain or kinds.is_tensor(value) or type(value) is Deferred:
+        is_plain = value is MISSING or value is NULL or is_unknown(value) or kinds.is_value(value)
+        if is_plain or kinds.is_tensor(value):
             return True
         is_part_of_program = kinds.is_pinned(value) and not issubclass(
             type(value), (type, types.FunctionType)

@@ -60,7 +60,7 @@ CONSUMERS = {
     "array of one number": lambda x: (
         float(a := x.sum().numpy()),
         f"{a:.2f} {a!r} {a}",
-        "%.1f" % a,
+        "%.1f" % a,  # noqa: UP031
         a.tolist(),
     ),
     "shape": lambda x: f"{x.shape} {[len(x)]}",
@@ -282,6 +282,18 @@ def test_in_a_long_loop():
         return notes, text
 
     compare(f, lengths=(2, 3, 4))
+
+
+def test_a_rolled_loop_carries_them_along():
+    def f(x):
+        y = x + 1
+        kept = y.numpy(), f"{y}"
+        for _ in range(400):
+            kept = (kept[0], kept[1])
+            y.mul_(0.99).add_(x)
+        return kept
+
+    assert len(sferic.last_traces(compare(f, lengths=(2, 3, 4)))[0].bound_symbols) < 50
 
 
 def test_a_stored_trace_makes_its_own(monkeypatch, tmp_path):
