@@ -60,6 +60,7 @@ class Recorded:
     outcomes: list[Any]  # what the computation's guards on tensors' values expect
     catches_operator_errors: bool
     frozen: FrozenState | None = None
+    carried: frozenset[Proxy] = frozenset()  # results that nobody looks at before a loop's next round
 
     @property
     def conditions(self) -> list[Condition]:

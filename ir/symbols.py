@@ -57,6 +57,7 @@ class Symbol:
     executor: Named | None = None
     runs_users_code: bool = False
     has_bodies: bool = False  # it calls its nested traces on their own layouts, so passes may rewrite them
+    has_exact_layouts: bool = False  # of its results, so that a kernel need not check them
 
     def bind(self, *args: Any, output: Any = None, **kwargs: Any) -> BoundSymbol:
         return BoundSymbol(self, args, kwargs, output)

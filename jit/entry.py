@@ -12,12 +12,14 @@ from sferic.checking.walking import Walk
 from sferic.diagnostics import internal_errors
 from sferic.ir.errors import InternalErrorWarning
 from sferic.ir.location import Location
+from sferic.ir.passes.growth import lengthened_inputs, lookalikes
 from sferic.ir.private import torch_private
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.runtime.branches import Branches
 from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
 from sferic.runtime.unit import Compiled, Unit
+from sferic.tracing.carrying import admitting_unsettled
 from sferic.tracing.function_modes import without_callers_modes
 from sferic.tracing.prologue import Guards
 from sferic.tracing.session import Traced
@@ -116,8 +118,11 @@ class Entry(Guarded):
     """`run` takes what the prologue has loaded, and the call's log of operators."""
 
     def __init__(self, traced: Traced, compiled: Compiled, copies: Copies, jit: Jit) -> None:
-        super().__init__(traced.guards)
         recorded, epilogue = traced.recorded, traced.epilogue
+        growing = lengthened_inputs(compiled.traces[-1])
+        places = [*map(recorded.loaded.index, growing)]
+        super().__init__(admitting_unsettled(traced.guards, places) if growing else traced.guards)
+        self.lookalikes = lookalikes(recorded.loaded, growing) if growing else None  # see `settle_before`
         self.branches = Branches(compiled.traces[-1], recorded.outcomes, recorded.conditions)
         self.epilogue_trace, self.repeated = epilogue, traced.repeated
         finish = None if epilogue is None else epilogue.compile().function

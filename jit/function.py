@@ -27,7 +27,7 @@ from sferic.ir.private import functorch_private, torch_private
 from sferic.ir.private.binding import MISSING_REQUIRED
 from sferic.ir.private.dynamo_private import hidden_from_dynamo
 from sferic.ir.reasons import Reason
-from sferic.ir.runtime import operator_log
+from sferic.ir.runtime import operator_log, spare_room
 from sferic.ir.runtime.exits import Exit
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.lifted_entry import LiftedEntry
@@ -148,6 +148,8 @@ class JittedFunction(Transparent):
         is_hit = True
         while True:
             entry, loaded = self._find(fn, args, kwargs, path)
+            if begun is not None and spare_room.settle_before(loaded, entry.lookalikes if entry else None):
+                continue  # the guards have seen other strides
             if entry is None:
                 is_hit, path = False, path or Path()
                 entry, loaded = self._compile(fn, args, kwargs, path, log)
@@ -187,6 +189,7 @@ class JittedFunction(Transparent):
                     return self.pieces.finish(self, result, log, is_hit)
             self.stats.hits += is_hit and begun is None
             return result
+        spare_room.settle()
         eagerly = functools.partial(operator_log.run_eagerly, log, fn, *args, **kwargs)
         return self.fallbacks.run_after_operator_error(reason, eagerly)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sferic.entry import Entry
 from sferic.interpreter.suspension import Site, Suspended
+from sferic.ir.runtime import spare_room
 from sferic.ir.runtime.operator_log import Log, run_eagerly
 from sferic.runtime.branches import Path
 from sferic.tracing.cuts import Cuts
@@ -46,6 +47,7 @@ class Pieces:
         runs = {entry: count for entry, count in self._runs.copy().items() if entry is not None}
         return runs if last in runs else {last: 1}
 
+    @spare_room.settling()
     def finish(self, function: Any, suspended: Suspended, log: Log, is_hit: bool) -> Any:
         """`function` is the jitted one. It caches a piece like any trace, and falls back in the same way."""
         call: Callable[..., Any] = function.call
@@ -56,6 +58,7 @@ class Pieces:
             while True:
                 compiles, site = counts.compiles, suspended.site
                 if self.cuts.is_break(site):
+                    spare_room.settle()
                     result = run_eagerly(log, site.run_line, suspended, self.cuts.site)
                 else:
                     result = call(site, (suspended,), {}, log)
@@ -72,6 +75,7 @@ class Pieces:
                     self.cuts.unrolled.add(suspended.site.places[-1].code)
                     function.forget_traces()
         except BaseException:
+            spare_room.settle()
             if suspended.values is not None:
                 suspended.site.abandon(suspended)
             raise

@@ -25,6 +25,7 @@ from sferic.ir.passes.conditions import with_checks, without_unused_sizes
 from sferic.ir.passes.dead_code import remove_dead_code
 from sferic.ir.passes.flatten_subclasses import flatten_subclasses, needs_flattening
 from sferic.ir.passes.functionalize import functionalize
+from sferic.ir.passes.growth import growing_in_place
 from sferic.ir.passes.lifetimes import delete_after_last_use
 from sferic.ir.passes.nesting import all_lines, map_nested
 from sferic.ir.passes.old_values import saving_old_values, written_and_read, written_before_restart
@@ -72,6 +73,8 @@ def _compile(recorded: Recorded, options: Options, agreement: Agreement | None) 
         traces.append(_frozen(traces[-1], recorded.frozen, options))
     traces += _for_convolutions(traces[-1], options)
     traces += _undoable(traces[-1], recorded, options, set())
+    if not uses_autograd and (grown := growing_in_place(traces[-1], recorded.carried, options.is_replaced)):
+        traces.append(grown)
     return Compiled([*traces, *_checked(_lower(traces[-1], options), recorded)], None, options.cuda_graphs)
 
 

@@ -46,7 +46,8 @@ class Linker:
         # Calls with results stay apart, since one may take over another's place in the buffer.
         self._batch = {bound: bound if bound.results else batch[0] for batch in batches for bound in batch}
         self._steps = {bound: step for bound in bound_symbols if (step := step_of(bound)) is not None}
-        self._trusted = {result for bound in self._steps for result in bound.results}
+        vouching = [*self._steps, *(bound for bound in bound_symbols if bound.sym.has_exact_layouts)]
+        self._trusted = {result for bound in vouching for result in bound.results}
         self._views = Views(filter(_is_only_an_address, bound_symbols))
         self._footprints = Footprints(bound_symbols)
         self._last_reader: dict[Proxy, int] = {}

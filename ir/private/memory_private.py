@@ -24,3 +24,13 @@ empty_on_cpu = optional(
 def is_computed_on_demand(tensor: torch.Tensor) -> bool:
     """Whether torch can read the tensor although it has no memory of its own."""
     return tensor._is_zerotensor() or torch_private.has_dispatch_handler(type(tensor))
+
+
+def _reinterpret(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    return tensor.as_strided(shape, strides).data
+
+
+reinterpret = optional(
+    "torch._C._dynamo.guards._reinterpret_tensor", "growing a tensor costs a little more", _reinterpret
+)
+"""Another tensor in the same memory, which autograd does not take for a view."""

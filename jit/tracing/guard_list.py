@@ -15,6 +15,7 @@ from sferic.tracing.sources import Source
 
 _HAS_TYPE = "type({}) is {}"
 # For an address that only tells objects apart. A process that loads the trace puts in its own.
+HAS_STRIDES = "{}.stride() == {}"
 KEY_ADDRESS = "id({}) == {}"
 
 
@@ -63,7 +64,7 @@ class GuardList:
 
     def check_tensor(self, tensor: torch.Tensor, source: Source, shape: Any, strides: Any) -> None:
         self.check("{}.shape == {}", source, shape)
-        self.check("{}.stride() == {}", source, strides)
+        self.check(HAS_STRIDES, source, strides)
         self.check("{}.dtype is {}", source, tensor.dtype)
         flags = {"requires_grad": tensor.requires_grad, "is_neg()": tensor.is_neg()}
         if tensor.is_cpu:

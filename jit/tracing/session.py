@@ -11,7 +11,7 @@ import torch
 
 from sferic.executors.api import Executor
 from sferic.interpreter.machine import room_to_recurse
-from sferic.interpreter.suspension import Site
+from sferic.interpreter.suspension import Site, Suspended
 from sferic.ir.adapters.registry import adapter_of_size
 from sferic.ir.autograd.functions import UntraceableBackward
 from sferic.ir.errors import Abort, Crash, DeferredError, Refusal
@@ -28,6 +28,7 @@ from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.trace import Trace
 from sferic.ir.tree import leaves
 from sferic.tracing import breaks, places
+from sferic.tracing.carrying import only_stored
 from sferic.tracing.cuts import DUE_TO_A_CUT, Break, Cut, Cuts, CutsChanged
 from sferic.tracing.epilogue import EpilogueBuilder, is_plain_result
 from sferic.tracing.frozen_state import frozen_state
@@ -184,7 +185,7 @@ class _Session:
             with tracer.recorder.recording():
                 result = tracer.cutter.run(fn, args, kwargs, self._parameters[1])
                 tracer.stopped_at = _definition_of(fn)
-                return self._finish(result)
+                return self._finish(fn, result)
         except (UntraceableBackward, NeedsConcrete, Interrupted, CutsChanged, KeyboardInterrupt, MemoryError):
             raise
         except Refusal as refusal:
@@ -241,10 +242,11 @@ class _Session:
             find_locks=finder,
         )
 
-    def _finish(self, result: Any) -> Traced:
+    def _finish(self, fn: Any, result: Any) -> Traced:
         tracer, tensors = self._tracer, self._tracer.recorder.tensors
         tensors.relate_inner_sizes()
         self._check_loose_ends()
+        goes_round = type(result) is Suspended and result.site is fn
         for wrapper in tensors.changed_input_wrappers():
             tracer.journal.record(torch_private.increment_version, wrapper)
         arrays, names = tracer.ambient.tracker(Arrays), tracer.recorder.names
@@ -269,10 +271,14 @@ class _Session:
             tracer.provenance.poll(torch.cuda.current_device, (), {})
             tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics
         sources = [tracer.variation.inputs.get(p) or tracer.loader_of(p) for p in recorded.loaded]
+        epilogue = None if is_plain else builder.build(result, names)
+        is_watched = tracer.journal.reaches_handlers() or tracer.ambient.tracker(Locks).sources
+        if epilogue and goes_round and not is_watched:
+            recorded.carried = only_stored(epilogue)
         return Traced(
             recorded=recorded,
             find_guards=functools.partial(self._guards, [*sources, *builder.sources]),
-            epilogue=None if is_plain else builder.build(result, names),
+            epilogue=epilogue,
             repeated={cls.__name__: count for cls, count in tracer.layers.repeated.items()},
             reaches_handlers=tracer.journal.reaches_handlers(),
         )

@@ -67,6 +67,7 @@ class Evidence:
             epilogue = str(compiled.last.epilogue_trace)
             self._note("host work in an epilogue", re.search(r"as_array|tolist|join", epilogue))
             self._note("a list that became an input", "tensor_of(" in compiled.last.guards.prologue.format())
+            self._note("growth in place", any(c.entry.lookalikes is not None for c in compiled.compilations))
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward
             )

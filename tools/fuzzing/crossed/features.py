@@ -261,6 +261,10 @@ LOOPS = rows(
     f"{{v}} = {{a}}\nfor i in range(ids[0, 0].item() % 4):\n    {_MIXED}",
     "{v} = {a}[:, :1]\nwhile ({v}.shape[1] + ids[0, 0]) % 4:\n"
     "    {v} = torch.cat([{v}, {v}[:, -1:].sin()], 1)",
+    "{v}, seen, left = {a}[:, :1], {b}.repeat(1, 1, 4), ids[0, -1] % 4 + 4\nwhile left > 0:\n"
+    "    seen = torch.cat([seen, wide := {v}.repeat(1, 1, 4)], 1)\n"
+    "    {v}, left = ((wide @ seen.mT / 128).softmax(-1) @ seen)[..., : {a}.shape[-1]], left - 1\n"
+    "{v} = seen[..., : {a}.shape[-1]]",
     "{v} = {a} * 1\nfor i in range({a}.shape[1] % 5):\n    {v}[:, i].mul_(0.5).add_({b}[:, -1])",
     "for i in range(ids[0, -1].item() % 3):\n    cache[:, i] += {a}[:, 0].detach()\n{v} = {a} + cache[:, :1]",
     "{v} = again(lambda t: {of_t}, {a}, ids[0, -1] % 3)",
