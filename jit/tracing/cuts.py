@@ -20,7 +20,7 @@ import torch
 from sferic.interpreter import flow, generators, opcodes
 from sferic.interpreter.bytecode import Instruction
 from sferic.interpreter.frame import Frame
-from sferic.interpreter.iterators import RANGE_ITERATOR, Counting
+from sferic.interpreter.iterators import RANGE_ITERATOR, Counting, Rows
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.suspension import (
@@ -43,6 +43,7 @@ from sferic.tracing.sources import Source
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
 
+_BOUNDS = {Counting: ("count", "stop"), Rows: ("index", "count")}  # of the iterators that may be symbolic
 _BACKWARD_PASSES = frozenset({"backward", "grad"})
 
 # What one piece makes comes from outside for the next. So these may stop a piece, and not the whole call.
@@ -78,6 +79,7 @@ class Cuts:
 
     verdicts: dict[Cut, bool] = dataclasses.field(default_factory=dict)  # False where a cut was no use
     unrolled: set[CodeType] = dataclasses.field(default_factory=set)  # whose loops are not to be cut
+    over_rows: set[CodeType] = dataclasses.field(default_factory=set)  # of a tensor, whose number has changed
     is_enabled: bool = True
     allows_breaks: bool = False
     allows_rolling: bool = False
@@ -89,7 +91,8 @@ class Cuts:
     def may_cut(self, code: CodeType) -> bool:
         if not self.is_enabled or generators.suspends(code):
             return False
-        has_loops = any(not loop.is_for or "range" in code.co_names for loop in flow.loops(code).values())
+        counts = "range" in code.co_names or code in self.over_rows
+        has_loops = any(not loop.is_for or counts for loop in flow.loops(code).values())
         return (has_loops or self.has_forks(code)) and code not in self.unrolled
 
     def has_forks(self, code: CodeType) -> bool:
@@ -281,9 +284,8 @@ class _Watch:
         if cut is not None and m.cutter.can_suspend():
             self._verdicts[cut] = True
             raise CutsChanged
-        if loop.is_for and type(counting := f.stack[-1]) is Counting:  # or each iteration would add a guard
-            for name in ("count", "stop"):
-                concrete(m.attribute(counting, name))
+        for name in _BOUNDS.get(type(f.stack[-1]), ()) if loop.is_for else ():
+            concrete(m.attribute(f.stack[-1], name))  # or each iteration would add a guard
 
     def _where_to_cut(self, f: Frame, loop: flow.Loop) -> list[int]:
         """The best place first. None for a loop that runs equally often in all calls that pass the guards."""
@@ -291,7 +293,7 @@ class _Watch:
         may_end_on_data = not loop.is_for or (kind in (RANGE_ITERATOR, Counting) and loop.leaves_early)
         if may_end_on_data and (branches := list(filter(loop.holds, self._branches))):
             return [branches[-1], loop.head]
-        is_symbolic = kind is Counting or (not loop.is_for and any(map(loop.holds, self._comparisons)))
+        is_symbolic = kind in _BOUNDS or (not loop.is_for and any(map(loop.holds, self._comparisons)))
         has_work = len(self._m.recorder.bound_symbols) > self._operations.get(loop.head, -1)
         return [loop.head] if is_symbolic and has_work else []
 
@@ -314,6 +316,17 @@ def _begins_a_loop(m: Tracer) -> bool:
         return True
     is_wanted = cuts.verdicts.get(Cut(frame.code, flow.for_loop(*loop).head), True)
     return loop.code is frame.code and cuts.may_cut(frame.code) and is_wanted and m.cutter.can_suspend()
+
+
+def cuts_rows(m: Tracer, code: CodeType, count: int) -> bool:
+    """Whether to try to cut a loop over a tensor's rows. Until their number changes, it is faster unrolled."""
+    cuts = m.cutter.cuts
+    if not (cuts.is_enabled and m.has_changed(("rows", m.location()), count)):
+        return False
+    if code not in cuts.over_rows:
+        cuts.over_rows.add(code)
+        raise CutsChanged
+    return True
 
 
 def loop_over_result(frame: Frame) -> Cut | None:

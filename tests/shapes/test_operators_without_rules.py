@@ -295,3 +295,19 @@ def test_integers_that_pass_through_floats_round_as_in_python(fn):
     for n in [5, 6, *range(-70, 70), 2**52 + 1, 2**53 + 1, -(2**60) - 1]:
         assert jitted(n) == fn(n)
     assert sferic.stats(jitted).hits > 130
+
+
+def test_a_loop_over_as_many_rows_as_data_says():
+    def by_class(x, classes):
+        result = torch.zeros_like(x)
+        for label in classes.unique():
+            members = (classes == label).nonzero()[:, 0]
+            result[members] = positive(x[members].detach())[0].sum(0) + x[members].softmax(0)
+        return result
+
+    jitted, compiles = sferic.jit(by_class, [], strict=True), []
+    for count in (3, 5, 4, 6, 2, 9, 7, 14, 1):
+        args = leaf(60, 4), torch.arange(60) % count
+        assert_same(observe(jitted, args), observe(by_class, args))
+        compiles.append(sferic.stats(jitted).compiles)
+    assert compiles[3] == compiles[-2], sferic.explain(jitted)

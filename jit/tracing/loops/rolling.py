@@ -24,9 +24,9 @@ from sferic.ir.recording.loops import Loop
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.runtime.signals import pass_on_if_from_signal
-from sferic.ir.sizes import current_value, is_static
+from sferic.ir.sizes import current_value, is_from_data, is_static
 from sferic.ir.symbolic.nodes import from_torch
-from sferic.tracing.cuts import Cut, CutsChanged, loop_over_result
+from sferic.tracing.cuts import Cut, CutsChanged, cuts_rows, loop_over_result
 from sferic.tracing.loops.iteration import Changes, Iterations, Sight, Unsettled
 from sferic.tracing.loops.state import Unsuitable
 
@@ -176,4 +176,7 @@ def _take_rows(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         return DECLINED
     size = from_torch(count := tensor.size(dim))
     is_short = is_static(size) and current_value(size) < _LEAST_ITERATIONS
-    return DECLINED if is_short or not m.roller.expects(loop) else Rows(tensor, dim, count)
+    if not is_short and m.roller.expects(loop):
+        return Rows(tensor, dim, count)
+    is_cut = is_from_data(size) and cuts_rows(m, loop.code, current_value(size))
+    return Rows(tensor, dim, count) if is_cut else DECLINED
