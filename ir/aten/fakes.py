@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -17,6 +18,9 @@ def sizes_from_data(op: OpOverload, args: Any, kwargs: Any) -> dict[tuple[int, i
 
     They are those that differ between two runs in which `new_dynamic_size` gives other numbers.
     """
+    with contextlib.suppress(Exception):
+        probing.infer(op, args, kwargs)  # which is usually known already, and cannot ask for such a size
+        return {}
     try:
         first, second = (_shapes(op, args, kwargs, start) for start in (2, 4))
     except Exception:

@@ -29,6 +29,7 @@ class _OnlyPure(torch_private.DispatchMode):
 
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
+        self.listed: list[torch.Tensor] = []  # the results of operators that give a list
         self._storages = set(map(torch_private.storage_identity, operands))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -39,7 +40,9 @@ class _OnlyPure(torch_private.DispatchMode):
         has_effects = operators.operator_effects(func, args, kwargs) & (Effect.RANDOM | Effect.OPAQUE)
         if has_effects or not self._storages.isdisjoint(written):
             raise _Unsuitable
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self.listed += result if type(result) is list else []
+        return result
 
 
 def rehearse(
@@ -66,10 +69,12 @@ def _sources(
     with shapes_private.own_autograd():
         inputs = {i: tensor.requires_grad_() for i, tensor in enumerate(operands.values()) if tracked[i]}
         args, kwargs = map_leaves(operands.__getitem__, (args, kwargs), TensorProxy)
-        with _OnlyPure(list(operands.values())):
+        with _OnlyPure(list(operands.values())) as mode:
             results = leaves(fn(*args, **kwargs))
         are_plain = all(type(result) is torch.Tensor and result.layout is torch.strided for result in results)
         if not are_plain or len(set(map(torch_private.storage_identity, results))) < len(results):
+            raise _Unsuitable
+        if not set(map(id, mode.listed)).isdisjoint(map(id, results)):  # their number may depend on a size
             raise _Unsuitable
         return [_reached(result, inputs) if result.requires_grad else set() for result in results]
 

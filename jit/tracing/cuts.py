@@ -319,7 +319,7 @@ def _begins_a_loop(m: Tracer) -> bool:
 
 
 def cuts_rows(m: Tracer, code: CodeType, count: int) -> bool:
-    """Whether to try to cut a loop over a tensor's rows. Until their number changes, it is faster unrolled."""
+    """Whether to try to cut a loop over a tensor's rows. It is faster unrolled until their number changes."""
     cuts = m.cutter.cuts
     if not (cuts.is_enabled and m.has_changed(("rows", m.location()), count)):
         return False

@@ -247,13 +247,14 @@ class Variation:
         self._readers.append((reader, id(tensor), dim, variable))
         return self._tracer.recorder.numbers.new(key, variable, value, (least, SIZE_LIMITS[1]))
 
-    def _source_of(self, variable: NumberProxy) -> Source:
-        """Also for a variable that names a formula of others."""
-        if variable not in self._sources:
-            conditions = self._tracer.recorder.numbers.solver.conditions
-            template, variables = next(c.spelling for c in conditions if c.defines is variable)
-            self._sources[variable] = Source(template, *map(self._source_of, variables))
-        return self._sources[variable]
+    def _source_of(self, variable: NumberProxy) -> Source | None:
+        """Also for a variable that names a formula of others. None if only the trace knows it."""
+        if variable not in self._sources and not variable.is_from_data:
+            for condition in self._tracer.recorder.numbers.solver.conditions:
+                if condition.defines is variable:
+                    template, variables = condition.spelling
+                    self._sources[variable] = Source(template, *map(self._source_of, variables))
+        return self._sources.get(variable)
 
     def as_operand(self, sizes: Sequence[Size]) -> Any:
         """How a guard can spell a tuple of sizes."""
@@ -268,8 +269,8 @@ class Variation:
         if type(number) is not Symbolic:
             return number
         template, variables = number.spelling()
-        is_known = not any(variable.is_from_data for variable in variables)
-        return Source(f"({template})", *map(self._source_of, variables)) if is_known else None
+        sources = list(map(self._source_of, variables))
+        return None if None in sources else Source(f"({template})", *sources)
 
     def definitions(self, proxies: dict[int, Proxy], needed: Iterable[NumberProxy]) -> list[BoundSymbol]:
         """The lines with which a trace reads sizes from its arguments, given by the ids of the real ones."""

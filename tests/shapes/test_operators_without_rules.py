@@ -170,6 +170,10 @@ def test_a_size_that_never_changes_is_fixed_instead():
     assert not whole_calls(over_sizes(fn, lambda n: (leaf(3), leaf(n)), 1, dynamic=True))
 
 
+def test_a_call_whose_number_of_results_varies_does_not_stay_whole():
+    assert not whole_calls(over_sizes(lambda x: torch.unbind_copy(x), rows, 3, (5, 7, 3)))
+
+
 def test_a_whole_call_raises_eagers_error():
     jitted = over_sizes(
         lambda x, y: torch.linalg.multi_dot([x.T, y, y.T]), lambda n: rows(n) * 2, sizes=(5, 7)
