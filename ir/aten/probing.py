@@ -161,7 +161,7 @@ def infer_from_values(
 
 
 def observe_pure(fn: Any, args: Any, kwargs: Any, values: dict[TensorProxy, torch.Tensor]) -> Observation:
-    """For any function that writes to no operand and draws no random numbers."""
+    """For any function that writes to no operand. The caller sees to the random generators."""
     return _observe(fn, args, kwargs, values.__getitem__)
 
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from sferic.ir.private.torch_private import no_saved_tensor_hooks
-
 _C: Any = torch._C
 
 
@@ -32,9 +30,8 @@ def fake_kernel(op: Any, new_size: Callable[..., int]) -> Callable[..., Any] | N
 
 @contextmanager
 def own_autograd() -> Iterator[None]:
-    """Autograd records the block, even if the caller runs below it, and the caller's hooks see none of it."""
+    """Autograd records the block, even if the caller has no grad mode or runs below autograd."""
     with (
-        no_saved_tensor_hooks(),
         torch.inference_mode(False),
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
     ):

@@ -130,7 +130,7 @@ class OpaqueCalls:
         with recorder.unrecorded():
             held = {proxy: stand_in_for(proxy) for proxy in proxies}
         if roots := [proxy for proxy, real in zip(proxies, reals) if real.requires_grad]:
-            held |= zip(roots, self._with_gradients(line, tensors, [held[proxy] for proxy in roots]))
+            held |= zip(roots, self.with_gradients(line, tensors, [held[proxy] for proxy in roots]))
         else:
             recorder.emit(line)
         for reader in readers:
@@ -161,8 +161,13 @@ class OpaqueCalls:
         if geometry[0] != proxy.shape:
             self._recorder.abort(Reason.UNSTEADY_SHAPE)
 
-    def _with_gradients(self, line: BoundSymbol, tensors: list[Any], roots: list[StandIn]) -> Any:
-        """One node for the call. A second run calls the line as it is, and a forward trace its one part."""
+    def with_gradients(
+        self, line: BoundSymbol, tensors: list[Any], roots: list[StandIn], refusal: Abort | None = None
+    ) -> Any:
+        """One node for the call. A second run calls the line as it is, and a forward trace its one part.
+
+        `refusal` is raised for a gradient that a tape cannot give.
+        """
         recorder, inputs = self._recorder, [tensor for tensor in tensors if tensor.requires_grad]
         tape = TensorProxy(Layout.contiguous((0,), torch.uint8, torch.device("cpu")), hint="tape")
         call = TapedCall(line.sym.fn, [tensor.requires_grad for tensor in tensors])
@@ -173,14 +178,16 @@ class OpaqueCalls:
             lines[:] = [composite(line.sym, line.args, line.kwargs, line.output, [taped], **fields)]
         is_dense = not any(map(is_opaque, (*inputs, *roots)))
         backward = functools.partial(
-            self._backward, tape if is_dense else None, recorder.tensors.proxies(inputs)
+            self._backward, refusal, tape if is_dense else None, recorder.tensors.proxies(inputs)
         )
         return OpaqueFunction.apply(roots, backward, *inputs)
 
-    def _backward(self, tape: TensorProxy | None, inputs: list[TensorProxy], gradients: Any) -> list[StandIn]:
+    def _backward(
+        self, refusal: Abort | None, tape: TensorProxy | None, inputs: list[TensorProxy], gradients: Any
+    ) -> list[StandIn]:
         recorder = self._recorder
         if tape is None or torch.is_grad_enabled() or recorder.tensors.has_wrappers_in(gradients):
-            raise Abort(Reason.OPAQUE_GRADIENT)
+            raise refusal or Abort(Reason.OPAQUE_GRADIENT)
         found = [TensorProxy(proxy.layout.packed()) for proxy in inputs]
         orders = [tuple(stride_order(proxy.shape, proxy.strides)) for proxy in found]
         line = _GRADIENTS.bind(
@@ -189,7 +196,7 @@ class OpaqueCalls:
         # As a tensor that backward writes, the tape is kept from the hooks that would copy it.
         recorder.emit(line.replace(writes=(tape,), effects=Effect.RAISES))
         with recorder.unrecorded():
-            return list(map(stand_in_for, found))
+            return list(map(recorder.hold, found))
 
 
 class OpaqueFunction(torch.autograd.Function):

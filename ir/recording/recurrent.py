@@ -7,7 +7,6 @@ reads a workspace, which it fills only in grad mode. A trace runs without it.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.sizes import SIZE_LIMITS, current_value, fixed, ints, is_static
 from sferic.ir.symbols import Effect, Symbol
-from sferic.ir.tree import leaves, map_leaves
+from sferic.ir.tree import leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
@@ -40,8 +39,7 @@ def formula(recorder: Recorder, name: str, fn: Any, args: Sequence[Any]) -> Any:
     shape = args[0].sferic_proxy.shape
     if name == "lstm" and not all(map(is_static, shape)) and _goes_to_onednn(args[0], args[1], tensors):
         return lstm
-    run = functools.partial(recorder.whole_calls.call, fn)
-    return None if is_static(shape[bool(args[-1])]) else functools.partial(_whole_layers, run)
+    return None if is_static(shape[bool(args[-1])]) else functools.partial(recorder.whole_calls.call, fn)
 
 
 def _goes_to_onednn(x: Any, state: Any, tensors: Sequence[Any]) -> bool:
@@ -49,36 +47,6 @@ def _goes_to_onednn(x: Any, state: Any, tensors: Sequence[Any]) -> bool:
     is_float32 = all(t.dtype is torch.float32 for t in tensors) and not torch.is_autocast_enabled("cpu")
     is_projected = state[0].shape != state[1].shape
     return bool(is_usable and is_float32 and not is_projected and x.numel() > 0)
-
-
-def _whole_layers(
-    run: Any,
-    x: torch.Tensor,
-    state: Any,
-    parameters: Sequence[torch.Tensor],
-    has_biases: bool,
-    depth: int,
-    dropout: float,
-    is_training: bool,
-    is_bidirectional: bool,
-    is_batch_first: bool,
-) -> tuple[torch.Tensor, ...]:
-    """A call that draws random numbers cannot stay whole, so dropout parts it into its layers."""
-    settings = 0.0, is_training, is_bidirectional
-    if depth == 1 or not (is_training and dropout):
-        return run(x, state, parameters, has_biases, depth, *settings, is_batch_first)
-    directions, count = 1 + is_bidirectional, len(parameters) // depth
-    x, finals = x.transpose(0, 1) if is_batch_first else x, []
-    for layer in range(depth):
-        own = map_leaves(
-            operator.methodcaller("narrow", 0, layer * directions, directions), state, torch.Tensor
-        )
-        x, *final = run(
-            x, own, parameters[layer * count : (layer + 1) * count], has_biases, 1, *settings, False
-        )
-        x = torch.dropout(x, dropout, True) if layer + 1 < depth else x
-        finals.append(final)
-    return (x.transpose(0, 1) if is_batch_first else x, *map(torch.cat, zip(*finals)))
 
 
 def lstm(

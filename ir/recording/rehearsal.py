@@ -11,81 +11,78 @@ import torch
 from sferic.ir.aten import operators, probing
 from sferic.ir.private import shapes_private, torch_private
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime import randomness
+from sferic.ir.runtime.opaque_calls import with_leaves
+from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.symbols import Effect
 from sferic.ir.tree import leaves, map_leaves
 
 
 class Rehearsal(NamedTuple):
     observation: probing.Observation
-    sources: list[set[int]]  # for each result, the positions of the operands to which its gradient flows
+    are_tracked: list[bool]  # for each result
+    is_random: bool
 
 
-class _Unsuitable(Exception):
-    pass
+class Unsuitable(Exception):
+    """The call has effects, or results or gradients that one line cannot stand for."""
 
 
-class _OnlyPure(torch_private.DispatchMode):
-    """Stops the call before it does what it must not do twice."""
+class _Watching(torch_private.DispatchMode):
+    """Stops the call before it does what cannot be taken back."""
 
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
+        self.is_random = False
         self.listed: list[torch.Tensor] = []  # the results of operators that give a list
         self._storages = set(map(torch_private.storage_identity, operands))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = map(
-            torch_private.storage_identity, operators.written_operands(func, args, kwargs, torch.Tensor)
-        )
-        has_effects = operators.operator_effects(func, args, kwargs) & (Effect.RANDOM | Effect.OPAQUE)
-        if has_effects or not self._storages.isdisjoint(written):
-            raise _Unsuitable
+        written = operators.written_operands(func, args, kwargs, torch.Tensor)
+        effects = operators.operator_effects(func, args, kwargs)
+        if Effect.OPAQUE in effects or self._storages & set(map(torch_private.storage_identity, written)):
+            raise Unsuitable
+        self.is_random |= Effect.RANDOM in effects
         result = func(*args, **kwargs)
         self.listed += result if type(result) is list else []
         return result
 
 
 def rehearse(
-    fn: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    values: dict[TensorProxy, torch.Tensor],
-    tracked: Sequence[bool],
-) -> Rehearsal | None:
-    """None if the call is not pure, or has results or gradients that one line cannot stand for."""
-    operands = {proxy: value.detach() for proxy, value in values.items()}
-    with warnings.catch_warnings(action="ignore"):  # the trace will warn when it runs
-        try:
-            sources = _sources(fn, args, kwargs, operands, tracked)
-        except _Unsuitable:
-            return None
-        with torch.no_grad():  # and without the mode, under which some functions take other paths
-            return Rehearsal(probing.observe_pure(fn, args, kwargs, operands), sources)
-
-
-def _sources(
-    fn: Callable[..., Any], args: Any, kwargs: Any, operands: dict[TensorProxy, Any], tracked: Sequence[bool]
-) -> list[set[int]]:
-    with shapes_private.own_autograd():
-        inputs = {i: tensor.requires_grad_() for i, tensor in enumerate(operands.values()) if tracked[i]}
-        args, kwargs = map_leaves(operands.__getitem__, (args, kwargs), TensorProxy)
-        with _OnlyPure(list(operands.values())) as mode:
-            results = leaves(fn(*args, **kwargs))
-        are_plain = all(type(result) is torch.Tensor and result.layout is torch.strided for result in results)
-        if not are_plain or len(set(map(torch_private.storage_identity, results))) < len(results):
-            raise _Unsuitable
-        if not set(map(id, mode.listed)).isdisjoint(map(id, results)):  # their number may depend on a size
-            raise _Unsuitable
-        return [_reached(result, inputs) if result.requires_grad else set() for result in results]
-
-
-def _reached(result: torch.Tensor, inputs: dict[int, torch.Tensor]) -> set[int]:
-    seed, wanted = torch.zeros_like(result), list(inputs.values())
+    fn: Callable[..., Any], arguments: Any, values: dict[TensorProxy, torch.Tensor], tracked: Sequence[bool]
+) -> Rehearsal:
+    """`tracked` has one for each tensor among the arguments. Raises `Unsuitable`, or what the call raises."""
+    real = map_leaves(values.__getitem__, arguments, TensorProxy)
+    draws = Snapshot(randomness.generators(real, [proxy.device for proxy in values]))
     try:
-        gradients = torch.autograd.grad(result, wanted, seed, retain_graph=True, allow_unused=True)
-    except Exception as error:  # which eager raises only in a backward pass
-        raise _Unsuitable from error
-    given = {position: gradient for position, gradient in zip(inputs, gradients) if gradient is not None}
-    if any(gradient.layout is not torch.strided for gradient in given.values()):
-        raise _Unsuitable
-    return set(given)
+        with warnings.catch_warnings(action="ignore"), shapes_private.own_autograd():  # the trace will warn
+            (args, kwargs), inputs = with_leaves(real, tracked)
+            with _Watching(list(values.values())) as watching:
+                results = leaves(fn(*args, **kwargs))
+            _check(results, inputs, watching.listed)
+            # Under a dispatch mode some functions take another path, and lay their results out otherwise.
+            seen = probing.observe_pure(
+                lambda *a, **kw: _call_tracked(fn, (a, kw), tracked), arguments[0], arguments[1], values
+            )
+    finally:
+        draws.restore()
+    return Rehearsal(seen, [result.requires_grad for result in results], watching.is_random)
+
+
+def _call_tracked(fn: Callable[..., Any], arguments: Any, tracked: Sequence[bool]) -> Any:
+    (args, kwargs), _ = with_leaves(arguments, tracked)
+    return fn(*args, **kwargs)
+
+
+def _check(results: list[Any], inputs: list[torch.Tensor], listed: list[torch.Tensor]) -> None:
+    are_plain = all(type(result) is torch.Tensor and result.layout is torch.strided for result in results)
+    if not are_plain or len(set(map(torch_private.storage_identity, results))) < len(results):
+        raise Unsuitable
+    if set(map(id, listed)) & set(map(id, results)):  # their number may depend on a size
+        raise Unsuitable
+    for result in (result for result in results if result.requires_grad):
+        # A tape gives every input a dense gradient, also where eager gives none or a sparse one.
+        gradients = torch.autograd.grad(result, inputs, torch.zeros_like(result), True, allow_unused=True)
+        if any(gradient is None or gradient.layout is not torch.strided for gradient in gradients):
+            raise Unsuitable

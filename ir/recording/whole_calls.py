@@ -7,18 +7,25 @@ only once it has happened, so tracing then starts again.
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from sferic.ir.aten import operators
+from sferic.ir.errors import UntraceableBackward
+from sferic.ir.mode import current_autocast
 from sferic.ir.private.torch_private import next_sequence_number
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.recording import measured, rehearsal
 from sferic.ir.recording.numbers import TraceAgain
 from sferic.ir.recording.stand_in import StandIn
-from sferic.ir.recording.whole_line import WholeLine
-from sferic.ir.sizes import Symbolic, is_static
-from sferic.ir.symbols import numbers_in
-from sferic.ir.tree import leaves
+from sferic.ir.runtime.opaque_calls import OpaqueCall
+from sferic.ir.sizes import Symbolic, current_value, is_static
+from sferic.ir.symbols import Effect, Symbol, numbers_in
+from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
@@ -95,8 +102,41 @@ class WholeCalls:
 
     def call(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`fn(*args, **kwargs)` as one line. If it cannot be, it is recorded as its operators after all."""
-        line = WholeLine(self._recorder, fn, args, kwargs)
-        with suppress(Exception):
-            if self._may_measure((args, kwargs)):
-                line.rehearse()
-        return fn(*args, **kwargs) if line.found is None else line.record()
+        run, tensors = OpaqueCall(fn, current_autocast()), leaves((args, kwargs), torch.Tensor)
+        found = self._rehearse(run, (args, kwargs), tensors) if self._may_measure((args, kwargs)) else None
+        if found is None or not measured.can_measure(found.observation):
+            return fn(*args, **kwargs)
+        recorder = self._recorder
+        args, kwargs = arguments = recorder.tensors.proxies((args, kwargs))
+        observation, readers = measured.measure(recorder, found.observation, arguments, from_data={})
+        output, name = observation.proxies([]), operators.function_name(fn).partition(".")[0].strip("_")
+        effects = Effect.RAISES | (
+            Effect.OPAQUE if found.is_random or any(found.are_tracked) else Effect.NONE
+        )
+        line = Symbol(f"whole_{name}", run).bind(*args, **kwargs).replace(output=output, effects=effects)
+        held = {proxy: recorder.hold(proxy) for proxy in leaves(output, TensorProxy)}
+        if roots := list(itertools.compress(held, found.are_tracked)):
+            refusal = UntraceableBackward(fn)  # after which the sizes are fixed, and the operators serve
+            held |= zip(
+                roots, recorder.opaque_calls.with_gradients(line, tensors, [held[p] for p in roots], refusal)
+            )
+        else:
+            recorder.emit(line)
+        readers.add_lines(recorder, output)
+        return map_leaves(held.__getitem__, output, TensorProxy)
+
+    def _rehearse(self, run: OpaqueCall, arguments: Any, tensors: list[Any]) -> rehearsal.Rehearsal | None:
+        recorder = self._recorder
+        if not all(type(t) is StandIn and type(t.sferic_proxy) is TensorProxy for t in tensors):
+            return None
+        tracked = [recorder.sees_autograd() and tensor.requires_grad for tensor in tensors]
+        if any(tracked) and run.fn in recorder.host.opaque_backwards:
+            return None
+        arguments = map_leaves(current_value, recorder.tensors.proxies(arguments), Symbolic)
+        values = {tensor.sferic_proxy: recorder.real_value(tensor.sferic_proxy) for tensor in tensors}
+        with (
+            recorder.paused(),
+            suppress(Exception),
+        ):  # an error of the call's own comes again from its operators
+            return rehearsal.rehearse(run, arguments, values, tracked)
+        return None

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from sferic.ir.layout import dense_strides
 from sferic.ir.mode import under_autocast
-from sferic.ir.private import torch_private
+from sferic.ir.private import shapes_private, torch_private
 from sferic.ir.sizes import ints
 from sferic.ir.tree import leaves, map_leaves
 
@@ -57,7 +57,7 @@ class TapedCall:
     tracked: Sequence[bool]  # for each tensor among the arguments
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with torch.enable_grad():
+        with shapes_private.own_autograd():
             (args, kwargs), inputs = with_leaves((args, kwargs), self.tracked)
             result = self.call(*args, **kwargs)
         tape = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -73,11 +73,16 @@ def gradients_from_tape(
         raise RuntimeError("Trying to backward through the graph a second time")
     keeps = not may_free or torch_private.keeps_graph()
     roots, inputs = vars(tape)["graph"] if keeps else vars(tape).pop("graph")
-    found = torch.autograd.grad(roots, inputs, gradients, keeps, materialize_grads=True)
-    return [_own(gradient.to_dense(), order, gradients) for gradient, order in zip(found, orders)]
+    found = [
+        g.to_dense() for g in torch.autograd.grad(roots, inputs, gradients, keeps, materialize_grads=True)
+    ]
+    taken = set(map(torch_private.storage_identity, gradients))
+    return [_own(gradient, order, taken) for gradient, order in zip(found, orders)]
 
 
-def _own(gradient: torch.Tensor, order: Order, given: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A formula may hand on the gradient that it was given, and the trace takes the two for distinct."""
-    is_given = torch_private.storage_identity(gradient) in map(torch_private.storage_identity, given)
-    return _dense(gradient.clone() if is_given else gradient, order)
+def _own(gradient: torch.Tensor, order: Order, taken: set[int]) -> torch.Tensor:
+    """A formula may hand on a gradient that it was given, or give one twice. The trace takes all for new."""
+    memory = torch_private.storage_identity(gradient)
+    gradient = gradient.clone() if memory in taken else gradient
+    taken.add(memory)
+    return _dense(gradient, order)

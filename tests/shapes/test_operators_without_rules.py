@@ -38,9 +38,8 @@ def over_sizes(fn, make, compiles=2, sizes=(5, 7, 3, 12, 130), executors=(), **o
 
 
 def whole_calls(jitted):
-    return [
-        b.sym.name for b in sferic.last_traces(jitted)[-1].bound_symbols if b.sym.name.startswith("whole_")
-    ]
+    names = (bound.sym.name for bound in sferic.last_traces(jitted)[-1].bound_symbols)
+    return [name.removesuffix("_with_tape") for name in names if name.startswith("whole_")]
 
 
 def rows(n):
@@ -114,6 +113,11 @@ def overwriting(x):
     return z.add_(1), y
 
 
+def training_step(x):
+    (gradient,) = torch.autograd.grad(torch.block_diag(y := x * 2, y).sin().sum(), y)
+    return gradient / max(1.0, gradient.norm().item())
+
+
 def under_autocast(x):
     with torch.autocast("cpu", torch.bfloat16):
         return torch.linalg.multi_dot([x * 2, x.T, x + 1]).float()
@@ -123,7 +127,7 @@ AROUND_A_WHOLE_CALL = {
     "an_operand_is_overwritten": overwriting,
     "equal_operands": lambda x: torch.kron(x.sin()[:2].detach(), x.sin()) + torch.kron(x.sin()[:2], x.sin()),
     "one_tensor_twice": lambda x: torch.block_diag(x, x),
-    "its_own_backward_pass": lambda x: torch.autograd.grad(torch.block_diag(y := x * 2, y).sin().sum(), y),
+    "its_own_backward_pass": training_step,
     "a_size_from_data": lambda x: torch.block_diag(x[x[:, 0] >= x[:, 0].median()], x),
     "autocast": under_autocast,
 }
@@ -315,3 +319,15 @@ def test_a_loop_over_as_many_rows_as_data_says():
         assert_same(observe(jitted, args), observe(by_class, args))
         compiles.append(sferic.stats(jitted).compiles)
     assert compiles[3] == compiles[-2], sferic.explain(jitted)
+
+
+def test_overwriting_what_a_whole_call_has_saved_raises_as_in_eager():
+    def fn(x):
+        result = torch.kron(y := x * 2, x[:2])
+        y[:, 0] += x[:, 1].sin()
+        return result, y
+
+    jitted = sferic.jit(fn, strict=True)
+    for size in (5, 7, 9):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            jitted(leaf(size, 4))[0].sum().backward()
