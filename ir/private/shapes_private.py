@@ -1,4 +1,4 @@
-"""What it takes to ask torch's meta and fake kernels for sizes, and to differentiate below its autograd."""
+"""What it takes to ask torch's meta and fake kernels for sizes, and to try a call while tracing."""
 
 from __future__ import annotations
 
@@ -34,5 +34,19 @@ def own_autograd() -> Iterator[None]:
     with (
         torch.inference_mode(False),
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
+    ):
+        yield
+
+
+@contextmanager
+def only_mode(mode: Any) -> Iterator[None]:
+    """The dispatch mode sees the block's operators, even where modes are off, and no other mode does."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with (
+        _disable_current_modes(),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.PythonTLSSnapshot, False),
+        mode,
     ):
         yield

@@ -162,11 +162,11 @@ class OpaqueCalls:
             self._recorder.abort(Reason.UNSTEADY_SHAPE)
 
     def with_gradients(
-        self, line: BoundSymbol, tensors: list[Any], roots: list[StandIn], refusal: Abort | None = None
+        self, line: BoundSymbol, tensors: list[Any], roots: list[StandIn], check: Any = None
     ) -> Any:
         """One node for the call. A second run calls the line as it is, and a forward trace its one part.
 
-        `refusal` is raised for a gradient that a tape cannot give.
+        `check` is called with the gradients that come in, before the tape is asked.
         """
         recorder, inputs = self._recorder, [tensor for tensor in tensors if tensor.requires_grad]
         tape = TensorProxy(Layout.contiguous((0,), torch.uint8, torch.device("cpu")), hint="tape")
@@ -178,16 +178,18 @@ class OpaqueCalls:
             lines[:] = [composite(line.sym, line.args, line.kwargs, line.output, [taped], **fields)]
         is_dense = not any(map(is_opaque, (*inputs, *roots)))
         backward = functools.partial(
-            self._backward, refusal, tape if is_dense else None, recorder.tensors.proxies(inputs)
+            self._backward, check, tape if is_dense else None, recorder.tensors.proxies(inputs)
         )
         return OpaqueFunction.apply(roots, backward, *inputs)
 
     def _backward(
-        self, refusal: Abort | None, tape: TensorProxy | None, inputs: list[TensorProxy], gradients: Any
+        self, check: Any, tape: TensorProxy | None, inputs: list[TensorProxy], gradients: Any
     ) -> list[StandIn]:
         recorder = self._recorder
+        if check is not None:
+            check(gradients)
         if tape is None or torch.is_grad_enabled() or recorder.tensors.has_wrappers_in(gradients):
-            raise refusal or Abort(Reason.OPAQUE_GRADIENT)
+            raise Abort(Reason.OPAQUE_GRADIENT)
         found = [TensorProxy(proxy.layout.packed()) for proxy in inputs]
         orders = [tuple(stride_order(proxy.shape, proxy.strides)) for proxy in found]
         line = _GRADIENTS.bind(

@@ -39,7 +39,16 @@ def formula(recorder: Recorder, name: str, fn: Any, args: Sequence[Any]) -> Any:
     shape = args[0].sferic_proxy.shape
     if name == "lstm" and not all(map(is_static, shape)) and _goes_to_onednn(args[0], args[1], tensors):
         return lstm
-    return None if is_static(shape[bool(args[-1])]) else functools.partial(recorder.whole_calls.call, fn)
+    return None if is_static(shape[bool(args[-1])]) else functools.partial(_whole, recorder, fn)
+
+
+def _whole(recorder: Recorder, fn: Any, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    """The steps come first inside the call, so that the gradient lies in memory as eager's does."""
+    *settings, is_batch_first = rest
+    output, *finals = recorder.whole_calls.call(
+        fn, x.transpose(0, 1).contiguous() if is_batch_first else x, *settings, False
+    )
+    return (output.transpose(0, 1) if is_batch_first else output, *finals)
 
 
 def _goes_to_onednn(x: Any, state: Any, tensors: Sequence[Any]) -> bool:

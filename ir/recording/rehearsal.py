@@ -22,6 +22,7 @@ class Rehearsal(NamedTuple):
     observation: probing.Observation
     are_tracked: list[bool]  # for each result
     is_random: bool
+    saves_results: bool  # for its gradient, so that they must not be overwritten
 
 
 class Unsuitable(Exception):
@@ -35,13 +36,13 @@ class _Watching(torch_private.DispatchMode):
         super().__init__()
         self.is_random = False
         self.listed: list[torch.Tensor] = []  # the results of operators that give a list
-        self._storages = set(map(torch_private.storage_identity, operands))
+        self._storages = _memory_of(operands)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         written = operators.written_operands(func, args, kwargs, torch.Tensor)
         effects = operators.operator_effects(func, args, kwargs)
-        if Effect.OPAQUE in effects or self._storages & set(map(torch_private.storage_identity, written)):
+        if Effect.OPAQUE in effects or self._storages & _memory_of(written):
             raise Unsuitable
         self.is_random |= Effect.RANDOM in effects
         result = func(*args, **kwargs)
@@ -58,16 +59,17 @@ def rehearse(
     try:
         with warnings.catch_warnings(action="ignore"), shapes_private.own_autograd():  # the trace will warn
             (args, kwargs), inputs = with_leaves(real, tracked)
-            with _Watching(list(values.values())) as watching:
+            with shapes_private.only_mode(watching := _Watching(list(values.values()))):
                 results = leaves(fn(*args, **kwargs))
-            _check(results, inputs, watching.listed)
+            _check(results, inputs, [*watching.listed, *values.values()])
+            saves_results = _saves_results([result for result in results if result.requires_grad], inputs)
             # Under a dispatch mode some functions take another path, and lay their results out otherwise.
             seen = probing.observe_pure(
                 lambda *a, **kw: _call_tracked(fn, (a, kw), tracked), arguments[0], arguments[1], values
             )
     finally:
         draws.restore()
-    return Rehearsal(seen, [result.requires_grad for result in results], watching.is_random)
+    return Rehearsal(seen, [result.requires_grad for result in results], watching.is_random, saves_results)
 
 
 def _call_tracked(fn: Callable[..., Any], arguments: Any, tracked: Sequence[bool]) -> Any:
@@ -75,14 +77,30 @@ def _call_tracked(fn: Callable[..., Any], arguments: Any, tracked: Sequence[bool
     return fn(*args, **kwargs)
 
 
-def _check(results: list[Any], inputs: list[torch.Tensor], listed: list[torch.Tensor]) -> None:
+def _check(results: list[Any], inputs: list[torch.Tensor], others: list[torch.Tensor]) -> None:
+    """A result may be no view of an operand, and no item of a list, whose length may depend on a size."""
     are_plain = all(type(result) is torch.Tensor and result.layout is torch.strided for result in results)
-    if not are_plain or len(set(map(torch_private.storage_identity, results))) < len(results):
+    if not are_plain or len(_memory_of(results)) < len(results):
         raise Unsuitable
-    if set(map(id, listed)) & set(map(id, results)):  # their number may depend on a size
+    if _memory_of(others) & _memory_of(results):
         raise Unsuitable
     for result in (result for result in results if result.requires_grad):
         # A tape gives every input a dense gradient, also where eager gives none or a sparse one.
         gradients = torch.autograd.grad(result, inputs, torch.zeros_like(result), True, allow_unused=True)
         if any(gradient is None or gradient.layout is not torch.strided for gradient in gradients):
             raise Unsuitable
+
+
+def _saves_results(roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> bool:
+    if not roots:
+        return False
+    torch_private.increment_version(roots)
+    try:
+        torch.autograd.grad(roots, inputs, list(map(torch.zeros_like, roots)))
+    except RuntimeError:
+        return True
+    return False
+
+
+def _memory_of(tensors: Sequence[torch.Tensor]) -> set[int]:
+    return set(map(torch_private.storage_identity, tensors))

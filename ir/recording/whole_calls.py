@@ -7,6 +7,7 @@ only once it has happened, so tracing then starts again.
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ import torch
 from sferic.ir.aten import operators
 from sferic.ir.errors import UntraceableBackward
 from sferic.ir.mode import current_autocast
+from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import next_sequence_number
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.recording import measured, rehearsal
@@ -116,14 +118,21 @@ class WholeCalls:
         line = Symbol(f"whole_{name}", run).bind(*args, **kwargs).replace(output=output, effects=effects)
         held = {proxy: recorder.hold(proxy) for proxy in leaves(output, TensorProxy)}
         if roots := list(itertools.compress(held, found.are_tracked)):
-            refusal = UntraceableBackward(fn)  # after which the sizes are fixed, and the operators serve
-            held |= zip(
-                roots, recorder.opaque_calls.with_gradients(line, tensors, [held[p] for p in roots], refusal)
-            )
+            results = [held[proxy] for proxy in roots]
+            saved = [*tensors, *results] if found.saves_results else tensors
+            check = functools.partial(self._check_tape, fn, saved, torch_private.versions(saved))
+            held |= zip(roots, recorder.opaque_calls.with_gradients(line, tensors, results, check))
         else:
             recorder.emit(line)
         readers.add_lines(recorder, output)
         return map_leaves(held.__getitem__, output, TensorProxy)
+
+    def _check_tape(self, fn: Any, saved: list[Any], versions: list[int], gradients: Any) -> None:
+        """Where a tape cannot serve, tracing starts again with the function's operators and fixed sizes."""
+        with torch_private.no_torch_function():
+            is_overwritten = torch_private.versions(saved) != versions
+        if is_overwritten or torch.is_grad_enabled() or self._recorder.tensors.has_wrappers_in(gradients):
+            raise UntraceableBackward(fn)
 
     def _rehearse(self, run: OpaqueCall, arguments: Any, tensors: list[Any]) -> rehearsal.Rehearsal | None:
         recorder = self._recorder

@@ -11,6 +11,11 @@ from torch.utils import _pytree as pytree
 from training_steps import assert_compiled, leaf
 
 import sferic
+from sferic.ir.layout import Layout
+from sferic.ir.proxies import TensorProxy
+from sferic.ir.recording import rehearsal
+from sferic.ir.recording.host import Host
+from sferic.ir.recording.recorder import Recorder
 
 
 def observe(fn, args):
@@ -107,10 +112,7 @@ def test_a_function_that_would_fix_a_size_stays_whole(name):
 
 
 def overwriting(x):
-    y = x * 2
-    z = torch.block_diag(y, x)
-    y.mul_(3)
-    return z.add_(1), y
+    return torch.block_diag(x * 2, x).relu_()
 
 
 def training_step(x):
@@ -124,8 +126,11 @@ def under_autocast(x):
 
 
 AROUND_A_WHOLE_CALL = {
-    "an_operand_is_overwritten": overwriting,
+    "the_result_is_overwritten": overwriting,
     "equal_operands": lambda x: torch.kron(x.sin()[:2].detach(), x.sin()) + torch.kron(x.sin()[:2], x.sin()),
+    "random_numbers": lambda x: (
+        F.fractional_max_pool3d(x.expand(1, 3, -1, -1), (1, 2, 2), 2) + torch.rand(())
+    ),
     "one_tensor_twice": lambda x: torch.block_diag(x, x),
     "its_own_backward_pass": training_step,
     "a_size_from_data": lambda x: torch.block_diag(x[x[:, 0] >= x[:, 0].median()], x),
@@ -176,6 +181,14 @@ def test_a_size_that_never_changes_is_fixed_instead():
 
 def test_a_call_whose_number_of_results_varies_does_not_stay_whole():
     assert not whole_calls(over_sizes(lambda x: torch.unbind_copy(x), rows, 3, (5, 7, 3)))
+
+
+def test_a_rehearsal_stops_before_a_write_to_an_operand():
+    x = torch.ones(3)
+    proxy, recorder = TensorProxy(Layout.of(x)), Recorder(Host())
+    with recorder.recording(), recorder.paused(), pytest.raises(rehearsal.Unsuitable):
+        rehearsal.rehearse(lambda t: t[1:].mul_(2) + 1, ((proxy,), {}), {proxy: x}, [False])
+    assert x.tolist() == [1, 1, 1]
 
 
 def test_a_whole_call_raises_eagers_error():
@@ -236,10 +249,13 @@ def test_one_trace_serves_every_count_of_a_custom_operator():
 def test_a_fake_implementation_that_reads_a_size():
     @torch.library.custom_op("without_rules::doubled", mutates_args=())
     def doubled(x: torch.Tensor) -> torch.Tensor:
+        calls.append(len(x))
         return torch.cat([x, x])
 
     doubled.register_fake(lambda x: x.new_empty(2 * len(x), 4))
-    over_sizes(lambda x: doubled(x) + 1, lambda n: (torch.randn(n, 4),))
+    calls.clear()
+    assert not whole_calls(over_sizes(lambda x: doubled(x) + 1, lambda n: (torch.randn(n, 4),)))
+    assert len(calls) == 10
 
 
 def test_an_operator_that_nothing_has_used_yet():
@@ -323,11 +339,11 @@ def test_a_loop_over_as_many_rows_as_data_says():
 
 def test_overwriting_what_a_whole_call_has_saved_raises_as_in_eager():
     def fn(x):
-        result = torch.kron(y := x * 2, x[:2])
+        result = (y := x * 2).cumprod(0)
         y[:, 0] += x[:, 1].sin()
         return result, y
 
     jitted = sferic.jit(fn, strict=True)
-    for size in (5, 7, 9):
+    for run, size in ((fn, 5), (jitted, 5), (jitted, 7), (jitted, 9)):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            jitted(leaf(size, 4))[0].sum().backward()
+            run(leaf(size, 4))[0].sum().backward()
