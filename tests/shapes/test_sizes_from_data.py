@@ -189,4 +189,4 @@ def test_a_loop_count_from_data_needs_no_trace_for_each_count():
     jitted, x = sferic.jit(fn, strict=True), torch.randn(3)
     for steps in (1, 3, 1, 2, 3, 2, 0, *range(4, 20)):
         assert_same(jitted(x, torch.tensor(steps)), fn(x, torch.tensor(steps)))
-    assert sferic.stats(jitted).compiles == 5
+    assert sferic.stats(jitted).compiles == 3
