@@ -73,7 +73,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
 void **__cudaRegisterFatBinary(void *binary) { return handle(); }
 cudaError_t __cudaGetKernel(void **kernel, const void *function) GIVE(kernel, (void *)function)
 
-// ----- Memory. Pages that nothing touches cost nothing, so large copies are left out.
+// ----- Memory. Pages that nothing touches cost nothing, and the host reads zeros, so that every run is alike.
 
 cudaError_t cudaMalloc(void **memory, size_t size)
     GIVE(memory, mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))
@@ -83,7 +83,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     GIVE(attributes, (struct cudaPointerAttributes){0})
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
-    if (!capturing && size < 1 << 20) memmove(to, from, size);
+    if (!capturing && kind == cudaMemcpyDeviceToHost) memset(to, 0, size);
     return null_gpu_launch();
 }
 

@@ -5,7 +5,7 @@
 
 Torch's CUDA operators, allocator, generators, autograd threads and graphs are the real ones, as are Triton's
 compiler and launcher, so this finds what raises on a GPU. Values and times mean nothing: `assert_close` only
-compares shapes, dtypes and devices here, and a test that reads a value fails. `counting` tells what a block
+compares shapes, dtypes and devices here, and every value reads as zero. `counting` tells what a block
 has asked of the GPU.
 """
 

@@ -21,6 +21,7 @@ pytest.importorskip("triton")
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+reads_values = pytest.mark.skipif(null_gpu.IS_ACTIVE, reason="the null GPU has none")
 
 # On a GPU they are large enough for tuning, long rows and split reductions.
 LARGER = {"rows": 1024, "width": 1280, "model_width": 512, "vocabulary": 9001, "tokens": (2, 256)}
@@ -53,7 +54,7 @@ def test_the_benchmarks_workloads(workload, executor, dtype):
     assert ran_by(jitted, executor) or (executor == "nvfuser" and has_nothing_for_nvfuser)
 
 
-@pytest.mark.skipif(null_gpu.IS_ACTIVE, reason="no value is compared")
+@reads_values
 def test_the_comparison_notices_a_small_gradient_that_is_wrong():
     loss, gradient = torch.tensor(7.0), torch.full((9,), 1e-6)
     assert_near((loss, gradient * 1.01), (loss, gradient), 3e-2)
@@ -70,6 +71,7 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     assert ending.value.code is None and "| swiglu_backward | " in capsys.readouterr().out
 
 
+@reads_values
 def test_random_operators_give_eagers_stream_across_a_change_of_branch(executor):
     def fn(x):
         y = F.dropout(x.sin(), 0.5) + torch.rand_like(x)

@@ -68,6 +68,20 @@ def test_parameters_are_read_where_they_lie_and_followed_when_they_move():
     )
 
 
+def test_a_frozen_copy_that_is_made_again_is_read_where_it_lies(monkeypatch):
+    weight, copied, graph = torch.nn.Parameter(torch.randn(8, 4, device=DEVICE)), [], runner.Graph
+    monkeypatch.setattr(
+        runner, "Graph", lambda *a: (copied.extend(a[2][i].shape for i in a[4]), graph(*a))[1]
+    )
+    jitted = graphed(lambda x: x @ weight.sin(), frozen=True)
+    with torch.no_grad():
+        for step, x in enumerate(fresh(8, 3, 8)):
+            if step == 4:
+                weight += 1
+            assert_same(jitted(x), x @ weight.sin())
+    assert set(copied) == {(3, 8)} and counts(jitted)[0][1] >= 6
+
+
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_a_graph_casts_a_weight_itself_under_autocast(is_inside):
     def cast_inside(x):

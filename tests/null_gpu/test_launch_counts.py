@@ -7,8 +7,10 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torchvision.models import resnet
 
 import sferic
+from sferic.executors.kernels.cache import cache_folder
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -87,6 +89,11 @@ def test_cudnns_layers_replay_both_passes():
     assert steady(fn, lambda fn: fn(x).sum().backward())[1:] == (2, 0)
 
 
+def test_a_resnet_replays_both_passes():
+    model, x = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1]).cuda(), randn(2, 3, 32, 32)
+    assert steady(model, lambda fn: fn(x).sum().backward())[1:] == (2, 0)
+
+
 def training_step(model, optimizer, x):
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(x).float().square().mean()
@@ -134,6 +141,16 @@ def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name
         call(model)
     launches, replays, waits = steady(model, call)
     assert replays == graphs and waits <= eager.waits and launches < eager.launches / 4
+
+
+def test_a_contest_runs_both_sides_and_a_tie_keeps_the_kernel():
+    def fn(q, cache, mask):
+        return F.scaled_dot_product_attention(q, cache, cache, mask)
+
+    q, cache = (randn(1, 8, length, 64, dtype=torch.bfloat16) for length in (1, 1024))
+    mask = randn(1, 1, 1, 1024) > 0
+    assert steady(fn, lambda fn: fn(q, cache, mask), executors=None, cuda_graphs=False) == (2, 0, 0)
+    assert b"kernel" in [path.read_bytes() for path in cache_folder("triton").glob("*.choice")]
 
 
 @torch.no_grad()

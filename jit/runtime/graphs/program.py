@@ -92,7 +92,8 @@ class GraphedProgram:
             )
 
     def _add_part(self, trace: Trace) -> GraphedTrace:
-        self._parts.append(GraphedTrace(trace, self._compile(trace, is_part=True)))
+        prepared = self._trace.args[len(self._trace.given_args) :]
+        self._parts.append(GraphedTrace(trace, self._compile(trace, is_part=True), prepared))
         return self._parts[-1]
 
     def _compile(self, trace: Trace, is_part: bool = False) -> Callable[[list[Any]], Any]:

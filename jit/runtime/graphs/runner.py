@@ -1,8 +1,9 @@
 """Decide, call by call, whether to replay a trace's graph, to capture one, or to launch as usual.
 
 The first call launches as usual, which loads and tunes the kernels. The second captures. An argument that has
-moved between two calls is from then on copied into a buffer, unless it is anchored: a parameter, a saved
-activation, or a tensor that the trace writes. When one of those moves and stays, the trace is captured again.
+moved between two calls is from then on copied into a buffer, unless it is anchored: a parameter, a frozen
+copy, a saved activation, or a tensor that the trace writes. When one of those moves and stays, the trace is
+captured again.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ from __future__ import annotations
 import dataclasses
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from sferic.ir.proxies import TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.sizes import is_static
 from sferic.ir.trace import Trace
 from sferic.runtime.graphs import safety
@@ -53,12 +54,14 @@ def _library_settings() -> tuple[Any, ...]:
 class GraphedTrace:
     """Stands in for `run`, which takes a list of the trace's arguments and may empty it."""
 
-    def __init__(self, trace: Trace, run: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, trace: Trace, run: Callable[[list[Any]], Any], prepared: Collection[Proxy]) -> None:
         self.captures = self.replays = 0
         self.refusal: str | None = None  # why no call is replayed
         self.hindrances: dict[str, int] = {}  # why some were not, and how many
         self._trace, self._run = trace, run
-        self._tied = safety.tied_to_their_memory(trace)
+        self._tied = safety.tied_to_their_memory(trace) | {
+            i for i, arg in enumerate(trace.args) if arg in prepared
+        }
         self._numbers = [i for i, arg in enumerate(trace.args) if not isinstance(arg, TensorProxy)]
         self._resizable = [
             position
