@@ -35,6 +35,11 @@ class Int8Weight(torch.Tensor):
         aten, self = torch.ops.aten, args[0]
         if func in (aten.detach.default, aten.t.default, aten.transpose.int):
             return cls(func(self.codes, *args[1:]), func(self.scale, *args[1:]))
+        if func is aten.copy_.default and isinstance(self, cls):
+            source = args[1] if isinstance(args[1], cls) else quantize(args[1])
+            self.codes.copy_(source.codes)
+            self.scale.copy_(source.scale)
+            return self
         if func is aten._to_copy.default:
             return cls(self.codes.to(kwargs.get("device")), func(self.scale, **kwargs))
         return func(*(arg.dequantize() if isinstance(arg, cls) else arg for arg in args), **(kwargs or {}))

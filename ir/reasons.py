@@ -200,12 +200,13 @@ class Reason(enum.Enum):
         "`{}` moves a tensor's data to a larger block of memory", "Make a new tensor of the larger size."
     )
     ODD_INPUT = _tensor(
-        "a tensor subclass is sparse, nested or quantized, or holds such a tensor", _MAKE_DENSE
+        "a sparse, nested or quantized tensor is in a subclass, in an export or under torch.func", _MAKE_DENSE
     )
     SUBCLASS_PROTOCOL = _tensor(
         "the tensor subclass {} lacks {}", "Define what it lacks, so that its inner tensors can be found."
     )
     NEEDS_INTERPRETER = _tensor("{} cannot be recorded without the interpreter", "Use `sferic.jit`.")
+    NOT_EXPORTED = _tensor("{} cannot be part of an export", "Do that before or after the exported call.")
     WRAPPER_OPTION = _tensor(
         "the tensor subclass {} is made with `{}`", "Make the wrapper without that option."
     )

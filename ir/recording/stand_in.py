@@ -52,7 +52,14 @@ def stand_in_for(proxy: TensorProxy) -> StandIn:
     return tensor
 
 
-def class_of(tensor: torch.Tensor) -> type:
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a stand-in that a new one for its proxy could replace."""
+    if type(value) is not StandIn or vars(value):
+        return False
+    return value.sferic_class is torch.Tensor and type(value.sferic_proxy) is TensorProxy
+
+
+def class_of(tensor: Any) -> type:
     """As the program sees it."""
     return tensor.sferic_class if type(tensor) is StandIn else type(tensor)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import io
 import unittest
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -21,12 +23,14 @@ class SubclassTestCase(unittest.TestCase):
     TENSOR_SUBCLASS: the class under test.
     FACTORY_FN: makes an instance from a float matrix and `kwargs`.
     LINEAR_MIN_SQNR: the least signal-to-noise ratio, in dB, of `F.linear` against the float matrix.
+    GRADIENT_MIN_SQNR: the same for its gradients. With None, it is 6 dB less than LINEAR_MIN_SQNR.
     """
 
     TENSOR_SUBCLASS: ClassVar[Any] = None
     FACTORY_FN: ClassVar[Callable[..., torch.Tensor]]
     kwargs: ClassVar[dict[str, Any]] = {}
     LINEAR_MIN_SQNR: ClassVar[float] = 40.0
+    GRADIENT_MIN_SQNR: ClassVar[float | None] = None
     DEVICES: ClassVar[tuple[str, ...]] = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
     DTYPES: ClassVar[tuple[torch.dtype, ...]] = (torch.float32, torch.bfloat16, torch.float16)
     SHAPE: ClassVar[tuple[int, int]] = (64, 256)
@@ -133,13 +137,24 @@ class SubclassTestCase(unittest.TestCase):
                 F.linear(x, tensor.t().t()), F.linear(x, tensor), "linear after two transposes", False
             )
 
-    def _assert_sqnr(self, got: Any, exact: torch.Tensor) -> None:
+    def _assert_sqnr(
+        self, got: Any, exact: torch.Tensor, what: str = "linear", least: float | None = None
+    ) -> None:
         parts = [got] if subclasses.is_plain_class(type(got)) else subclasses.flatten(got)[0].values()
         for part in (part for part in parts if part.shape == exact.shape):
             sqnr = 20 * torch.log10(exact.norm() / (part.float() - exact).norm()).item()
-            self.assertGreaterEqual(sqnr, self.LINEAR_MIN_SQNR, f"the SQNR of linear in {got.dtype}, in dB")
+            least = self.LINEAR_MIN_SQNR if least is None else least
+            self.assertGreaterEqual(sqnr, least, f"the SQNR of {what} in {got.dtype}, in dB")
             return
-        self.fail(f"linear gave a {type(got).__name__} that holds no tensor of the result's shape")
+        self.fail(f"{what} is a {type(got).__name__} that holds no tensor of the right shape")
+
+    @contextlib.contextmanager
+    def _if_supported(self, feature: str) -> Iterator[None]:
+        """Around eager code. A class that raises there misleads nobody."""
+        try:
+            yield
+        except Exception as error:
+            self.skipTest(f"the class does not support {feature}: {type(error).__name__}: {error}")
 
     def test_linear(self) -> None:
         jitted = jit(F.linear, strict=True)
@@ -147,6 +162,98 @@ class SubclassTestCase(unittest.TestCase):
             x = self._random(4, self.SHAPE[1], device=matrix.device, dtype=matrix.dtype)
             for linear in (F.linear, jitted):
                 self._assert_sqnr(linear(x, tensor), F.linear(x.float(), matrix.float()))
+
+    def test_changing_sizes(self) -> None:
+        jitted, (rows, columns) = jit(F.linear, strict=True), self.SHAPE
+        for device in self.DEVICES:
+            for batch, taller, wider in ((4, 1, 1), (5, 1, 1), (6, 2, 2), (7, 3, 3), (200, 4, 2)):
+                matrix = self._random(rows * taller, columns * wider, device=device, dtype=self.DTYPES[0])
+                x = self._random(batch, columns * wider, device=device, dtype=matrix.dtype)
+                with self._if_supported(f"the shape {tuple(matrix.shape)}"):
+                    F.linear(x, tensor := self._convert(matrix.clone()))
+                what = f"linear on {tuple(x.shape)} and {tuple(matrix.shape)}"
+                self._assert_sqnr(jitted(x, tensor), F.linear(x.float(), matrix.float()), what)
+
+    def _check_gradient(self, position: int, name: str) -> None:
+        """That of one argument of `F.linear`."""
+
+        def gradient(linear: Any, *args: Any) -> Any:
+            leaf = args[position].detach().requires_grad_()
+            result = linear(*(leaf if i == position else arg for i, arg in enumerate(args)))
+            return torch.autograd.grad((result * weights.to(result.dtype)).sum(), leaf)[0]
+
+        jitted = jit(F.linear, strict=True)
+        least = self.LINEAR_MIN_SQNR - 6 if self.GRADIENT_MIN_SQNR is None else self.GRADIENT_MIN_SQNR
+        for matrix, tensor in self._samples():
+            x, weights = (
+                self._random(4, n, device=matrix.device, dtype=matrix.dtype) for n in self.SHAPE[::-1]
+            )
+            exact = gradient(F.linear, x.float(), matrix.float())
+            with self._if_supported(name):
+                eager = gradient(F.linear, x, tensor)
+            self._assert_sqnr(eager, exact, name, least)
+            for _ in range(2):
+                got = gradient(jitted, x, tensor)
+                self.assertIs(type(got), type(eager), f"the class of {name} under jit")
+                self._assert_sqnr(got, exact, f"{name} under jit", least)
+
+    def test_gradient_of_the_input(self) -> None:
+        self._check_gradient(0, "the input's gradient")
+
+    def test_gradient_of_the_subclass(self) -> None:
+        self._check_gradient(1, "its own gradient")
+
+    def _another(self, matrix: torch.Tensor) -> Any:
+        """With other values and another scale."""
+        return self._convert(3 * self._random(*matrix.shape, device=matrix.device, dtype=matrix.dtype))
+
+    def _require_copy(self, matrix: torch.Tensor) -> None:
+        """A handler that falls back on dequantized operands gives a temporary, and not the target."""
+        target, source = self._another(matrix), self._another(matrix)
+        with self._if_supported("copy_"), torch.no_grad():
+            before = _snapshot(target)
+            target.copy_(source)
+            if _snapshot(target) == before:
+                op, types = torch.ops.aten.copy_.default, (type(target),)
+                if target.__torch_dispatch__(op, types, (target, source), {}) is not target:
+                    raise NotImplementedError("it writes to a temporary, and leaves the tensor as it was")
+
+    def test_copy(self) -> None:
+        def copy_into(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+            return target.copy_(source)
+
+        jitted = jit(copy_into, strict=True)
+        for matrix, tensor in self._samples():
+            self._require_copy(matrix)
+            for fn in (copy_into, jitted, jitted):
+                source = self._another(matrix)
+                self.assertIs(fn(tensor, source), tensor)
+                self._assert_same(tensor, source, "the target of copy_")
+
+    def _check_loading(self, assign: bool) -> None:
+        def layer_with(tensor: torch.Tensor) -> torch.nn.Module:
+            layer = torch.nn.Linear(*self.SHAPE[::-1], bias=False, device="meta")
+            layer.weight = torch.nn.Parameter(tensor, requires_grad=False)
+            return layer
+
+        for matrix, tensor in self._samples():
+            if not assign:
+                self._require_copy(matrix)
+            with self._if_supported("torch.save of a state_dict"):
+                layer = layer_with(self._another(matrix))
+                torch.save(layer_with(tensor).state_dict(), file := io.BytesIO())
+            jitted = jit(layer, strict=True)
+            jitted(x := self._random(4, self.SHAPE[1], device=matrix.device, dtype=matrix.dtype))
+            saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+            layer.load_state_dict(saved, assign=assign)
+            self._assert_same(layer.weight, tensor, "the loaded weight")
+            self._assert_sqnr(jitted(x), F.linear(x.float(), matrix.float()), "linear after loading")
+
+    def test_state_dict(self) -> None:
+        self._check_loading(assign=False)
+
+    def test_state_dict_by_assignment(self) -> None:
+        self._check_loading(assign=True)
 
     def test_subclass_in_and_out_of_a_jitted_function(self) -> None:
         def detach(tensor: torch.Tensor) -> Any:

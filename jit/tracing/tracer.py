@@ -143,6 +143,8 @@ class Tracer(GuardedMachine, Host):
         return outside.source
 
     def load_through(self, proxy: Proxy, convert: Callable[[Any], Any]) -> None:
+        if not self.has_own_python:
+            self.recorder.abort(Reason.NOT_EXPORTED, "a tensor with a `__torch_function__`")
         self._loaders[proxy] = Source("{}({})", convert, self.loader_of(proxy), label="{1}")
 
     def loader_of(self, proxy: Proxy) -> Source:
@@ -156,7 +158,7 @@ class Tracer(GuardedMachine, Host):
         return key in self.fixed
 
     def takes_opaque_tensors(self) -> bool:
-        return not self.levels
+        return self.has_own_python and not self.levels
 
     def has_changed(self, key: Any, value: Any) -> bool:
         return self.variation.has_changed(key, value)

@@ -118,3 +118,15 @@ def test_beside_a_wrapper(jit):
     f = jit(lambda x, w: F.linear(x, w).relu())
     weight = ScaleTensorSubclass(torch.randn(2, 3), torch.tensor(2.0))
     return [plain(f(torch.randn(n, 3).as_subclass(Image), weight)) for n in (2, 3, 4)]
+
+
+@traces
+def test_a_loop_keeps_the_class(jit):
+    def f(x, count):
+        rows = [row.sin() for row in x]
+        for _ in range(count):
+            x = x.cos()
+        return x, torch.stack(rows)
+
+    g = jit(f)
+    return [list(map(plain, g(torch.randn(2, 2).as_subclass(Image), count))) for count in (3, 5, 6, 7)]

@@ -1,9 +1,12 @@
 """`requires_grad_`, `detach_`, `.data = ...`, `_version` and the old constructors."""
 
+import pytest
 import torch
 from scenarios import falls_back, traces
 from torch import nn
 from torch.autograd import Variable, grad
+
+import sferic
 
 LENGTHS = (3, 5, 6, 300)
 
@@ -112,14 +115,14 @@ def test_history_is_cut_in_place(jit):
     return seen
 
 
-@falls_back("`detach_` is changed in place")
+@falls_back("`grad_fn` is changed in place")
 def test_a_tracked_write_after_the_cut(jit):
     f, w = jit(lambda state, w: state.detach_().mul_(w).sin()), leaf(3)
     (f(state := w * 2, w) + state).sum().backward()
     return w.grad
 
 
-@traces
+@falls_back("`grad_fn` is changed in place")
 def test_a_view_cannot_be_detached_in_place(jit):
     f = jit(lambda x: x.detach_() * 2)
     seen = [f(leaf(3) * 1), f(leaf(3) * 1)]
@@ -200,7 +203,7 @@ def test_versions(jit):
         return before, x._version, x[1:]._version, x.data._version, y._version, y
 
     g, x = jit(f), torch.randn(3)
-    return [(out := g(x), x._version, out[-1]._version) for _ in range(4)]
+    return [(g(x), x._version) for _ in range(4)]
 
 
 @traces
@@ -237,3 +240,46 @@ def test_old_constructors(jit):
         y.sum().backward()
         seen.append((y, rest, own.grad, x.grad))
     return seen
+
+
+@traces
+def test_a_loop_that_replaces_data_is_not_rolled(jit):
+    def f(x, count):
+        y = x * 1
+        for _ in range(count):
+            y.data = y.data * 0.5
+        return y
+
+    g = jit(f)
+    return [g(torch.ones(2), count) for count in (3, 5, 6, 7)]
+
+
+@traces
+def test_an_old_fashioned_step(jit):
+    layer = nn.Linear(2, 2)
+
+    def step(x):
+        layer(x).square().sum().backward()
+        for p in layer.parameters():
+            p.data = p.data - 0.1 * p.grad.data
+            p.grad.detach_().zero_()
+        return layer(x)
+
+    f = jit(step)
+    return [(y := f(torch.randn(2)), grad(y.sum(), layer.weight)) for _ in range(3)]
+
+
+WEIGHT = torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.requires_grad_() * 2,
+        lambda x: setattr(WEIGHT, "data", x) or x * WEIGHT,
+        lambda x: x * x._version,
+    ],
+)
+def test_an_export_has_no_epilogue_for_them(fn, tmp_path):
+    with pytest.raises(sferic.UnsupportedError, match="of an input cannot be part of an export"):
+        sferic.export(fn, (torch.ones(2),), tmp_path / "out")

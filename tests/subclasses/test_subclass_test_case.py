@@ -13,6 +13,13 @@ import sferic
 from sferic.testing import SubclassTestCase
 
 
+class OnlyQuickTests(SubclassTestCase):
+    """The others build many kernels, which the two small classes have covered."""
+
+    __test__ = False
+    test_changing_sizes = test_gradient_of_the_input = test_state_dict_by_assignment = None
+
+
 class TestInt8Weight(SubclassTestCase):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = Int8Weight, quantize, 38
 
@@ -24,7 +31,7 @@ class TestTwoTensor(SubclassTestCase):
         return TwoTensor(matrix, matrix.clone())
 
 
-class TestTorchaoFloat8(SubclassTestCase):
+class TestTorchaoFloat8(OnlyQuickTests):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = (
         quantization.Float8Tensor,
         quantization.Float8Tensor.from_hp,
@@ -32,7 +39,7 @@ class TestTorchaoFloat8(SubclassTestCase):
     )
 
 
-class TestTorchaoInt8(SubclassTestCase):
+class TestTorchaoInt8(OnlyQuickTests):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = (
         quantization.Int8Tensor,
         quantization.Int8Tensor.from_hp,
@@ -41,7 +48,7 @@ class TestTorchaoInt8(SubclassTestCase):
     kwargs = {"granularity": quantization.PerRow()}  # noqa: RUF012
 
 
-class TestTorchaoNF4(SubclassTestCase):
+class TestTorchaoNF4(OnlyQuickTests):
     TENSOR_SUBCLASS, FACTORY_FN, LINEAR_MIN_SQNR = quantization.NF4Tensor, quantization.to_nf4, 18
 
     def test_transpose(self):
@@ -74,7 +81,7 @@ def mishandling(operator, handler):
         @classmethod
         def __torch_dispatch__(cls, func, types, args, kwargs=None):
             return (
-                handler(cls, args[0])
+                handler(cls, *args)
                 if func is operator
                 else super().__torch_dispatch__(func, types, args, kwargs)
             )
@@ -83,6 +90,29 @@ def mishandling(operator, handler):
 
 
 aten = torch.ops.aten
+
+
+class CopiesOnlyCodes(mishandling(aten.copy_.default, lambda cls, t, new: (t.codes.copy_(new.codes), t)[1])):
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return CopiesOnlyCodes(inner["codes"], inner["scale"])
+
+
+class DoublesGradients(Int8Weight):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return result * 2 - result.detach() if func is F.linear else result
+
+
+class AssumesAWidth(Int8Weight):
+    @staticmethod
+    def __tensor_unflatten__(inner, context, outer_size, outer_stride):
+        return AssumesAWidth(inner["codes"], inner["scale"])
+
+    def dequantize(self):
+        return super().dequantize() * (self.codes.numel() / (64 * 256))
 
 
 @pytest.mark.parametrize(
@@ -98,6 +128,12 @@ aten = torch.ops.aten
         ),
         (mishandling(aten.t.default, lambda cls, t: cls(t.codes, t.scale)), 38, "test_transpose"),
         (Int8Weight, 60, "test_linear"),
+        (mishandling(aten.copy_.default, lambda cls, t, source: t), 38, "test_copy"),
+        (CopiesOnlyCodes, 38, "test_copy"),
+        (CopiesOnlyCodes, 38, "test_state_dict"),
+        (DoublesGradients, 38, "test_gradient_of_the_input"),
+        (DoublesGradients, 38, "test_gradient_of_the_subclass"),
+        (AssumesAWidth, 38, "test_changing_sizes"),
     ],
 )
 def test_a_broken_subclass_fails(cls, sqnr, failing):
@@ -111,6 +147,19 @@ def test_a_broken_subclass_fails(cls, sqnr, failing):
     result = unittest.TestResult()
     Case(failing).run(result)
     assert (len(result.failures), result.errors) == (1, [])
+
+
+def test_a_class_without_a_copy_of_its_own_is_skipped():
+    cls = mishandling(aten.copy_.default, lambda cls, t, source: t.dequantize().copy_(source.dequantize()))
+
+    class Case(SubclassTestCase):
+        TENSOR_SUBCLASS = cls
+
+        def FACTORY_FN(matrix):
+            return cls(quantize(matrix).codes, quantize(matrix).scale)
+
+    Case("test_copy").run(result := unittest.TestResult())
+    assert "writes to a temporary" in result.skipped[0][1]
 
 
 def test_unwrapping_nested_shared_and_buffer_subclasses():

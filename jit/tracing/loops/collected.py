@@ -11,7 +11,7 @@ from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.proxies import Storage
 from sferic.ir.recording.loops import Loop
-from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.stand_in import StandIn, class_of
 from sferic.ir.symbolic.traced import concrete
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.deferred import Deferred
@@ -62,9 +62,7 @@ def _join(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     dims, adds_a_dim = [concrete(dim) for dim in (*args[1:], *kwargs.values())] or [0], fn is torch.stack
     rank, parts = found.item.dim() + adds_a_dim, [*found.before, found.item]
     is_plain = kwargs.keys() <= {"dim", "axis"} and [*map(type, dims)] == [int] and -rank <= dims[0] < rank
-    are_alike = all(
-        type(part) in (StandIn, torch.Tensor) and part.dim() == found.item.dim() for part in parts
-    )
+    are_alike = all(class_of(part) is torch.Tensor and part.dim() == found.item.dim() for part in parts)
     is_changed = any(
         storage.may_alias(found.shared) for storage in m.recorder.write_counts - found.write_counts
     )

@@ -13,12 +13,13 @@ from sferic.ir.autograd.loops import LoopGradients
 from sferic.ir.mode import Mode
 from sferic.ir.proxies import Storage
 from sferic.ir.recording.loops import Body, Loop
-from sferic.ir.recording.stand_in import StandIn, like_input, stand_in_for
+from sferic.ir.recording.stand_in import is_ordinary, like_input, stand_in_for
 from sferic.ir.sizes import surely
 from sferic.ir.symbolic.nodes import from_torch
 from sferic.ir.symbolic.traced import TracedInt, is_traced, traced
 from sferic.tracing import kinds
 from sferic.tracing.deferred import Deferred
+from sferic.tracing.lookasides.pytorch.tensor_state import TensorStates
 from sferic.tracing.lookasides.stdlib.context_variables import ContextVariables
 from sferic.tracing.loops.collected import Collections
 from sferic.tracing.loops.state import Member, Path, State
@@ -96,11 +97,12 @@ class Iterations:
     def look(self, new: dict[Path, Any] | None = None) -> Sight:
         recorder = self._m.recorder
         counts = len(self._m.journal.calls), len(recorder.outcomes), recorder.backward_pass_count
+        changes = self._m.ambient.tracker(TensorStates).change_count
         lengths = [len(place.get()) for place in self._lists]
         return Sight(
             State(self._m, self._roots(), new),
             lengths,
-            (counts, Mode.current()),
+            (counts, changes, Mode.current()),
             self._m.provenance.guard_count(),
         )
 
@@ -114,7 +116,7 @@ class Iterations:
         for (path, old), new in zip(first.leaves.items(), second.leaves.values()):
             if old is new:
                 found.written.extend([path] if first.writes.get(path) != second.writes.get(path) else [])
-            elif type(new) is StandIn and not vars(new):
+            elif is_ordinary(new):
                 found.carried.append(path)
             elif {type(old), type(new)} <= {int, TracedInt}:
                 found.steps[path] = new - old
@@ -134,6 +136,8 @@ class Iterations:
             groups[id(values[path])].append(path)
         paths = list(groups.values())
         firsts = [values[group[0]] for group in paths]
+        if not all(map(is_ordinary, firsts)):
+            loop.refuse("writes to a tensor subclass")
         proxies = [body.carry(t.sferic_proxy, group[0] in changes.written) for t, group in zip(firsts, paths)]
         with m.recorder.paused():
             placeholders = [like_input(stand_in_for, proxy, first) for proxy, first in zip(proxies, firsts)]
@@ -230,7 +234,7 @@ def _check_carried(body: Body, placeholders: list[Any], following: list[Any]) ->
 def _check_items(body: Body, items: list[Any]) -> None:
     written = {tensor.storage for tensor in body.written}
     for item in items:
-        if type(item) is not StandIn or vars(item) or item.sferic_proxy.storage in written:
+        if not is_ordinary(item) or item.sferic_proxy.storage in written:
             body.loop.refuse("appends something else than a tensor of its own")
         if body.loop.varies(item.sferic_proxy.layout._replace(offset=0)):
             body.loop.refuse("appends tensors of different sizes")

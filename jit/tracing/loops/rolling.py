@@ -22,7 +22,7 @@ from sferic.ir.errors import Abort, Crash, DeferredError
 from sferic.ir.private import torch_private
 from sferic.ir.recording.loops import Loop
 from sferic.ir.recording.numbers import NeedsConcrete
-from sferic.ir.recording.stand_in import StandIn
+from sferic.ir.recording.stand_in import class_of
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.sizes import current_value, is_from_data, is_static
 from sferic.ir.symbolic.nodes import from_torch
@@ -165,7 +165,7 @@ def _take_rows(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's own would fix the number of rows, and make all of them at once."""
     tensor, *dims = (*args, *kwargs.values())
     dim = dims[0] if dims else 0
-    is_plain = type(tensor) in (StandIn, torch.Tensor, torch.nn.Parameter) and kwargs.keys() <= {"dim"}
+    is_plain = class_of(tensor) in (torch.Tensor, torch.nn.Parameter) and kwargs.keys() <= {"dim"}
     if m.frame is None or not is_plain or type(dim) is not int or len(dims) > 1:
         return DECLINED
     if (

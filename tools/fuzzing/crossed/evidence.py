@@ -6,6 +6,7 @@ import sferic
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.toolkit import prims_of
 from sferic.ir import prims
+from sferic.ir.runtime.opaque_calls import OpaqueCall, TapedCall
 from sferic.ir.sizes import is_static
 from sferic.runtime.linking import linked
 
@@ -43,6 +44,9 @@ SIGNS = {
     ),
     "a loop in the trace": lambda trace: any(bound.sym.name == "loop" for bound in trace.bound_symbols),
     "calls left whole": lambda trace: any(b.sym.name.startswith("whole_") for b in trace.bound_symbols),
+    "calls that only torch sees into": lambda trace: any(
+        isinstance(bound.sym.fn, (OpaqueCall, TapedCall)) for bound in trace.bound_symbols
+    ),
     "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),
 }

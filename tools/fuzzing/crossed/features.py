@@ -196,6 +196,27 @@ CHECKPOINTS = rows(
     "checkpoint(lambda t: {of_t}, {a}, use_reentrant=False).amax(1, True)",
     "checkpoint(lambda t: {of_t}, {a}, use_reentrant=True)",
 )
+CHECKPOINTS += rows(
+    "selective checkpoints",
+    "checkpoint(lambda t: {of_t}, {a}, use_reentrant=False, context_fn=saving_products)",
+) + rows(
+    "writes in a checkpoint",
+    "checkpoint(lambda t: (count.add_(1), t.sin() @ {square}.to(t.dtype))[1], {a} * 1, use_reentrant=False)",
+)
+OWN_GRADIENTS += rows("saved tensor hooks", "copying_saved(lambda t: {of_t}, {a})")
+# What ordinary programs do besides calling operators.
+EVERYDAY = [
+    *rows(
+        "new data",
+        "{v} = {a} * 2\n{v}.data = {v}.data.tanh()\n{v} = {v} + {a}",
+        "state.data = state.data * 0.5 + {a}.detach().mean((1, 2), True)\n{v} = {a} + state[:, :1]",
+    ),
+    *rows("cut histories", "{v} = ({of_a}).clone()\n{v}.detach_()\n{v} = {v} * {bias}.mean()"),
+    *rows("seeds", "{a} + seeded(n, {a}.shape[-1])", "{a} * own_noise(n, {a}.shape[-1])"),
+    *rows("classes without dispatch", "tagged(lambda t: {of_t}, {a})"),
+    *rows("sparse products", "neighbours({a}, ids)"),
+    *rows("packed sequences", "repacked({a}, ids)"),
+]
 SCOPES = [
     *rows("equal layers", "stacked(lambda t: {of_t}, {a})") * 2,
     *rows("autocast", "with torch.autocast('cpu', torch.bfloat16):\n    {v} = ({of_a}).to({a}.dtype)") * 2,
@@ -321,7 +342,7 @@ ERRORS = [
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2 + [UNTRACED]
-STEPS += [HOST_WORK]
+STEPS += [HOST_WORK, EVERYDAY]
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
@@ -346,8 +367,9 @@ NOT_EXPORTED = {
     "offsets",
     "integers past 64 bits",
     "whole calls",
-    *(row.feature for row in WRITES + HOST_WORK),
+    *(row.feature for row in WRITES + HOST_WORK + EVERYDAY),
 }
+NOT_TRANSFORMED = {"new data", "cut histories"}
 
 
 def draw_row(rng: random.Random, mode):
@@ -396,9 +418,9 @@ def can_run_again(settings, used):
     """Whether the call can have a second run. The manual lists those that cannot."""
     hiding = {"custom functions", "checkpoints", *(row.feature for row in SUBCLASSES)}
     is_hiding = settings.layout == "pair" or not used.isdisjoint(hiding)
-    return "inner backward passes" not in used and not (
-        is_hiding and settings.transform in ("copied", "patterns")
-    )
+    is_transformed = settings.transform != "none"
+    is_barred = "writes in a checkpoint" in used or ("inner backward passes" in used and is_transformed)
+    return not is_barred and not (is_hiding and settings.transform in ("copied", "patterns"))
 
 
 def draw_extras(rng: random.Random, settings):

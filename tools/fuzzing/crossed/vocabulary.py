@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchao import quantization
 
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
@@ -24,17 +24,24 @@ __all__ = [
     "band",
     "checkpoint",
     "convolved",
+    "copying_saved",
     "decode",
     "descend",
     "gated",
     "json",
     "math",
+    "neighbours",
     "normalized",
+    "own_noise",
     "positions_of",
     "remembering",
+    "repacked",
     "rows_of",
+    "saving_products",
+    "seeded",
     "slope",
     "stacked",
+    "tagged",
     "torch",
     "tower",
     "untraced",
@@ -86,6 +93,48 @@ def stacked(fn, x):
     for layer in _LAYERS:
         x = layer(x, fn, sums)
     return x + sum(sums) / 8
+
+
+def saving_products():
+    return create_selective_checkpoint_contexts([torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
+
+
+def copying_saved(fn, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.clone(), lambda t: t):
+        return fn(x)
+
+
+def seeded(seed, width):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return torch.randint(3, (width,))
+
+
+def own_noise(seed, width):
+    return torch.randint(3, (width,), generator=torch.Generator().manual_seed(seed))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def tagged(fn, x):
+    result = fn(x.as_subclass(Tagged))
+    return result.as_subclass(torch.Tensor) * (2 if type(result) is Tagged else 1)
+
+
+def neighbours(x, ids):
+    """Each row gets the one that `ids` name for it."""
+    rows = torch.arange(x.shape[1])
+    edges, flat = torch.stack([rows, (rows + ids[0, 0]) % len(rows)]), x.transpose(0, 1).flatten(1)
+    graph = torch.sparse_coo_tensor(edges, flat.new_ones(len(rows)), (len(rows),) * 2, check_invariants=False)
+    return torch.sparse.mm(graph, flat).view(len(rows), len(x), -1).transpose(0, 1)
+
+
+def repacked(x, ids):
+    lengths = ids[0, 0].expand(len(x)) % x.shape[1] + 1
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+    return torch.nn.utils.rnn.pad_packed_sequence(packed, True, total_length=x.shape[1])[0]
 
 
 def _by_torchao(config):

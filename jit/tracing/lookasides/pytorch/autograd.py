@@ -252,7 +252,7 @@ def _backward(
             if storage is None or storage in taken or storage.is_input or gradient.stride() != leaf.stride():
                 gradient = gradient.clone() if storage is None else torch.empty_like(leaf).copy_(gradient)
             taken.add(storage)
-            m.write_field(leaf, _GRAD, gradient)
+            m.write_field(leaf, _GRAD, gradient.detach())  # which is no view
 
 
 @lookaside(torch.Tensor.backward)

@@ -29,6 +29,8 @@ def _of_class(m: Tracer, cls: Any, tensor: Any) -> torch.Tensor:
         raise Abort(Reason.SUBCLASS_AROUND_MEMORY, cls.__name__)
     if m.lookup(cls, "__del__") is not MISSING:
         raise Abort(Reason.FINALIZER, cls.__name__)
+    if not m.has_own_python and cls not in (torch.Tensor, torch.nn.Parameter):
+        raise Abort(Reason.NOT_EXPORTED, f"making a {cls.__name__}")
     tensor.sferic_class = cls
     return tensor
 

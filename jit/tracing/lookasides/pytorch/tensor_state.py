@@ -90,16 +90,21 @@ class TensorStates(Tracker):
         self._recorder, self._tensors = m.recorder, m.recorder.tensors
         self._changed: dict[int, _Changed] = {}  # inputs, by the ids of their stand-ins
         self._first_versions: dict[int, Any] = {}
+        self._has_counted_writes = False
+        self.change_count = 0  # reads of versions included, since those differ between iterations too
 
     def access(self, name: str, tensor: Any, *args: Any) -> Any:
         if self.m.levels or self._recorder.functorch.sees((tensor, args)):
             self._recorder.abort(Reason.USES_GRAPH, name)
+        if not self.m.has_own_python and (name == torch_private.VERSION or self._tensors.is_input(tensor)):
+            self._recorder.abort(Reason.NOT_EXPORTED, f"`{name}` of an input")
+        self.change_count += 1
         if name == torch_private.VERSION:
             return self._version(tensor)
         are_plain = all(_is_plain(t) for t in (tensor, *args) if isinstance(t, torch.Tensor))
         is_refused = TensorStates in self.m.opaque_backwards or isinstance(self._recorder, GraphRecorder)
         if is_refused or not are_plain or not self._recorder.has_values:
-            self._recorder.abort(Reason.TENSOR_ATTRIBUTE, name)
+            self._recorder.abort(Reason.TENSOR_ATTRIBUTE, "grad_fn" if name == "detach_" else name)
         changes: dict[str, Any] = {
             "requires_grad": self._set_flag,
             "detach_": self._detach,
@@ -162,7 +167,7 @@ class TensorStates(Tracker):
     def _detach(self, tensor: StandIn) -> None:
         is_input = self._tensors.is_input(tensor)
         if self._poll(is_view, tensor) if is_input else is_view(tensor):
-            raise RuntimeError("Can't detach views in-place")  # the eager run that follows says more
+            self._recorder.abort(Reason.TENSOR_ATTRIBUTE, "grad_fn")  # which eager refuses, in its own words
         if not tensor.requires_grad:
             return
         if is_input:
@@ -197,10 +202,11 @@ class TensorStates(Tracker):
         """A stand-in counts from zero, so the input that it shares its counter with says where it began."""
         count, real = autograd_private.version_or_raise(tensor), self._input_with_same_counter(tensor)
         version = count if real is None else self._first_version(real) + count
-        if real is not None and not self._is_alone(real):
+        if real is not None and (TensorStates in self.m.opaque_backwards or not self._is_alone(real)):
             self._recorder.abort(Reason.USES_GRAPH, torch_private.VERSION)
-        if count:
-            self.m.journal.record(count_writes, tensor if real is None else real, version)
+        if real is not None and count > 1:
+            self._has_counted_writes = True
+            self.m.journal.record(count_writes, real, version)
         return version
 
     def _input_with_same_counter(self, tensor: Any) -> torch.Tensor | None:
@@ -239,6 +245,8 @@ class TensorStates(Tracker):
         if flagged and not self._poll(have_own_flags, len(flagged), *flagged, *reals):
             raise UntraceableBackward(TensorStates)
         has_gradients = any(line.differentiable for line in self._recorder.bound_symbols)
+        if has_gradients and self._has_counted_writes:  # the backward pass would take that for a later write
+            raise UntraceableBackward(TensorStates)
         with torch_private.no_torch_function():
             for changed in self._changed.values():
                 tensor = changed.stand_in
