@@ -6,11 +6,14 @@ import re
 
 import torch
 
+from sferic.ir.private.binding import watched
+
 # Functions that make such a tensor from dense ones, or that only serve to.
 MAKERS = re.compile(
-    r"to_sparse|to_mkldnn|_?sparse_[a-z]+_tensor|quantize_per_|_make_per_[a-z]+_quantized_tensor"
+    r"to_sparse|to_mkldnn|_?sparse_[a-z]+_tensor|quantize_per_|quantized_|_make_per_[a-z]+_quantized_tensor"
     r"|_empty_.*quantized|nested_tensor$|_nested_tensor_from_|_nested_from_padded$|_spdiags"
 )
+nested_tensor = watched("torch._C._nested.nested_tensor")  # which no function mode sees
 PACK_SEQUENCE, PAD_SEQUENCE = "_pack_padded_sequence", "_pad_packed_sequence"
 QUANTIZED_NAMESPACES = ("quantized", "_quantized")
 

@@ -25,6 +25,12 @@ class StandIn(torch.Tensor):
     sferic_class: type
     __torch_function__ = torch_private.disabled_torch_function
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `super()` accepts it in the methods of that class."""
+        cls = getattr(self, "sferic_class", torch.Tensor)
+        return StandIn if cls in (torch.Tensor, torch.nn.Parameter) else cls
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{func} was called on a traced tensor outside its trace")

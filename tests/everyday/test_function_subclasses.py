@@ -13,7 +13,8 @@ class Image(torch.Tensor):
 
 
 class Mask(Image):
-    pass
+    def sum(self):
+        return super().sum() / super().shape[0]
 
 
 class Labelled(torch.Tensor):
@@ -42,7 +43,14 @@ def plain(tensor):
 @traces
 def test_results_get_the_most_derived_class(jit):
     def f(a, b):
-        return F.gelu(2 * a + b), a.max(0).values, b.sum(), a, isinstance(a * 1, Mask), type(b[0]) is Mask
+        return (
+            F.gelu(2 * a + b),
+            a.max(0).values,
+            (b * 1).sum(),
+            a,
+            isinstance(a * 1, Mask),
+            type(b[0]) is Mask,
+        )
 
     g, seen = jit(f), []
     for n, cls in ((3, Mask), (4, Mask), (500, Mask), (5, torch.Tensor), (5, Image)):

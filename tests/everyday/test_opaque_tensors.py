@@ -129,6 +129,12 @@ def test_quantized_tensors_and_layers(jit):
 
 
 @traces
+def test_nested_tensors_of_the_strided_layout(jit):
+    f = jit(lambda x: (torch.nested.nested_tensor([x[:1], x[1:]]) * 2).to_padded_tensor(0.0).sin())
+    return [f(torch.randn(n, 2)) for n in (3, 4, 5, 50)]
+
+
+@traces
 def test_an_encoder_with_a_padding_mask(jit):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
     f, seen = jit(encoder), []

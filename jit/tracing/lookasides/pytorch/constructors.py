@@ -11,7 +11,7 @@ from sferic.interpreter.lookasides.table import DECLINED, ONE
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir import tree
 from sferic.ir.errors import Abort
-from sferic.ir.private import modes_private, torch_private
+from sferic.ir.private import modes_private, opaque_private, torch_private
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbolic.traced import is_traced
@@ -89,3 +89,10 @@ def _typed_tensor(cls: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> torch.Te
 def _named_results(cls: type, m: Tracer, items: Any) -> Any:
     """The default `__torch_function__` makes one anew, around results of its own class."""
     return cls(m.invoke(tuple, items))
+
+
+@lookaside(opaque_private.nested_tensor, with_original=True)
+def _nested_tensor(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    m.exposure.deeply((args, kwargs))
+    with torch_private.no_torch_function():
+        return m.recorder.handle_function(fn, args, kwargs)
