@@ -48,6 +48,8 @@ class Executor:
     takes_symbolic_sizes = False
     # Whether its operations only queue work on the current stream, so that a CUDA graph may replace them.
     is_capturable = False
+    # Whether all that it says about a line follows from the line's outline: see ir/passes/outlines.py.
+    _goes_by_outlines = False
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from sferic.executors.api import ClaimAgain, Executor, ExecutorUnavailableError, FusionExecutor, Region
 from sferic.executors.regions import Assignment, form_regions
+from sferic.executors.repeats import Repeats
 from sferic.executors.results import blame, describe_work
 from sferic.ir.decompositions.scatters import spell_scatter
 from sferic.ir.errors import InvalidTraceError
@@ -70,15 +71,16 @@ def _replaces(executor: Executor, call: BoundSymbol) -> bool:
 
 def _plan(trace: Trace, assigner: _Assigner, audit: Audit) -> tuple[list[Assignment], list[BoundSymbol]]:
     """When an executor refuses a region, start again without offering it those operations."""
-    refused = assigner.refused
+    refused, repeats = assigner.refused, Repeats(assigner.executors)
     while True:
+        assign = assigner.assign if refused else functools.partial(repeats.assign, assign=assigner.assign)
         assignments: list[Assignment] = []
         for bound in trace.bound_symbols:
             is_offered = bound.sym is not RETURN and not bound.differentiable
-            assignments += assigner.assign(bound) if is_offered else [Assignment(bound, None)]
+            assignments += assign(bound) if is_offered else [Assignment(bound, None)]
         live = set(live_bound_symbols([assignment.bound for assignment in assignments]))
-        refused_before, fuse = len(refused), functools.partial(_fuse, audit, refused)
-        planned = form_regions([a for a in assignments if a.bound in live], fuse)
+        refused_before, fuse = len(refused), functools.partial(_fuse, repeats, audit, refused)
+        planned = form_regions([a for a in assignments if a.bound in live], fuse, repeats.can_fuse)
         if len(refused) == refused_before:
             return assignments, planned
 
@@ -95,9 +97,13 @@ def _asking(executor: Executor, *about: BoundSymbol) -> Iterator[None]:
         raise
 
 
-def _fuse(audit: Audit, refused: Refused, executor: FusionExecutor, region: Region) -> list[BoundSymbol]:
+def _fuse(
+    repeats: Repeats, audit: Audit, refused: Refused, executor: FusionExecutor, region: Region
+) -> list[BoundSymbol]:
     with _asking(executor, *region.bound_symbols):
-        made = executor.fuse(region if executor.takes_symbolic_sizes else region.with_plain_numbers())
+        made = repeats.fuse(
+            executor, region if executor.takes_symbolic_sizes else region.with_plain_numbers()
+        )
     if made is None:
         # The others are offered again, once the writes are gone.
         culprits = [bound for bound in region.bound_symbols if bound.writes] or region.bound_symbols
@@ -122,7 +128,7 @@ class _Assigner:
     """`apart` are the inputs that a kernel may write. With None, torch makes all the program's writes."""
 
     def __init__(self, executors: Sequence[Executor], apart: frozenset[Storage] | None) -> None:
-        self._executors, self._apart = executors, apart
+        self.executors, self._apart = executors, apart
         self._spell_scatter = functools.cache(spell_scatter)
         self.refused: Refused = set()
 
@@ -130,12 +136,12 @@ class _Assigner:
         """An assignment with no fuser holds an operation that is claimed already, or that nobody wants."""
         if bound.sym.executor is not None:
             return [Assignment(bound, None)]
-        for position, executor in enumerate(self._executors):
+        for position, executor in enumerate(self.executors):
             with _asking(executor, bound):
                 whole = [] if self._is_refused(bound, executor) else self._offer(bound, executor)
             if whole:
-                return self._assign_parts(bound, self._executors[:position]) or whole
-        return self._assign_parts(bound, self._executors) or [Assignment(bound, None)]
+                return self._assign_parts(bound, self.executors[:position]) or whole
+        return self._assign_parts(bound, self.executors) or [Assignment(bound, None)]
 
     def _is_refused(self, bound: BoundSymbol, executor: Executor) -> bool:
         return any((executor, key) in self.refused for key in _keys(bound))

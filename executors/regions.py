@@ -41,6 +41,7 @@ class Assignment(NamedTuple):
 
 
 Fuse = Callable[[FusionExecutor, Region], Sequence[BoundSymbol]]
+CanFuse = Callable[[FusionExecutor, BoundSymbol], bool]
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,13 +52,13 @@ class _OpenRegion:
     factors: set[Proxy] = dataclasses.field(default_factory=set)  # what the members that lead it read
 
 
-def form_regions(assignments: Sequence[Assignment], fuse: Fuse) -> list[BoundSymbol]:
-    return _Planner(assignments, fuse).plan()
+def form_regions(assignments: Sequence[Assignment], fuse: Fuse, can_fuse: CanFuse) -> list[BoundSymbol]:
+    return _Planner(assignments, fuse, can_fuse).plan()
 
 
 class _Planner:
-    def __init__(self, assignments: Sequence[Assignment], fuse: Fuse) -> None:
-        self._assignments, self._fuse = assignments, fuse
+    def __init__(self, assignments: Sequence[Assignment], fuse: Fuse, can_fuse: CanFuse) -> None:
+        self._assignments, self._fuse, self._can_fuse = assignments, fuse, can_fuse
         self._position = {assignment.bound: i for i, assignment in enumerate(assignments)}
         self._updates_inputs = any(t.storage.is_input for a in assignments if a.fuser for t in a.bound.writes)
         self._planned: list[BoundSymbol] = []
@@ -151,9 +152,12 @@ class _Planner:
             self._run(group, f"{describe_work(reader)} needs its result")
         self._planned += self._views.demand(proxy)
 
+    def _reads_through(self, fuser: FusionExecutor, views: list[BoundSymbol]) -> bool:
+        return all(self._can_fuse(fuser, view) for view in views)
+
     def _open(self, bound: BoundSymbol, fuser: FusionExecutor) -> _OpenRegion:
         for operand in bound.operands:
-            if not all(map(fuser.can_fuse, self._views.chain(operand))):
+            if not self._reads_through(fuser, self._views.chain(operand)):
                 self._demand(operand, bound)
         return _OpenRegion(fuser, bool(bound.mode and bound.mode.inference), [bound])
 
@@ -275,7 +279,7 @@ class _Planner:
             self._join_siblings(group)
         members = set(group.members)
         chains = [self._views.chain(operand) for member in members for operand in member.operands]
-        views = {view for chain in chains if all(map(group.fuser.can_fuse, chain)) for view in chain}
+        views = {view for chain in chains if self._reads_through(group.fuser, chain) for view in chain}
         ordered = sorted([*views, *group.members], key=self._position.__getitem__)
         defined = {result for bound in ordered for result in bound.results}
         inputs = dict.fromkeys(p for bound in ordered for p in bound.operands if p not in defined)

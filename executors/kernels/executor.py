@@ -65,7 +65,7 @@ class _RegionPlan:
 class KernelExecutor(FusionExecutor):
     """A subclass says which prims it can print, and turns a Kernel into a launcher."""
 
-    takes_symbolic_sizes = fuses_writes = True
+    takes_symbolic_sizes = fuses_writes = _goes_by_outlines = True
     limits: Limits
     most_product_rows: int  # beyond this, a library's product is worth writing the weight out for
 
