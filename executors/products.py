@@ -16,7 +16,7 @@ import torch
 from sferic.executors import convolutions
 from sferic.executors.convolutions import Convolution
 from sferic.ir import prims
-from sferic.ir.decompositions.registry import decompose_with
+from sferic.ir.decompositions.registry import decompose_alike
 from sferic.ir.decompositions.value import Value, apply, require
 from sferic.ir.layout import Layout
 from sferic.ir.passes.frozen import frozen_tensors
@@ -109,7 +109,7 @@ def _spelled(candidate: Candidate, frozen: Collection[TensorProxy]) -> BoundSymb
     if convolution is None and _is_worth_packing(candidate, frozen):
         convolution = convolutions.of_matrices(op)
     if convolution is None:
-        parts = decompose_with(_matmul, op)
+        parts = decompose_alike(_matmul, op)
         return op.replace(subsymbols=parts) if parts else None
     # It stays one line, which another executor may still replace whole.
     lines = convolutions.spell(convolution, op)

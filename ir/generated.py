@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import itertools
 import linecache
 import types
@@ -10,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+_LONGEST_SHARED = 10_000  # characters. Each layer of a model has launchers with the same text.
 _serial_numbers = itertools.count()
 _sources: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -21,9 +23,17 @@ def define_function(source: str, title: str, namespace: dict[str, Any]) -> Calla
     """
     filename = f"<sferic {title} {next(_serial_numbers)}>"
     defined: dict[str, Callable[..., Any]] = {}
-    exec(compile(source, filename, "exec", dont_inherit=True), namespace, defined)
+    is_short = len(source) <= _LONGEST_SHARED
+    exec(_moved(_shared_code(source), filename) if is_short else _code(source, filename), namespace, defined)
     (function,) = defined.values()
     return _registered(function, source)
+
+
+def _code(source: str, filename: str = "") -> types.CodeType:
+    return compile(source, filename, "exec", dont_inherit=True)
+
+
+_shared_code = functools.lru_cache(maxsize=256)(_code)
 
 
 def source_of(function: types.FunctionType) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -93,7 +94,7 @@ class BoundSymbol:
     decomposition: tuple[BoundSymbol, ...] = dataclasses.field(default=(), init=False)
 
     def replace(self, **changes: Any) -> BoundSymbol:
-        return dataclasses.replace(self, **changes)
+        return BoundSymbol(**dict(zip(_FIELDS, _values_of(self)), **changes))
 
     @property
     def parts(self) -> tuple[BoundSymbol, ...]:
@@ -154,6 +155,11 @@ class BoundSymbol:
         return format_bound_symbol(self)
 
 
+# For `replace`, which passes call so often that `dataclasses.replace` would be a good part of their time.
+_FIELDS = [field.name for field in dataclasses.fields(BoundSymbol) if field.init]
+_values_of = operator.attrgetter(*_FIELDS)
+
+
 class TraceBase:
     """What a bound symbol and the printer know of a trace, which may be an argument. `Trace` is the rest."""
 
@@ -176,7 +182,8 @@ class TraceBase:
             self.names.assign(proxy)
         for bound in self.bound_symbols:
             for proxy in bound.results:
-                self.names.assign(proxy)
+                if not proxy.name:  # most have theirs from an earlier trace
+                    self.names.assign(proxy)
 
 
 def numbers_in(tree: object) -> list[Symbolic]:

@@ -12,9 +12,12 @@ from typing import Any
 
 import torch
 
+from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import SymbolicShape
 
 _BRANCHES = (tuple, list, dict, slice)
+# To find that something is no branch, `isinstance` has to try each class twice.
+_USUAL_LEAVES = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, TensorProxy})
 
 
 def leaves(tree: object, kind: type | tuple[type, ...] = object) -> list[Any]:
@@ -27,7 +30,8 @@ def leaves(tree: object, kind: type | tuple[type, ...] = object) -> list[Any]:
 def _collect(tree: Any, kind: Any, found: list[Any]) -> None:
     if isinstance(tree, (tuple, list)):
         for item in tree:
-            if isinstance(item, _BRANCHES):  # most are leaves, for which a call would be the main cost
+            # Most are leaves, for which a call would be the main cost.
+            if type(item) not in _USUAL_LEAVES and isinstance(item, _BRANCHES):
                 _collect(item, kind, found)
             elif isinstance(item, kind):
                 found.append(item)
@@ -60,7 +64,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, kind: Any = object) -> Any:
 def _map_items(fn: Callable[[Any], Any], items: Any, kind: Any) -> list[Any]:
     return [
         map_leaves(fn, item, kind)
-        if isinstance(item, _BRANCHES)
+        if type(item) not in _USUAL_LEAVES and isinstance(item, _BRANCHES)
         else fn(item)
         if isinstance(item, kind)
         else item
@@ -85,6 +89,8 @@ def signature(tree: Any, describe: Callable[[Any], Any]) -> Any:
 
     `describe` gives the key of each leaf that is not a number.
     """
+    if type(tree) is TensorProxy:
+        return describe(tree)
     if isinstance(tree, (tuple, list)):
         return (type(tree), *[item if type(item) is int else signature(item, describe) for item in tree])
     if isinstance(tree, dict):

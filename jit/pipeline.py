@@ -15,6 +15,7 @@ from sferic.ir.autograd.partition import Partition, Policy, partition
 from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
 from sferic.ir.autograd.segments import Backward
 from sferic.ir.codes import narrow_range
+from sferic.ir.decompositions.registry import sharing_decompositions
 from sferic.ir.distributed.waits import has_waits, sink_waits
 from sferic.ir.errors import UnsupportedError
 from sferic.ir.mode import Mode
@@ -50,7 +51,7 @@ from sferic.runtime.unit import Compiled
 def compile_traces(recorded: Recorded, options: Options, agreement: Agreement | None = None) -> Compiled:
     _refuse_frozen_gradients(recorded)
     is_ready = recorded.solver is None or all(e.takes_symbolic_sizes for e in options.executors)
-    with plain_numbers(not is_ready):
+    with plain_numbers(not is_ready), sharing_decompositions():
         return _compile(recorded, options, agreement)
 
 

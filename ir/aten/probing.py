@@ -92,6 +92,11 @@ def key_of(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return op, torch.get_default_dtype(), signature((args, kwargs), _describe), repeats
 
 
+def recall(op: OpOverload, args: Any, kwargs: Any) -> Observation | None:
+    """What `infer` has said of such a call before."""
+    return _memo.get(key_of(op, args, kwargs))
+
+
 def infer(op: OpOverload, args: Any, kwargs: Any) -> Observation:
     """Raises what the operator raises on made-up data, which the real data may not provoke."""
     if (known := _memo.get(key := key_of(op, args, kwargs))) is not None:

@@ -158,10 +158,13 @@ def backward_mode(create_graph: bool, keep_autocast: bool = False) -> Iterator[N
 def accumulate(gradients: dict[Edge, Any], edge: Edge, gradient: Any) -> None:
     """Add a gradient, in the shape and dtype that the edge expects."""
     shape, dtype, device = torch_private.gradient_slot(*edge)
+    with torch_private.no_torch_function():  # the recorder's mode would take far longer to answer
+        has_shape = gradient.shape == shape
+        has_type = gradient.dtype == dtype and device in (None, gradient.device)
     with torch_private.no_subclass_function():
-        if gradient.shape != shape:
+        if not has_shape:
             gradient = gradient.sum_to_size(shape)
-        if gradient.dtype != dtype or (device is not None and gradient.device != device):
+        if not has_type:
             gradient = (gradient if dtype.is_complex else gradient.real).to(device or gradient.device, dtype)
         gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
 

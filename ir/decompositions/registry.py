@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 from sferic.ir import prims
@@ -11,6 +12,7 @@ from sferic.ir.aten.rules import Rules
 from sferic.ir.decompositions.value import NoDecomposition, Value, apply, require
 from sferic.ir.decompositions.writes import spell_write
 from sferic.ir.passes.dead_code import live_bound_symbols
+from sferic.ir.passes.outlines import Outlines
 from sferic.ir.passes.rewriting import Substitution
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
@@ -24,6 +26,8 @@ from sferic.ir.tree import leaves, map_leaves
 # What it returns is cast, broadcast and laid out to match the operator's results.
 RULES = Rules()
 rule = RULES.register
+
+_shared: ContextVar[tuple[Outlines, dict[Any, Any]]] = ContextVar("shared_decompositions")
 
 
 def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
@@ -39,13 +43,36 @@ def decompose(bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     elif bound.writes:
         bound.decomposition = _attempt(lambda: spell_write(bound, decompose), bound)
     elif (found := RULES.find(bound.sym.fn)) is not None:
-        bound.decomposition = decompose_with(found, bound)
+        bound.decomposition = decompose_alike(found, bound)
     return bound.decomposition
 
 
 def decompose_with(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
     """The prims that a rule gives for an operator, or none if it does not cover the arguments."""
     return _attempt(lambda: _apply_rule(fn, bound), bound)
+
+
+@contextmanager
+def sharing_decompositions() -> Iterator[None]:
+    """Inside this block a rule runs once for all operators with one outline, and the others get copies."""
+    token = _shared.set((Outlines(), {}))
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def decompose_alike(fn: Callable[..., Any], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:
+    """`decompose_with` for a rule that goes by nothing but its arguments."""
+    if (shared := _shared.get(None)) is None:
+        return decompose_with(fn, bound)
+    outlines, made = shared
+    outline = outlines.of(bound)
+    if (key := (fn, outline.number)) not in made:
+        made[key] = outline, decompose_with(fn, bound)
+        return made[key][1]
+    earlier, parts = made[key]
+    return tuple(map(earlier.copier_to(outline).line, parts))
 
 
 def _attempt(spell: Callable[[], tuple[BoundSymbol, ...]], bound: BoundSymbol) -> tuple[BoundSymbol, ...]:

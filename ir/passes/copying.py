@@ -46,6 +46,8 @@ class Copier:
                 storage = self.counterparts[old.storage] = Storage(old.storage.nbytes)
                 self._paired.add(storage)
             new = self.counterparts[old] = TensorProxy(old.layout, storage, old.hint)
+        elif type(old) is not SubclassTensorProxy:
+            return old  # a variable, which both have in common
         else:
             inner = self._swapped(old.inner)
             new = self.counterparts[old] = SubclassTensorProxy(old.cls, old.layout, inner, old.attributes)

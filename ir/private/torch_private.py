@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -91,10 +92,17 @@ def custom_op_overload(definition: Any) -> OpOverload:
 def is_composite(op: OpOverload) -> bool:
     """Whether the operator is only a C++ function that calls other operators."""
     name = op.name()
+    return _is_atens_composite(name) if name.startswith("aten::") else _is_composite(name)
+
+
+def _is_composite(name: str) -> bool:
     if not _C._dispatch_has_kernel(name):
         return False
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     return bool(has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU") and not has_kernel(name, "CUDA"))
+
+
+_is_atens_composite = functools.cache(_is_composite)  # a library's operators may yet get kernels
 
 
 def call_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -186,7 +186,10 @@ class OperatorRecorder:
         self, op: OpOverload, args: Any, kwargs: Any, originals: dict[TensorProxy, TensorProxy]
     ) -> probing.Observation:
         operands = probing.tensor_operands(args, kwargs)
-        if probing.zeros_are_safe(op, operands) or not self._recorder.has_values:
+        are_zeros_safe = probing.zeros_are_safe(op, operands)
+        if are_zeros_safe and (known := probing.recall(op, args, kwargs)) is not None:
+            return known  # which spares switching torch's modes off and on
+        if are_zeros_safe or not self._recorder.has_values:
             with self._recorder.unrecorded():
                 if probing.may_harm_device(op, operands):
                     return probing.infer_on_meta(META_KERNELS.get(op, op), args, kwargs)
