@@ -73,8 +73,8 @@ class Doubles:
             if not row.lower < number < row.upper:
                 return value
             marker = _FIRST_MARKER + len(self._meanings) * _SPACING
-            doubles, numbers = ((x, *row.derive(x, args[0] if args else None)) for x in (marker, number))
-            self._meanings.update(zip(doubles, numbers))
+            self._meanings[marker] = number
+            self._meanings.update(zip(row.derive(marker, args[0]), row.derive(number, args[0])))
             return marker
 
         return (

@@ -124,10 +124,11 @@ def _run(fn: Any, symbol: Symbol, args: Any, kwargs: Any) -> Any:
 
 
 def _with_markers(recorder: Recorder, fn: Any, call: _TorchCall) -> Any:
-    """`fn`, made to keep floats symbolic if that is possible. A subclass's handler would see the markers."""
+    """`fn`, made to keep floats symbolic if it can be. Subclasses and torch.func have other formulas."""
     if call.name not in doubles.ROWS or not recorder.numbers.keys or not call.args:
         return fn
-    if recorder.tensors.has_wrappers_in((call.args, call.kwargs)) or not _is_torchs_own(fn):
+    is_handled = recorder.functorch.is_used or recorder.tensors.has_wrappers_in((call.args, call.kwargs))
+    if is_handled or not _is_torchs_own(fn):
         return fn
 
     def marking(*args: Any, **kwargs: Any) -> Any:

@@ -85,14 +85,35 @@ def test_one_trace_serves_all_values(name):
     assert sferic.stats(jitted).compiles == 2, sferic.explain(jitted)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_with_kernels_and_growing_sizes(mode):
+def test_with_kernels_and_growing_sizes():
     def block(x, p):
         return F.dropout(F.layer_norm(x, (4,), eps=p), p) * F.huber_loss(x, x.sin(), "none", delta=p)
 
-    with mode():
-        jitted = compare(block, [(2, 0.1), (3, 0.2), (4, 0.3), (500, 0.6)])
-    assert sferic.stats(jitted).compiles == 2 and ran_by(jitted, "c")
+    jitted = compare(block, [(3, 0.2), (4, 0.3), (500, 0.6)], dynamic=True)
+    assert sferic.stats(jitted).compiles == 1 and ran_by(jitted, "c")
+
+
+def test_in_equal_layers_and_a_rolled_loop():
+    class Layer(nn.Module):
+        def forward(self, x, p):
+            return torch.native_dropout(x, p, True)[0].tanh()
+
+    layers = nn.ModuleList(Layer() for _ in range(5))
+
+    def fn(x, p):
+        for number, layer in enumerate(layers):
+            x = layer(x, p / (number + 1))
+        y = x
+        for _ in range(400):
+            y = F.huber_loss(y, x, reduction="none", delta=p) / 8
+        return y
+
+    compare(fn, [(2, 0.1), (2, 0.2), (2, 0.6)], executors=["torch"])
+
+
+def test_under_torch_func():
+    slope = torch.func.grad(lambda x, p: F.smooth_l1_loss(x, x.sin(), beta=p))
+    compare(torch.vmap(slope, (0, None)), [(2, 0.1), (2, 0.2), (2, 0.6)], order=0, executors=["torch"])
 
 
 def test_second_derivatives():
@@ -100,6 +121,12 @@ def test_second_derivatives():
         return CALLS["native_dropout"](x, p).sin() + F.smooth_l1_loss(x, x.sin(), reduction="none", beta=p)
 
     compare(fn, [(2, 0.1), (2, 0.2), (2, 0.6)], order=2, executors=["torch"])
+
+
+def test_in_inference_mode():
+    with torch.inference_mode():
+        jitted = compare(CALLS["dropout"], [(2, 0.1), (2, 0.2), (2, 0.6)], executors=["torch"])
+    assert sferic.stats(jitted).compiles == 2
 
 
 def test_the_ends_of_the_range_get_their_own_traces():
