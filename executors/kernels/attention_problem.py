@@ -12,11 +12,17 @@ from sferic.executors.kernels.form import Expr
 from sferic.executors.kernels.index import Var
 from sferic.executors.toolkit import leaves, named_arguments
 from sferic.ir import BoundSymbol, TensorProxy
-from sferic.ir.private import torch_private
 from sferic.ir.sizes import Size, Symbolic, can_rely_on, is_one, simplified, surely
 
-FORWARD = torch_private.CPU_ATTENTION
-BACKWARD = torch_private.CPU_ATTENTION_BACKWARD
+
+def _operator(name: str) -> Any:
+    """If a new torch lacks one of these private operators, its stand-in matches no line."""
+    return getattr(getattr(torch.ops.aten, name, None), "default", object())
+
+
+FORWARD = _operator("_scaled_dot_product_flash_attention_for_cpu")
+BACKWARD = _operator("_scaled_dot_product_flash_attention_for_cpu_backward")
+SOFTMAX, SAFE_SOFTMAX = _operator("_softmax"), _operator("_safe_softmax")
 
 DTYPES = (torch.float32, torch.bfloat16)
 PRODUCT = "product"  # the op of the expression that stands for a query times a key

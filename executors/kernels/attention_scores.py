@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sferic.executors.kernels.attention_problem import LEADS, PRODUCT, Matrices, Problem, Score
+from sferic.executors.kernels.attention_problem import LEADS, PRODUCT, SAFE_SOFTMAX, Matrices, Problem, Score
 from sferic.executors.kernels.elements import (
     Cut,
     Dataflow,
@@ -23,7 +23,6 @@ from sferic.executors.kernels.form import Expr, reachable
 from sferic.executors.kernels.index import Affine, Split, Var, iterations
 from sferic.executors.toolkit import prims_of
 from sferic.ir import BoundSymbol, TensorProxy, prims
-from sferic.ir.private import torch_private
 from sferic.ir.sizes import Size, are_same, is_one, is_static, is_zero, simplified, surely
 
 
@@ -100,7 +99,7 @@ class _Reader(Elements):
             key=matrices(element.key.detail, element.key.index, column, term),
             value=matrices(element.value.detail, element.value.index, column, value_term),
             out=matrices(out, element.out, row, value_term),
-            is_safe=softmax.sym.fn is torch_private.SAFE_SOFTMAX,
+            is_safe=softmax.sym.fn is SAFE_SOFTMAX,
             score=Score(element.score, leads, row, column),
         )
         return Reading(problem, self._checks_all_indices(element.score))

@@ -15,17 +15,16 @@ from typing import Any, NamedTuple
 import torch
 
 from sferic.executors.api import Region
-from sferic.executors.kernels.attention_problem import Problem
+from sferic.executors.kernels.attention_problem import SAFE_SOFTMAX, SOFTMAX, Problem
 from sferic.executors.kernels.attention_scores import Landmarks, read_attention
 from sferic.executors.kernels.loops import EXPENSIVE
 from sferic.executors.toolkit import composite, leaves, map_leaves, prims_of
 from sferic.ir import BoundSymbol, Effect, Level, Proxy, Symbol, TensorProxy, prims
-from sferic.ir.private import torch_private
 from sferic.ir.sizes import hint, is_zero, surely
 
 aten = torch.ops.aten
 
-_SOFTMAXES = (torch_private.SOFTMAX, torch_private.SAFE_SOFTMAX)
+_SOFTMAXES = (SOFTMAX, SAFE_SOFTMAX)
 _MIXING = (aten.mm.default, aten.bmm.default)
 _SCORING = (*_MIXING, aten.baddbmm.default)
 _MOVING = (prims.view, prims.copy)

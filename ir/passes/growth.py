@@ -18,6 +18,7 @@ from sferic.ir.aten.operators import bind_operator, named_arguments
 from sferic.ir.control import SIZE
 from sferic.ir.layout import contiguous_strides
 from sferic.ir.passes.rewriting import swap_proxies
+from sferic.ir.private.torch_private import CPU_ATTENTION
 from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.runtime.spare_room import lengthened
 from sferic.ir.sizes import Shape, Size, are_same, hint, is_one, is_static, is_zero, surely
@@ -36,9 +37,7 @@ _READERS: dict[Any, Callable[[BoundSymbol, Proxy, TensorProxy], bool]] = {
     aten.bmm.default: lambda op, old, new: True,
     aten.mm.default: lambda op, old, new: True,
     aten.clone.default: lambda op, old, new: op.kwargs.get("memory_format") is torch.contiguous_format,
-    aten._scaled_dot_product_flash_attention_for_cpu.default: lambda op, old, new: (
-        old is not op.args[0] and is_one(new.strides[-1])
-    ),
+    CPU_ATTENTION: lambda op, old, new: old is not op.args[0] and is_one(new.strides[-1]),
 }
 
 

@@ -172,14 +172,9 @@ FOREACH = "_foreach_"  # how the names of those that work on lists begin
 read_scalar = required("torch.ops.aten._local_scalar_dense.default")
 unsafe_view = required("torch.ops.aten._unsafe_view.default")
 assert_async = required("torch.ops.aten._assert_async.msg")
-SOFTMAX = watched("torch.ops.aten._softmax.default")
 LOG_SOFTMAX = watched("torch.ops.aten._log_softmax.default")
-SAFE_SOFTMAX = watched("torch.ops.aten._safe_softmax.default")
 INTEGER_PRODUCT = watched("torch.ops.aten._int_mm.default")
 CPU_ATTENTION = watched("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default")
-CPU_ATTENTION_BACKWARD = watched(
-    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default"
-)
 
 # ----- Tensor subclasses
 
