@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from architectures import ENGINE_MODELS, OTHER_ARCHITECTURES, resnet_training
 from epilogues import EPILOGUES
+from functional import FUNCTIONAL
 from irregular import IRREGULAR
 from optimizer_steps import OPTIMIZERS
 
@@ -262,6 +263,7 @@ WORKLOADS = [
     *(Workload(name, "other architectures", build, 1e-3) for name, build in OTHER_ARCHITECTURES.items()),
     *(Workload(name, "epilogues", build) for name, build in EPILOGUES.items()),
     *(Workload(name, "scatters and scans", build) for name, build in IRREGULAR.items()),
+    *(Workload(name, "torch.func", build, 1e-3) for name, build in FUNCTIONAL.items()),
     Workload("resnet_training", "training steps", resnet_training, needs_grad=True, has_kinks=True),
     Workload("llama_autocast", "training steps", llama_training_autocast, needs_grad=True, dtype="bfloat16"),
     *(Workload(name, "optimizers", llama_training, optimizer=name) for name in OPTIMIZERS),

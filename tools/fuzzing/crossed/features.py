@@ -316,6 +316,23 @@ HOST_WORK = rows(
     "F.layer_norm({a}, {a}.shape[-1:], eps=1 / (n + 2))",
     "F.huber_loss({a}, {b}, reduction='none', delta=1 / (n + 2))",
 )
+TORCH_FUNC = rows(
+    "torch.func",
+    "torch.vmap(lambda t: {of_t})(torch.stack([{a}, {a}.sin()])).mean(0)",
+    "torch.vmap(lambda t: (t @ {square}).softmax(-1) * {bias}, 1, 1)({a})",
+    "torch.func.grad(lambda t: ({of_t}).sin().mean(-1).sum())({a})",
+    "torch.vmap(torch.func.grad(lambda t: (t @ {square}).tanh().mean(-1).sum()))({a})",
+    "torch.func.jvp(lambda t: {of_t}, ({a}.clone(),), ({a}.cos(),))[1]",
+)
+# Both branches, and at least one step, use each weight. Torch gives an unused one zeros, and Python none.
+HIGHER_ORDER = rows(
+    "higher-order operators",
+    "f = lambda t: {of_t}\n{v} = cond(ids[0, -1] > 7, lambda t: f(t) * 2, lambda t: f(t).sin(), ({a},))",
+    "while_loop(lambda i, t: i >= 0, lambda i, t: (i - 1, (t + ({of_t}).mean((1, 2), True)).tanh()), "
+    "(ids[0, -1] % 3, {a}))[1]",
+    "scan(lambda h, row: ((h * {bias}.sigmoid() + row).tanh(), h + row), {b}[:, 0], {a}.transpose(0, 1))[1]"
+    ".transpose(0, 1)",
+)
 # A program with one of these is not compiled under `strict`.
 UNTRACED = rows(
     "untraced lines",
@@ -342,7 +359,7 @@ ERRORS = [
     *rows("unused results", *(f"{risk}\n{{v}} = {{a}} - 1" for risk in RAISING)),
 ]
 STEPS = EXPRESSIONS * 2 + [WRITES] * 3 + [BRANCHES, LOOPS, ERRORS, SCOPES] * 2 + [UNTRACED]
-STEPS += [HOST_WORK, EVERYDAY]
+STEPS += [HOST_WORK, EVERYDAY, TORCH_FUNC, HIGHER_ORDER]
 TRAINING_STEPS = [*STEPS, *[CHECKPOINTS] * 5, *[OWN_GRADIENTS] * 4]
 SHARE_OF_TOWERS = 0.02  # of steps; each costs as much as a whole program without one
 # Steps with work on weights alone, one of which ends each frozen program and each export.
@@ -363,6 +380,7 @@ NOT_EXPORTED = {
     "loops",
     "loops over rows",
     "untraced lines",
+    "higher-order operators",
     "try",
     "offsets",
     "integers past 64 bits",

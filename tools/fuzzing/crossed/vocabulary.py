@@ -8,8 +8,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import scan as torch_scan
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchao import quantization
+
+from sferic.interpreter.lookasides.table import tracing_lookaside
 
 sys.path.append(str(Path(__file__).parents[3] / "tests"))
 from subclass_zoo import PackedInt4, ScaleTensorSubclass
@@ -23,6 +26,7 @@ __all__ = [
     "attend_by_hand",
     "band",
     "checkpoint",
+    "cond",
     "convolved",
     "copying_saved",
     "decode",
@@ -38,6 +42,7 @@ __all__ = [
     "repacked",
     "rows_of",
     "saving_products",
+    "scan",
     "seeded",
     "slope",
     "stacked",
@@ -46,6 +51,7 @@ __all__ = [
     "tower",
     "untraced",
     "weight",
+    "while_loop",
 ]
 
 
@@ -196,6 +202,37 @@ def again(fn, x, count):
     while count > 0:
         x, count = (x + fn(x).mean(-1, True)).tanh(), count - 1
     return x
+
+
+def _traced_as(operator):
+    """In eager each call of torch's operator would start Dynamo, so plain Python stands in for it there."""
+
+    def register(fn):
+        tracing_lookaside(fn)(lambda m, *args: m.call(m.outside(operator), args, {}))
+        return fn
+
+    return register
+
+
+@_traced_as(torch.cond)
+def cond(pred, if_true, if_false, operands):
+    return (if_true if pred else if_false)(*operands)
+
+
+@_traced_as(torch.while_loop)
+def while_loop(goes_on, step, carries):
+    while goes_on(*carries):
+        carries = step(*carries)
+    return carries
+
+
+@_traced_as(torch_scan)
+def scan(step, carry, xs):
+    rows = []
+    for x in xs:
+        carry, row = step(carry, x)
+        rows.append(row)
+    return carry, torch.stack(rows)
 
 
 @torch.compiler.disable
