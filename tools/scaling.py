@@ -1,17 +1,21 @@
 """Measure how the first call's cost grows with the number of layers.
 
     python tools/scaling.py [--layers 20] [--only training]
+    python tools/scaling.py --depths 2 8 30 [--only llama_decoding]
 
 Ten times the layers may cost twelve times as much. Each figure comes from a fresh process that has already
 compiled two layers, so it leaves out imports and the C compiler, whose cost does not grow. Time is the
-process's CPU time, the least of `--repeats`. Memory is the peak of Python's allocations.
+process's CPU time, the least of `--repeats`. Memory is the peak of Python's allocations. With `--depths` it
+judges nothing, and also counts the function calls, which do not depend on the machine or its load.
 """
 
 import argparse
 import concurrent.futures
+import cProfile
 import gc
 import multiprocessing
 import os
+import pstats
 import sys
 import time
 import tracemalloc
@@ -64,6 +68,37 @@ def every_hidden_state(layers):
         return states
 
     return forward, {}
+
+
+def llama(layers):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=64, **sizes)
+    )
+
+
+def llama_decoding(layers, is_quantized=False):
+    import transformers
+
+    model, ids = llama(layers).eval().requires_grad_(False), torch.randint(64, (1, 8))
+    if is_quantized:
+        from torchao import quantization
+
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    model(ids, None, None, cache := transformers.DynamicCache(config=model.config))
+    token = ids[:, :1]
+    return lambda x: model(token, None, None, cache).logits, {"frozen": is_quantized}
+
+
+def llama_int8(layers):
+    return llama_decoding(layers, is_quantized=True)
+
+
+def llama_training(layers):
+    model, ids = llama(layers), torch.randint(64, (1, 8))
+    return lambda x: model(ids, labels=ids, use_cache=False).loss, {}
 
 
 def pointwise_chain(layers):
@@ -146,7 +181,7 @@ def optimizer(layers):
 WORKLOADS = {
     make.__name__: make
     for make in (
-        *(inference, training, memory_budget, every_hidden_state),
+        *(inference, training, memory_budget, every_hidden_state, llama_decoding, llama_int8, llama_training),
         *(pointwise_chain, view_chain, cache_writes, branches, segments, sum_of_items, optimizer),
     )
 }
@@ -171,6 +206,12 @@ def megabytes(call):
     return tracemalloc.get_traced_memory()[1] / 2**20
 
 
+def function_calls(call):
+    with cProfile.Profile() as profile:
+        call()
+    return pstats.Stats(profile).total_calls
+
+
 def _measure(meter, name, layers):
     call = first_call(name, layers)
     gc.collect()
@@ -182,10 +223,16 @@ def measure(meter, name, layers):
         return pool.submit(_measure, meter, name, layers).result()
 
 
+def at_depth(name, layers, repeats):
+    least = min(measure(seconds, name, layers) for _ in range(repeats))
+    return f"{layers} layers: {least:5.2f} s, {measure(function_calls, name, layers) / 1e6:5.2f} M calls"
+
+
 def main():
     os.environ["SFERIC_STORE_TRACES"] = "0"  # every run is to make its traces
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=20, help="the smaller number")
+    parser.add_argument("--depths", type=int, nargs="+", help="print the cost at each of these numbers")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--no-memory", action="store_true", help="tracing allocations is slow")
@@ -194,6 +241,13 @@ def main():
     meters = [(seconds, options.repeats, "s"), *[(megabytes, 1, "MB")] * (not options.no_memory)]
     for name in options.only:
         first_call(name, 2)()
+        if options.depths:
+            print(
+                f"{name:20}",
+                "; ".join(at_depth(name, n, options.repeats) for n in options.depths),
+                flush=True,
+            )
+            continue
         figures = []
         for meter, repeats, unit in meters:
             few, many = (

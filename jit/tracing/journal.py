@@ -107,6 +107,7 @@ class Journal:
         self._undo.append(functools.partial(fn, *args))
 
     def _touch(self, container: Outside) -> None:
+        self.written.add(id(container.value))
         if container.original is None:
             container.original = contents(container.value)
             self._provenance.distinguish(container.value)

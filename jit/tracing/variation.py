@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _MARKS = "_sferic_dynamic_dims"
 _ARGUMENTS = ("args", "kwargs")
+_BITS_OF_A_HASH, _FEWEST_OF_A_KIND = range(48, 65), 8  # of ones, and of zeros
 _UNNAMED = "number"
 
 
@@ -130,7 +131,21 @@ class Variation:
 
     def substitute(self, value: Any, source: Source) -> Any:
         """What the program gets for a number or a string from outside, or None if it is to be a constant."""
+        if type(value) is int and (placeholder := self._hash(value, source)) is not None:
+            return placeholder
         return self.number(value, source) if type(value) in (int, float) else self._text(value, source)
+
+    def _hash(self, value: int, source: Source) -> Deferred | None:
+        """One that looks like a hash differs in the next process, whose guards a mere copy must not fail."""
+        is_random = (
+            value.bit_length() in _BITS_OF_A_HASH
+            and _FEWEST_OF_A_KIND <= value.bit_count() <= value.bit_length() - _FEWEST_OF_A_KIND
+        )
+        may_defer = is_random and self._past.has_own_python and self._past.dynamic is not False
+        if not may_defer or self._tracer.is_inspected(key := (str(source), "hash")):
+            return None
+        self._tracer.provenance.check_type(source, int)
+        return Deferred(self._tracer, key, value, source=source)
 
     def _text(self, value: str | bytes, source: Source) -> Deferred | None:
         """Past calls count even if they could not be traced, or each new string would be tried again."""

@@ -1,5 +1,7 @@
 """Traces last on disk. A second jitted function stands for a new process, and one test starts real ones."""
 
+import copy
+import dataclasses
 import importlib.util
 import os
 import subprocess
@@ -339,7 +341,7 @@ def test_processes_that_start_together_leave_traces_for_the_next(folder):
 
 def test_a_trace_that_ends_at_a_break_is_not_stored(folder):
     def fn(x):
-        (y := x * 2).numpy()
+        (y := x * 2).data_ptr()
         return y
 
     with warnings.catch_warnings(action="ignore"):
@@ -348,3 +350,23 @@ def test_a_trace_that_ends_at_a_break_is_not_stored(folder):
         files_written = len([*folder.rglob("*.*")])
         (again := restarted(fn, strict=False))(torch.ones(3))
     assert sferic.stats(again).loads == files_written == 1
+
+
+@dataclasses.dataclass
+class Settings:
+    stamp: int
+    scale: float = 2.0
+
+
+def test_a_hash_that_is_only_copied_may_differ():
+    def copies(x, settings):
+        return x * settings.scale, copy.deepcopy(settings).stamp
+
+    def uses(x, settings):
+        return x * (settings.stamp % 7)
+
+    for fn, loads in ((copies, 1), (uses, 0)):
+        for stamp in (8217748340152171265, -3170219046823745127):
+            arguments = torch.ones(3), Settings(stamp)
+            assert_same((jitted := restarted(fn))(*arguments), fn(*arguments))
+        assert sferic.stats(jitted).loads == loads

@@ -253,10 +253,7 @@ class Script:
 
     def fits(self, call: Repetition, arguments: list[Any]) -> bool:
         questions = [*self._about_shared, *self._up_front] if call.has_seen_writes() else self._up_front
-        try:
-            return self.arguments.matches(arguments, call) and call.passes(questions)
-        except (AttributeError, ValueError):  # a slot is empty
-            return False
+        return self.arguments.matches(arguments, call) and call.passes(questions)
 
     def finish(self, call: Repetition) -> bool:
         """False if the call has turned out to differ, when some of it has been recorded already."""

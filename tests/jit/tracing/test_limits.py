@@ -1,7 +1,5 @@
 """Each stated limit has a clear message, and below the limits the work of compiling grows linearly."""
 
-import cProfile
-import pstats
 import sys
 
 import pytest
@@ -81,10 +79,7 @@ def test_endless_recursion_raises_as_in_eager():
 @pytest.mark.parametrize("name", ["training", "view_chain", "cache_writes", "branches"])
 def test_ten_times_the_layers_take_at_most_twelve_times_the_function_calls(name):
     def function_calls(layers):
-        call = scaling.first_call(name, layers)
-        with cProfile.Profile() as profile:
-            call()
-        return pstats.Stats(profile).total_calls
+        return scaling.function_calls(scaling.first_call(name, layers))
 
     function_calls(2)
     assert function_calls(20) <= scaling.MOST_GROWTH * function_calls(2)
