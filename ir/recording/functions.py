@@ -28,8 +28,9 @@ from sferic.ir.recording import (
 )
 from sferic.ir.recording.stand_in import StandIn, class_of
 from sferic.ir.sizes import is_from_data
+from sferic.ir.symbolic.traced import TracedInt, traced
 from sferic.ir.symbols import Effect, Symbol, numbers_in
-from sferic.ir.tree import leaves
+from sferic.ir.tree import leaves, map_leaves
 
 if TYPE_CHECKING:
     from sferic.ir.recording.recorder import Recorder
@@ -93,6 +94,8 @@ def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
     if recorder.functorch.sees((args, kwargs)):
         return recorder.functorch.run(call.name, call.fn, args, kwargs)
     fn = operators.canonical_function(call.fn) if call.is_on_tensor else call.fn
+    if recorder.numbers.keys and isinstance(fn, _OPERATORS):  # whose parser refuses some traced integers
+        args, kwargs = map_leaves(traced, (args, kwargs), TracedInt)  # which is plain once it has been fixed
     symbol, whole_calls = operators.call_symbol(fn), recorder.whole_calls
     try:
         if symbol.name in function_kinds.QUERIES and symbol.name != "type":  # which may also convert
