@@ -65,7 +65,7 @@ def export(
     for call in calls:
         describe_all(name_arguments(name, parameters, call.args, call.kwargs))  # may refuse them
     with torch.no_grad():
-        plain = list(covering(calls, example_of, all_dynamic=options.dynamic is True))
+        plain = covering(calls, example_of, all_dynamic=options.dynamic is True)
         programs = {folder.TORCH_PROGRAM: plain}
         if fusers := [e for e in options.executors if type(e).export is not Executor.export]:
             # Traced again, since a kernel may assume things about sizes that the first program must not.

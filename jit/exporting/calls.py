@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +13,25 @@ from sferic.exporting.folder import ExportError
 from sferic.ir.sizes import Symbolic, SymbolicShape, current_value
 from sferic.tracing.variation import PastCalls, mark_dynamic, marked_dims
 
-Dimension = tuple[int, int]  # the id of a tensor, and one of its dimensions
 
-_MOST_SIZES_COMBINED = 3
+class Dimension(NamedTuple):
+    """One of the tensor at a place, or with None the integer that is there."""
+
+    place: str
+    dim: int | None
+
+    def spelled(self, names: Mapping[str, str]) -> str:
+        return names[self.place] + ("" if self.dim is None else f".shape[{self.dim}]")
+
+
+Sizes = dict[Dimension, int]
+
+
+class Forced(NamedTuple):
+    """What a trace is told of the data, to take it along a path that the example's own data does not take."""
+
+    outcomes: tuple[Any, ...]  # of its first guards on tensors' values
+    numbers: dict[str, Any]  # that it reads from tensors, by their variables' names
 
 
 class ExampleCall(NamedTuple):
@@ -28,6 +43,7 @@ class ExampleCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     state: frozenset[str] = frozenset()
+    forced: Forced | None = None
 
     @classmethod
     def of(cls, example: Any, kwargs: Mapping[str, Any]) -> ExampleCall:
@@ -73,27 +89,38 @@ class ExampleCall(NamedTuple):
             yield self.map_tensors(functools.cache(copy))
         yield self.map_tensors(copy)
 
-    def with_ones(self, sizes: list[set[Dimension]]) -> Iterator[ExampleCall]:
-        """A symbolic size is at least 2, since torch treats 1 apart. `sizes` says where each one occurs."""
-        counts = range(1, len(sizes) + 1) if len(sizes) <= _MOST_SIZES_COMBINED else [1]
-        for chosen in (subset for count in counts for subset in itertools.combinations(sizes, count)):
-            yield self._narrowed(set().union(*chosen))
+    def first_places(self) -> dict[str, str]:
+        """For each place, the first that has the same tensor, or else itself."""
+        firsts: dict[int, str] = {}
+        places = self.places().items()
+        return {at: firsts.setdefault(id(x), at) if isinstance(x, torch.Tensor) else at for at, x in places}
 
-    def _narrowed(self, ones: set[Dimension]) -> ExampleCall:
-        """A number of the state that equals such a size is taken to count it."""
-        state = map(self.places().get, self.state)
-        tensors = {id(value): value for value in state if isinstance(value, torch.Tensor)}
-        lengths = {tensors[tensor].shape[dim] for tensor, dim in ones if tensor in tensors}
+    def sizes(self) -> Sizes:
+        """Those of the distinct tensors, and the integers of the state."""
+        places, sizes = self.places(), Sizes()
+        for place in dict.fromkeys(self.first_places().values()):
+            if isinstance(value := places[place], torch.Tensor):
+                sizes |= {Dimension(place, dim): size for dim, size in enumerate(value.shape)}
+            elif place in self.state and type(value) is int:
+                sizes[Dimension(place, None)] = value
+        return sizes
+
+    def resized(self, sizes: Sizes) -> ExampleCall:
+        """A tensor that grows repeats its elements, so that indices stay valid."""
+        first_places, places = self.first_places(), self.places()
 
         @functools.cache
-        def narrow(tensor: torch.Tensor) -> torch.Tensor:
-            key = tuple(slice(1 if (id(tensor), dim) in ones else None) for dim in range(tensor.ndim))
-            return _copy(tensor[key], marked_dims(tensor))
+        def tensor_at(place: str) -> torch.Tensor:
+            old = new = places[place]
+            shape = [sizes[Dimension(place, dim)] for dim in range(old.ndim)]
+            for dim in (dim for dim in range(old.ndim) if shape[dim] != old.shape[dim]):
+                new = new.index_select(dim, torch.arange(shape[dim], device=old.device) % old.shape[dim])
+            return _copy(new, marked_dims(old), arguments.memory_order(old))
 
         def leaf(place: str, value: Any) -> Any:
             if isinstance(value, torch.Tensor):
-                return narrow(value)
-            return 1 if place in self.state and type(value) is int and value in lengths else value
+                return tensor_at(first_places[place])
+            return sizes.get(Dimension(place, None), value)
 
         return self.map(leaf)
 
@@ -161,8 +188,8 @@ class ExampleCall(NamedTuple):
         return self.map(leaf)._replace(state=other.state)
 
 
-def _copy(tensor: torch.Tensor, dynamic_dims: Any) -> torch.Tensor:
-    strides = arguments.strides_for(tensor.shape, arguments.memory_order(tensor))
+def _copy(tensor: torch.Tensor, dynamic_dims: Any, order: Any = None) -> torch.Tensor:
+    strides = arguments.strides_for(tensor.shape, order or arguments.memory_order(tensor))
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
     if dims := [dim for dim in dynamic_dims if tensor.shape[dim] > 1]:
         mark_dynamic(copy, dims)

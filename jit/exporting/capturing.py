@@ -12,7 +12,7 @@ import torch
 
 from sferic.entry import Guarded, Miss
 from sferic.exporting import holders
-from sferic.exporting.calls import ExampleCall
+from sferic.exporting.calls import ExampleCall, Forced
 from sferic.exporting.folder import ExportError
 from sferic.interpreter.attributes import is_empty, set_field
 from sferic.interpreter.frame import MISSING
@@ -31,27 +31,37 @@ from sferic.tracing.sources import Source
 from sferic.turns import tracing_lock
 
 
+class ProgramRaises(ExportError):
+    """Eager would raise too. If that `is_from_values`, it might not with other values in the tensors."""
+
+    is_from_values = False
+
+
 class Capture:
     """`inputs` has the real value of each argument of `trace`, and `sources` says where each was found."""
 
     def __init__(self, name: str, fn: Any, call: ExampleCall, options: Options) -> None:
         self._name, self._fn, self.call = name, fn, call
         self._untouched = call.map_tensors(lambda tensor: tensor)  # which no rehearsal writes to
+        forced = call.forced or Forced((), {})
         with tracing_lock:
             traced = trace_call(
                 fn,
                 call.args,
                 call.kwargs,
-                (),
+                forced.outcomes,
                 options.replaced_functions(),
                 past=call.past(options.allows_symbolic()),
+                known_numbers=forced.numbers,
                 frozen=True,
                 new_recorder=options.recorder(),
                 executors=options.executors,
             )
         if isinstance(traced, Raised):
             cause = "an operator raised" if traced.error is None else f"it raised {traced.error!r}"
-            raise ExportError(f"{name} fails on the example: {cause}") from traced.error
+            error = ProgramRaises(f"{name} fails on the example: {cause}")
+            error.is_from_values = traced.error is None
+            raise error from traced.error
         if isinstance(traced, Untraceable):
             raise UnsupportedError(
                 f"Sferic cannot export {name}: {traced.location}: {traced.cause.with_hint()}"
@@ -61,6 +71,8 @@ class Capture:
         if recorded.frozen is not None:  # an export cannot trace again for weights with other ranges
             recorded.frozen.values.clear()
         self.trace = compile_traces(recorded, options).traces[-1]
+        variables = recorded.solver.variables if recorded.solver else {}
+        self.values = {str(variable.hint): atom.value for variable, atom in variables.items()}
         self.guards, self._guarded = traced.guards.conditions, Guarded(traced.guards)
         self.inputs = self.load()
         self._for_epilogue = self._guarded.walk(fn, call.args, call.kwargs)[len(recorded.loaded) :]

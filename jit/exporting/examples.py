@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from sferic.exporting import arguments, holders, results
-from sferic.exporting.calls import Dimension, ExampleCall
+from sferic.exporting.calls import ExampleCall
 from sferic.exporting.capturing import Capture
 from sferic.exporting.folder import ExportError
 from sferic.exporting.kernels import Kernels
+from sferic.exporting.other_sides import Decision, decisions_of
+from sferic.exporting.other_sizes import Group, SizeAssumptions
 from sferic.exporting.preparing import Preparations
 from sferic.exporting.printing import ProgramPrinter
 from sferic.exporting.updates import Updates
@@ -36,7 +39,7 @@ class Example:
         self.call, inputs = capture.call, capture.inputs.items()
         self._proxies: dict[int, Any] = {id(real): p for p, real in inputs if type(p) is not NumberProxy}
         self._tensors = arguments.distinct_tensors(named)
-        self._place_names = names = dict(zip(self.call.places(), holders.places(named)))
+        self.place_names = names = dict(zip(self.call.places(), holders.places(named)))
         self._numbers = {names[str(s)]: p for p, s in capture.sources.items() if type(p) is NumberProxy}
         self._described = arguments.describe_all(named, self._numbers)
         for place, tensor in self._tensors.items():
@@ -46,13 +49,37 @@ class Example:
         self.devices = {str(tensor.device) for tensor in self._tensors.values()}
         self.operators = self._printer.operators
 
-    def symbolic_sizes(self) -> list[set[Dimension]]:
-        places = collections.defaultdict(set)
-        for place, proxy in self._parameters.items():
-            for dim, size in enumerate(getattr(proxy, "shape", ())):
-                if not is_static(size):
-                    places[identity(size)].add((id(self._tensors[place]), dim))
-        return list(places.values())
+    def symbolic_sizes(self) -> list[Group]:
+        """With the integers of the state. Each group is one variable."""
+        places, groups = self.call.places(), collections.defaultdict[Any, set[Any]](set)
+        for dim in self.call.sizes():
+            if dim.dim is None and (number := self._numbers.get(self.place_names[dim.place])) is not None:
+                groups[number].add(dim)
+            elif dim.dim is not None:  # a tensor that the trace does not take has no shape
+                shape = getattr(self._proxies[id(places[dim.place])], "shape", None)
+                if shape is not None and not is_static(shape[dim.dim]):
+                    groups[identity(shape[dim.dim])].add(dim)
+        return list(map(frozenset, groups.values()))
+
+    @functools.cached_property
+    def size_assumptions(self) -> SizeAssumptions:
+        return SizeAssumptions(self.call, self.symbolic_sizes(), self.capture.guards)
+
+    @functools.cached_property
+    def decisions(self) -> list[Decision]:
+        return decisions_of(self.capture.trace)
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """Equal for examples whose arguments differ only in their sizes."""
+        described = copy.deepcopy(self._described)
+        for spec in arguments.tensor_specs(described.values()):
+            spec["shape"] = spec["order"] = len(spec["shape"])
+        return repr((described, list(self.call.sizes())))
+
+    def draft(self) -> Example:
+        """One that can be printed without adding to the export."""
+        return Example(self.capture, self._named, Weights(), Kernels())
 
     def _with_symbolic_sizes(self) -> dict[str, Any]:
         """The description of the arguments, with None for each size that the function checks itself."""
@@ -74,7 +101,7 @@ class Example:
             for dim in sorted(marked_dims(tensor))
             if spec["shape"][dim] is not None
         ]
-        state = {self._place_names[at]: x for at, x in self.call.places().items() if at in self.call.state}
+        state = {self.place_names[at]: x for at, x in self.call.places().items() if at in self.call.state}
         numbers = {at: x for at, x in state.items() if type(x) in (int, float) and at not in self._numbers}
         return [*sizes, *(f"{place} == {number}" for place, number in numbers.items())]
 

@@ -56,12 +56,7 @@ def read_verified(folder: Path) -> dict[str, Any]:
     if not folder.exists():
         raise FileNotFoundError(f"there is no export at {folder}")
     manifest = _read_manifest(folder)
-    version = manifest.get("format_version")
-    if type(version) is int and version > VERSION:
-        raise ExportError(
-            f"the export {folder} has format version {version}, which is newer than this Sferic: "
-            f"it reads up to version {VERSION}. Upgrade Sferic, or export again."
-        )
+    check_version(folder, manifest)
     if manifest.get("digest") != _digest_of_manifest(manifest):
         raise ExportError(f"the export {folder} is damaged: {MANIFEST} has changed since it was written")
     for name, digest in manifest["files"].items():
@@ -70,6 +65,15 @@ def read_verified(folder: Path) -> dict[str, Any]:
         if _digest_of_file(folder / name) != digest:
             raise ExportError(f"the export {folder} is damaged: {name} has changed since it was written")
     return manifest
+
+
+def check_version(folder: Path, manifest: dict[str, Any]) -> None:
+    version = manifest.get("format_version")
+    if type(version) is int and version > VERSION:
+        raise ExportError(
+            f"the export {folder} has format version {version}, which is newer than this Sferic: "
+            f"it reads up to version {VERSION}. Upgrade Sferic, or export again."
+        )
 
 
 def files_to_replace(folder: Path) -> set[str]:

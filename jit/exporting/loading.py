@@ -9,7 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,7 @@ from sferic.exporting import arguments, folder, runtime
 from sferic.exporting.folder import ExportError
 from sferic.exporting.matching import Found, Matcher
 from sferic.exporting.runtime import Mismatch
-from sferic.exporting.weights import WeightLayouts, dtype_named, load_weights
+from sferic.exporting.weights import WeightLayouts, Weights, dtype_named, load_weights, weights_in
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
 from sferic.ir.runtime import randomness
@@ -45,7 +45,38 @@ def load(path: str | os.PathLike[str], *, kernels: bool = True) -> Exported:
     _check_requirements(root, manifest)
     with _plain_torch(), torch.inference_mode(False):
         weights = load_weights(root / folder.WEIGHTS, manifest["weights"])
-    built = _build_kernels(root, manifest["kernels"]) if kernels and manifest["kernels"] else None
+    files = {name: (root / name).read_bytes() for name in manifest["files"] if name != folder.WEIGHTS}
+    return _assemble(_Code(root, manifest, files), weights, kernels)
+
+
+def _unpickle(
+    path: str, manifest: dict[str, Any], files: dict[str, bytes], memories: dict[str, Any], kernels: bool
+) -> Exported:
+    """Pickles name this function. They hold what the folder does, with the weights as they had become."""
+    folder.check_version(root := Path(path), manifest)
+    _check_requirements(root, manifest)
+    with _plain_torch(), torch.inference_mode(False):
+        weights = weights_in(memories.__getitem__, manifest["weights"])
+    return _assemble(_Code(root, manifest, files), weights, kernels)
+
+
+class _Code(NamedTuple):
+    """All of a folder but its weights. `root` is only for messages, since the folder may be gone."""
+
+    root: Path
+    manifest: dict[str, Any]
+    files: dict[str, bytes]
+
+    def run(self, file: str, names: dict[str, Any]) -> dict[str, Any]:
+        path = self.root / file
+        namespace = {"__name__": f"sferic_export_{path.stem}", "__file__": str(path), **names}
+        exec(compile(self.files[file], path, "exec", dont_inherit=True), namespace)
+        return namespace
+
+
+def _assemble(code: _Code, weights: dict[str, torch.Tensor], kernels: bool) -> Exported:
+    manifest = code.manifest
+    built = _build_kernels(code) if kernels and manifest["kernels"] else None
     names = {
         "Mismatch": Mismatch,
         "Record": runtime.Record,
@@ -57,14 +88,14 @@ def load(path: str | os.PathLike[str], *, kernels: bool = True) -> Exported:
     }
 
     def examples_of(filename: str, runs_first: bool) -> list[_Example]:
-        program = _run_file(root / filename, names)
+        program = code.run(filename, names)
         for prepare in program.get("_preparations", ()) if runs_first else ():
             with _plain_torch():
                 prepare(weights)
         return [_Example(spec, program[spec["function"]], weights) for spec in manifest["programs"][filename]]
 
     fused = examples_of(folder.FUSED_PROGRAM, True) if built else []
-    return Exported(manifest, weights, examples_of(folder.TORCH_PROGRAM, not built), fused)
+    return Exported(code, kernels, weights, examples_of(folder.TORCH_PROGRAM, not built), fused)
 
 
 def _check_requirements(root: Path, manifest: dict[str, Any]) -> None:
@@ -85,17 +116,11 @@ def _check_requirements(root: Path, manifest: dict[str, Any]) -> None:
             raise ExportError(f"the export {root} needs the operator {name}: {remedy}") from None
 
 
-def _run_file(path: Path, names: dict[str, Any]) -> dict[str, Any]:
-    namespace = {"__name__": f"sferic_export_{path.stem}", "__file__": str(path), **names}
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), namespace)
-    return namespace
-
-
-def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None:
-    directory = root / folder.KERNELS
+def _build_kernels(code: _Code) -> types.SimpleNamespace | None:
+    names = code.manifest["kernels"]
 
     def load_c(*files: str) -> Any:
-        text = "\n".join((directory / name).read_text("utf-8") for name in files)
+        text = "\n".join(code.files[f"{folder.KERNELS}/{name}"].decode() for name in files)
         return find_compiler().load_whole(text, cache_folder("c"))
 
     @functools.cache
@@ -106,7 +131,7 @@ def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None
             "restride": restride,
             "note_writes": note_writes,
         }
-        return _run_file(directory / file, names)
+        return code.run(f"{folder.KERNELS}/{file}", names)
 
     def build(name: str) -> Any:
         return load_python(f"{name}.py")["run"]
@@ -115,8 +140,9 @@ def _build_kernels(root: Path, names: list[str]) -> types.SimpleNamespace | None
         return types.SimpleNamespace(**dict(zip(names, results_in_parallel(build, names))))
     except Exception as error:
         warnings.warn(
-            f"Sferic cannot build the kernels of {root}: {error}. Torch runs the export, without fusion.",
-            stacklevel=3,
+            f"Sferic cannot build the kernels of {code.root}: {error}. "
+            "Torch runs the export, without fusion.",
+            stacklevel=4,
         )
         return None
 
@@ -133,14 +159,34 @@ class Exported:
     """Call it as you would the original. `weights` has its tensors by name, buffers that it updates too."""
 
     def __init__(
-        self, manifest: dict[str, Any], weights: dict[str, Any], plain: list[_Example], fused: list[_Example]
+        self,
+        code: _Code,
+        kernels: bool,
+        weights: dict[str, Any],
+        plain: list[_Example],
+        fused: list[_Example],
     ) -> None:
+        self._code, self._wants_kernels, manifest = code, kernels, code.manifest
         self.weights = types.MappingProxyType(weights)
         self.uses_kernels = bool(fused)
         self._name, self._parameters = manifest["name"], manifest["parameters"]
         self._default_dtype = dtype_named(manifest["default_dtype"])
         self._plain, self._fused = plain, fused
         self._layouts = WeightLayouts(weights)
+
+    def __reduce__(self) -> Any:
+        """Pickle alone would not keep the memory that weights share."""
+        self._layouts.enforce()
+        stored, (root, manifest, files) = Weights(), self._code
+        stored.tensors, stored.keeps_offsets = dict(self.weights), True
+        with _plain_torch():
+            return _unpickle, (
+                str(root),
+                manifest | {"weights": stored.specs()},
+                files,
+                stored.memories(),
+                self._wants_kernels,
+            )
 
     def __repr__(self) -> str:
         return f"<export of {self._name}({', '.join(self._plain[0].arguments)})>"

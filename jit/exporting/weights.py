@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -55,14 +56,16 @@ class Weights:
         """For the manifest: where in the file each tensor lies."""
         return {name: _describe(x, block) for block in self._blocks() for name, x in block.tensors.items()}
 
+    def memories(self) -> dict[str, torch.Tensor]:
+        return {block.name: block.contents() for block in self._blocks()}
+
     def save(self, path: Path) -> None:
         from safetensors.torch import save_file
 
         entries, addresses = {}, set()
-        for block in self._blocks():
-            contents = block.contents()
+        for name, contents in self.memories().items():
             # Safetensors refuses entries that begin at one address, as overlapping arrays may.
-            entries[block.name] = contents.clone() if contents.data_ptr() in addresses else contents
+            entries[name] = contents.clone() if contents.data_ptr() in addresses else contents
             addresses.add(contents.data_ptr())
         save_file(entries, path)
 
@@ -131,15 +134,19 @@ def dtype_named(name: str) -> torch.dtype:
 def load_weights(path: Path, specs: dict[str, Any]) -> dict[str, torch.Tensor]:
     from safetensors import safe_open
 
-    memories, weights = {}, {}
     with safe_open(path, "pt") as file:
-        for name, spec in specs.items():
-            key, device = spec["memory"], spec["device"]
-            if key not in memories:  # copied, so that it is aligned and outlives the file
-                memories[key] = file.get_tensor(key).to(device, copy=True).untyped_storage()
-            tensor = torch.empty(0, dtype=dtype_named(spec["dtype"]), device=device)
-            weights[name] = tensor.set_(memories[key], spec["offset"], spec["shape"], spec["strides"])
-            torch_private.set_lazy_bits(tensor, spec.get("conj", False), spec.get("neg", False))
+        return weights_in(file.get_tensor, specs)
+
+
+def weights_in(memory_named: Callable[[str], torch.Tensor], specs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    memories, weights = {}, {}
+    for name, spec in specs.items():
+        key, device = spec["memory"], spec["device"]
+        if key not in memories:  # copied, so that it is aligned and outlives the file
+            memories[key] = memory_named(key).to(device, copy=True).untyped_storage()
+        tensor = torch.empty(0, dtype=dtype_named(spec["dtype"]), device=device)
+        weights[name] = tensor.set_(memories[key], spec["offset"], spec["shape"], spec["strides"])
+        torch_private.set_lazy_bits(tensor, spec.get("conj", False), spec.get("neg", False))
     return weights
 
 

@@ -170,17 +170,26 @@ def test_branches_on_values(round_trip):
         total.add_(x.add_(0.001) + torch.rand(3))
         return (x.exp() if (x > 0).all() else x.sin()) + total
 
-    loaded, x = round_trip(fn, (torch.ones(3),)), -torch.ones(3)
+    loaded = round_trip(fn, (torch.ones(3),))
+    for sign in (-1, 1, -1):
+        agrees(loaded, fn, sign * torch.rand(3))
+
+
+def test_a_side_that_is_not_covered_changes_nothing(round_trip):
+    total = torch.zeros(3)
+
+    def fn(x):
+        total.add_(x.add_(0.001) + torch.rand(3))
+        return total + (x if (x > 0).all() else x.data_ptr())
+
+    with pytest.warns(UserWarning, match="assumes"):
+        loaded, x = round_trip(fn, (torch.ones(3),)), -torch.ones(3)
     with pytest.raises(
         ValueError, match=r"value read from a tensor at test_export_calls.py:\d+ must be True"
     ):
         loaded(x)
     assert (x == -1).all()
     agrees(loaded, fn, torch.rand(3))
-
-    loaded = round_trip(fn, (torch.ones(3),), more_examples=[(-torch.ones(3),)])
-    for sign in (-1, 1, -1):
-        agrees(loaded, fn, sign * torch.rand(3))
 
 
 def test_numbers_and_shapes_that_depend_on_data(round_trip):
@@ -233,14 +242,15 @@ def test_numpy_arrays(round_trip):
 
 def test_a_branch_on_a_dynamic_size_is_checked(round_trip):
     def fn(x):
-        return x.exp() if len(x) < 10 else x.sin()
+        return x.exp() if len(x) < 2000 else x.sin()
 
     x = randn(4)
     sferic.mark_dynamic(x, 0)
-    loaded = round_trip(fn, (x,))
-    agrees(loaded, fn, randn(9))
+    with pytest.warns(UserWarning, match="assumes"):
+        loaded = round_trip(fn, (x,))
+    agrees(loaded, fn, randn(1999))
     with pytest.raises(ValueError, match=r"must satisfy `x.shape\[0\] <"):
-        loaded(randn(10))
+        loaded(randn(2000))
 
 
 def test_a_mark_that_cannot_hold_is_reported(folder):

@@ -86,14 +86,15 @@ def test_sizes_and_numbers_that_change_are_dynamic(round_trip):
 def test_a_branch_on_a_number_is_checked(folder):
     def fn(x, state):
         state.count += 1
-        return x * state.count if state.count < 5 else x
+        return x * state.count if state.count < 5 else x if state.count < 8 else x.data_ptr()
 
-    sferic.export(fn, (randn(2), types.SimpleNamespace(count=0)), folder)
+    with pytest.warns(UserWarning, match="assumes that `state.count"):
+        sferic.export(fn, (randn(2), types.SimpleNamespace(count=0)), folder)
     loaded, state = sferic.load(folder), types.SimpleNamespace(count=0)
-    keep_up(loaded, fn, state, randn(4, 2))
+    keep_up(loaded, fn, state, randn(7, 2))
     with pytest.raises(ValueError, match=r"must satisfy `.*count"):
         loaded(randn(2), state)
-    assert state.count == 4
+    assert state.count == 7
 
 
 @dataclasses.dataclass

@@ -88,7 +88,8 @@ def test_many_segments_have_gradients_with_symbolic_sizes(fn):
 
 def test_many_segments_can_be_exported(tmp_path):
     x = torch.randn(100, 4)
-    sferic.export(segment_sums, (x, torch.randint(2, 5, (20,))), tmp_path / "sums")
+    with pytest.warns(UserWarning, match="assumes that `u0"):
+        sferic.export(segment_sums, (x, torch.randint(2, 5, (20,))), tmp_path / "sums")
     lengths = torch.randint(0, 5, (20,))
     assert_same(sferic.load(tmp_path / "sums")(x, lengths), segment_sums(x, lengths))
 

@@ -374,9 +374,8 @@ ON_WEIGHTS = rows(
     "{v} = {bias} * 2\n{v}[:1] += {a}[0, 0, :1]\n{v} = {a} * {v}",
     "({bias} * 2).expand_as({a})",
 )
-# An export covers one path, and one value of `n`.
+# An export covers a few paths, and one value of `n`.
 NOT_EXPORTED = {
-    "branches",
     "loops",
     "loops over rows",
     "untraced lines",

@@ -37,9 +37,10 @@ _BACKWARD_ERRORS = (RuntimeError, IndexError)
 _HANDLED_ERROR = "and the function handled that"
 _STATED_REFUSALS = {
     STATED_LIMIT: f"the stated refusal that {STATED_LIMIT}",
-    "does not cover this call: the sizes must satisfy": "an export that refuses sizes on another path",
     "are fixed in the export": "an export that warns of a size that it has fixed",
 }
+# Only for an export that has said so when it was made.
+_ASSUMING = {"does not cover this call": "an export that refuses what it has said that it assumes"}
 
 
 class _Run:
@@ -171,11 +172,13 @@ def _check_calls(program, settings):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
         if not is_strict:  # as with a transform, the call may run eagerly as a whole
             warnings.filterwarnings("ignore", message="Sferic runs program eagerly")
-        compiled = _exported(jitted, program, settings) if settings.mode == "export" else jitted
+        compiled, allowed = (
+            _exported(jitted, program, settings) if settings.mode == "export" else (jitted, {})
+        )
         for number, (_, length, *_) in enumerate(settings.calls):
             if settings.frozen and number == 2:
                 _change_weights(program)
-            with _noting_stated_refusals(covered, f"in call {number}"):
+            with _noting_stated_refusals(covered, f"in call {number}", also=allowed):
                 covered |= _compare_call(program, compiled, settings, number)
                 evidence.gather(compiled, length, "gradients" in covered)
     assert_no_internal_error(jitted)
@@ -183,11 +186,11 @@ def _check_calls(program, settings):
 
 
 @contextlib.contextmanager
-def _noting_stated_refusals(covered, *notes):
+def _noting_stated_refusals(covered, *notes, also=()):
     try:
         yield
     except Exception as error:
-        refusals = {name for text, name in _STATED_REFUSALS.items() if text in str(error)}
+        refusals = {name for text, name in (_STATED_REFUSALS | dict(also)).items() if text in str(error)}
         if not refusals:
             for note in notes:
                 error.add_note(note)
@@ -198,8 +201,10 @@ def _noting_stated_refusals(covered, *notes):
 def _exported(jitted, program, settings):
     example = dataclasses.replace(settings, calls=[settings.calls[0][:2]])
     with tempfile.TemporaryDirectory() as folder, settings.scope():
-        sferic.export(jitted, tuple(_Run(program, example, 0).arguments.values()), folder)
-        return sferic.load(folder)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.filterwarnings("always", message="Sferic: the export assumes")
+            sferic.export(jitted, tuple(_Run(program, example, 0).arguments.values()), folder)
+        return sferic.load(folder), _ASSUMING if said else {}
 
 
 @contextlib.contextmanager
