@@ -54,7 +54,7 @@ $(VENV)/has-dev $(VENV)/has-demo $(VENV)/has-bench $(VENV)/has-engines: $(VENV)/
 LATEST_VENV ?= .venv-latest
 
 test-integration: latest-environment
-	$(LATEST_VENV)/bin/pytest -n 2 tests/integration $(ARGS)
+	HF_HUB_OFFLINE=1 $(LATEST_VENV)/bin/pytest tests/integration $(ARGS)
 
 # Torch's real CUDA code, on a GPU that computes nothing.
 test-null-gpu: latest-environment

@@ -25,6 +25,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 REGISTERING = [DOCS / "architecture.md", DOCS / "extending.md"]  # they add to tables that all calls share
 DISTRIBUTED = DOCS / "distributed.md"
+LIBRARIES = DOCS / "libraries.md"  # which the integration tests run
 IMPORTS = "import torch, sferic\nimport torch.nn.functional as F\n"
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -55,7 +56,7 @@ def run_examples(page):
     return names
 
 
-@each([p for p in PAGES if EXAMPLE.search(p.read_text()) and p not in (*REGISTERING, DISTRIBUTED)])
+@each([p for p in PAGES if EXAMPLE.search(p.read_text()) and p not in (*REGISTERING, DISTRIBUTED, LIBRARIES)])
 def test_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for value in run_examples(page).values():
