@@ -283,3 +283,9 @@ WEIGHT = torch.ones(2)
 def test_an_export_has_no_epilogue_for_them(fn, tmp_path):
     with pytest.raises(sferic.UnsupportedError, match="of an input cannot be part of an export"):
         sferic.export(fn, (torch.ones(2),), tmp_path / "out")
+
+
+@falls_back("_version")
+def test_a_version_after_several_writes_in_a_call_with_gradients(jit):
+    f = jit(lambda x, w: (x.add_(1).mul_(2) * w).sum() * x._version)
+    return grad(f(x := torch.ones(2), w := leaf(2)), w), x._version

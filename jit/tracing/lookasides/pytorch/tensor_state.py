@@ -1,4 +1,4 @@
-"""`requires_grad_`, `detach_`, `.data = ...` and `_version`: what a tensor has besides its elements.
+"""`requires_grad_`, `detach_` and `.data = ...`, which change what a tensor has besides its elements.
 
 Torch changes the stand-in as it would the tensor, and the epilogue changes a real input. The backward pass
 needs that input as it came, so the trace is given an alias that no such change reaches.
@@ -14,14 +14,14 @@ import torch
 from sferic.ir.aten import operators
 from sferic.ir.autograd.histories import with_history
 from sferic.ir.errors import UntraceableBackward
-from sferic.ir.private import autograd_private, torch_private
+from sferic.ir.private import torch_private
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.reasons import Reason
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import Symbol, composite
 from sferic.ir.transforms.recorder import GraphRecorder
 from sferic.tracing.ambient import Tracker
-from sferic.tracing.sources import Source
+from sferic.tracing.lookasides.pytorch.versions import Versions
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -50,13 +50,6 @@ def set_state(tensor: torch.Tensor, name: str, *value: Any) -> None:
         setattr(tensor, name, *value) if value else getattr(tensor, name)()
 
 
-def count_writes(tensor: torch.Tensor, version: int) -> None:
-    """A kernel counts several writes as one, and the program has seen eager's count."""
-    with torch_private.no_torch_function():
-        if torch_private.version(tensor) < version:
-            autograd_private.set_version(tensor, version)
-
-
 def is_view(tensor: torch.Tensor) -> bool:
     return torch_private.view_base(tensor) is not None
 
@@ -66,10 +59,6 @@ def have_own_flags(count: int, *inputs: torch.Tensor) -> bool:
     bases = [torch_private.view_base(tensor) for tensor in inputs]
     has_tracked_base = any(base is not None and base.requires_grad for base in bases[:count])
     return not has_tracked_base and set(map(id, bases)).isdisjoint(map(id, inputs[:count]))
-
-
-def shares_no_memory(tensor: torch.Tensor, *others: torch.Tensor) -> bool:
-    return torch_private.storage_identity(tensor) not in map(torch_private.storage_identity, others)
 
 
 # ----- While tracing
@@ -89,8 +78,6 @@ class TensorStates(Tracker):
         super().__init__(m)
         self._recorder, self._tensors = m.recorder, m.recorder.tensors
         self._changed: dict[int, _Changed] = {}  # inputs, by the ids of their stand-ins
-        self._first_versions: dict[int, Any] = {}
-        self._has_counted_writes = False
         self.change_count = 0  # reads of versions included, since those differ between iterations too
 
     def access(self, name: str, tensor: Any, *args: Any) -> Any:
@@ -100,7 +87,7 @@ class TensorStates(Tracker):
             self._recorder.abort(Reason.NOT_EXPORTED, f"`{name}` of an input")
         self.change_count += 1
         if name == torch_private.VERSION:
-            return self._version(tensor)
+            return self.m.ambient.tracker(Versions).read(tensor)
         are_plain = all(_is_plain(t) for t in (tensor, *args) if isinstance(t, torch.Tensor))
         is_refused = TensorStates in self.m.opaque_backwards or isinstance(self._recorder, GraphRecorder)
         if is_refused or not are_plain or not self._recorder.has_values:
@@ -196,42 +183,6 @@ class TensorStates(Tracker):
         self._note_if_saved(old)
         self._point(tensor, new, old if tensor.requires_grad else None)
 
-    # ----- Versions
-
-    def _version(self, tensor: Any) -> Any:
-        """A stand-in counts from zero, so the input that it shares its counter with says where it began."""
-        count, real = autograd_private.version_or_raise(tensor), self._input_with_same_counter(tensor)
-        version = count if real is None else self._first_version(real) + count
-        if real is not None and (TensorStates in self.m.opaque_backwards or not self._is_alone(real)):
-            self._recorder.abort(Reason.USES_GRAPH, torch_private.VERSION)
-        if real is not None and count > 1:
-            self._has_counted_writes = True
-            self.m.journal.record(count_writes, real, version)
-        return version
-
-    def _input_with_same_counter(self, tensor: Any) -> torch.Tensor | None:
-        reals, count = list(self._tensors.inputs.values()), torch_private.version(tensor)
-        before = torch_private.versions(stand_ins := self._tensors.stand_ins(reals))
-        autograd_private.set_version(tensor, count + 1)
-        after = torch_private.versions(stand_ins)
-        autograd_private.set_version(tensor, count)
-        return next((real for real, old, new in zip(reals, before, after) if old != new), None)
-
-    def _is_alone(self, real: torch.Tensor) -> bool:
-        """Whether no write to another input has counted for this one."""
-        plain = [r for p, r in self._tensors.inputs.items() if type(p) is TensorProxy and r is not real]
-        written = [r for r in plain if torch_private.version(self._tensors.stand_in(r))]
-        return not written or self._poll(shares_no_memory, real, *written)
-
-    def _first_version(self, real: torch.Tensor) -> Any:
-        if id(real) not in self._first_versions:
-            source = Source(f"{{}}.{torch_private.VERSION}", self.m.source_of(real), key="version")
-            with self._recorder.paused():
-                self._first_versions[id(real)] = self.m.provenance.adopt_varying(
-                    torch_private.version(real), source
-                )
-        return self._first_versions[id(real)]
-
     # ----- At the end
 
     def _refuse_tracked_writes(self) -> None:
@@ -245,8 +196,6 @@ class TensorStates(Tracker):
         if flagged and not self._poll(have_own_flags, len(flagged), *flagged, *reals):
             raise UntraceableBackward(TensorStates)
         has_gradients = any(line.differentiable for line in self._recorder.bound_symbols)
-        if has_gradients and self._has_counted_writes:  # the backward pass would take that for a later write
-            raise UntraceableBackward(TensorStates)
         with torch_private.no_torch_function():
             for changed in self._changed.values():
                 tensor = changed.stand_in
