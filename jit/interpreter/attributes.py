@@ -55,7 +55,7 @@ _C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 
 def bind(m: Machine, entry: Any, value: Any, cls: type) -> Any:
     """What a class's entry gives when read from `value`, or from the class if that is MISSING."""
-    kind = type(entry)
+    kind = m.type_of(entry)
     if kind is types.FunctionType:
         return entry if value is MISSING else types.MethodType(entry, value)
     if kind in _FIELDS and value is not MISSING:
@@ -75,7 +75,7 @@ def bind(m: Machine, entry: Any, value: Any, cls: type) -> Any:
 
 
 def _is_data_descriptor(m: Machine, entry: Any) -> bool:
-    kind = type(entry)
+    kind = m.type_of(entry)
     if entry is MISSING or kind is types.FunctionType or m.lookup(kind, "__get__") is MISSING:
         return False
     return m.lookup(kind, "__set__") is not MISSING or m.lookup(kind, "__delete__") is not MISSING
@@ -198,7 +198,7 @@ def assign_with(hook: Any, m: Machine, value: Any, name: str, content: Any = MIS
     """Do what a `__setattr__` or a `__delattr__` written in C does."""
     cls = m.type_of(value)
     entry = m.lookup(cls, name)
-    setter = m.lookup(type(entry), "__delete__" if content is MISSING else "__set__")
+    setter = m.lookup(m.type_of(entry), "__delete__" if content is MISSING else "__set__")
     if type(entry) in _FIELDS:
         m.write_field(value, entry, content)
     elif isinstance(entry, property) and is_native(setter):

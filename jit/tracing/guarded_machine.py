@@ -57,7 +57,8 @@ class GuardedMachine(Machine):
     def class_entry(self, cls: type, name: str) -> Any:
         if is_builtin_class(cls):
             return class_dict(cls).get(name, MISSING)
-        return self.provenance.read_key(self.provenance.class_dict(cls), name)
+        may_vary = not name.startswith("__")  # the interpreter itself reads the others
+        return self.provenance.read_key(self.provenance.class_dict(cls), name, may_vary=may_vary)
 
     def lookup(self, cls: type, name: str, after: type | None = None) -> Any:
         if after is not None:
@@ -162,7 +163,7 @@ class GuardedMachine(Machine):
         write, before = type.__setattr__ if content else type.__delattr__, entries.get(name, MISSING)
         write(cls, name, *content)
         self.class_writes += 1
-        self.provenance.pin(entries).known.add(name)
+        self.provenance.pin(entries).overwrite(name)
         self.journal.record(write, cls, name, *content)
         restore = (
             (type.__delattr__, cls, name) if before is MISSING else (type.__setattr__, cls, name, before)

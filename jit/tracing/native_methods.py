@@ -71,6 +71,8 @@ def call(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     is_keyed = issubclass(owner, (dict, types.MappingProxyType)) and name in _KEYED and len(args) > 1
     if is_keyed or (issubclass(owner, (set, frozenset)) and name in ("add", "discard", "__contains__")):
         m.exposure.key(args[1])
+    elif fn is type.__setattr__:  # which only keeps the content
+        m.exposure.deeply(args[:2])
     elif owner in kinds.DICT_VIEWS and name in ("__iter__", "__reversed__", "__len__"):
         m.exposure.shallowly(args)
     elif name in FORMATTING or name in _COMPARING or not is_container:

@@ -29,6 +29,7 @@ from sferic.ir.reasons import Reason
 from sferic.tracing import kinds, native_methods
 from sferic.tracing.lookasides.stdlib import numpy_arrays
 from sferic.tracing.native_methods import FORMATTING, words
+from sferic.tracing.varying_items import twin_of
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -152,7 +153,9 @@ def _make_class(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 @rule(operator.add, operator.mul, with_original=True)
 def _join_or_repeat(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """That does not look into the elements."""
-    return _shallow(fn, m, *args, **kwargs) if all(type(a) in (list, tuple, int) for a in args) else DECLINED
+    if not all(type(operand) in (list, tuple, int) for operand in args):
+        return DECLINED
+    return _shallow(fn, m, *(twin_of(m, operand) for operand in args), **kwargs)
 
 
 @rule(hash, arity=ONE)

@@ -104,6 +104,21 @@ def test_inside_a_container(case):
     assert sferic.stats(jitted).compiles == 2, sferic.explain(jitted)
 
 
+def test_a_counter_and_a_name_that_a_class_keeps():
+    def make():
+        class Steps:
+            count, last = 0, ""
+
+        def f(x, rid):
+            before, Steps.last = Steps().last, rid
+            Steps.count += 1
+            return x * Steps().count, before
+
+        return f, None
+
+    compare(make, lambda n: (torch.randn(3), name(n)))
+
+
 def test_a_container_that_changes_while_it_is_walked():
     def f(items):
         seen = []
@@ -203,7 +218,11 @@ def test_lists_of_other_kinds_get_other_traces():
 
 def test_numbers_that_are_computed_or_nested():
     def f(row, scale):
-        return torch.tensor([value / scale for value in row]), torch.tensor([[scale, 1], [2, row[0]]])
+        return (
+            torch.tensor([value / scale for value in row]),
+            torch.tensor([[scale, 1], [2, row[0]]]),
+            torch.tensor(row + [1.0] * 2),
+        )
 
     compare(stateless(f), lambda n: (torch.randn(12).tolist(), n + 2.0))
 
