@@ -53,7 +53,7 @@ def test_cached_calls_follow_what_a_rule_has_read(name):
     [
         (lambda x: x.data_ptr(), "data_ptr"),
         (lambda x: x._version, "_version"),
-        (lambda x: f"{x}", "format"),
+        (lambda x: len(f"{x}"), "__repr__"),
         (lambda x: torch.tensor([x[0], x[1]]), "tensor"),
         (lambda x: x.requires_grad_(), "requires_grad"),
     ],
