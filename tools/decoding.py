@@ -9,6 +9,7 @@ import pathlib
 import statistics
 import tempfile
 import time
+import unittest.mock
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ class Format(NamedTuple):
     their_tolerance: float  # against the weights in float32, since llama.cpp quantizes in its own way
     is_extra: bool = False  # not in the mean. llama.cpp always quantizes the activations too.
     jits_forward: bool = False  # and not all of `generate`
+    context: int = SHORT_PROMPT  # the prompt after which decoding is timed
 
 
 FORMATS = [
@@ -78,6 +80,16 @@ FORMATS = [
         True,
     ),
     Format("bfloat16, `forward` alone", "BF16", lambda model: model.bfloat16(), 16, 0.05, 0.05, True, True),
+    Format(
+        "bfloat16, after 1,024 tokens",
+        "BF16",
+        lambda model: model.bfloat16(),
+        16,
+        0.05,
+        0.05,
+        True,
+        context=1024,
+    ),
 ]
 
 
@@ -125,9 +137,24 @@ def _rates(contenders, short, long, turns, take_over_cores):
     return [[*map(statistics.median, zip(*own))] for own in samples.values()]
 
 
+def _seconds_of_guards(jitted, answer):
+    """For one token, and so with the caches as a token leaves them."""
+    find, samples = jitted._find, []
+
+    def timed(*call):
+        started = time.perf_counter()
+        found = find(*call)
+        samples.append(time.perf_counter() - started)
+        return found
+
+    with unittest.mock.patch.object(jitted, "_find", timed):
+        answer()
+    return statistics.median(samples)
+
+
 def _measure(form, folder, turns, take_over_cores):
     model = llama()
-    short, long = (torch.randint(SHAPE["vocab_size"], (n,)).tolist() for n in (SHORT_PROMPT, LONG_PROMPT))
+    short, long = (torch.randint(SHAPE["vocab_size"], (n,)).tolist() for n in (form.context, LONG_PROMPT))
     llama_cpp_peer.write(model, form.theirs, path := folder / f"{form.theirs}.gguf")
     peer, weights = llama_cpp_peer.Model(path), model.num_parameters()
     expected = model(torch.tensor([short])).logits[0, -1]
@@ -136,7 +163,8 @@ def _measure(form, folder, turns, take_over_cores):
     eager, jit = model.forward, functools.partial(sferic.jit, strict=True, frozen=True)
     if form.jits_forward:
         model.forward = jit(eager)
-    ours = functools.partial(_answer, model.generate if form.jits_forward else jit(model.generate))
+    jitted = model.forward if form.jits_forward else jit(model.generate)
+    ours = functools.partial(_answer, model.generate if form.jits_forward else jitted)
     for call in [(short, 2 + NEW_TOKENS), (long, 2), (short, 2)]:
         _check_ours(form, eager, ours(*call))
     ours(short, 2 + NEW_TOKENS)
@@ -146,7 +174,13 @@ def _measure(form, folder, turns, take_over_cores):
     )
     peer.close()
     share = hardware.seconds_to_stream(int(weights * form.bits / 8), 0) * decoding
-    return {"decoding": (decoding, theirs[0]), "prompt": (prompt, theirs[1]), "share": share}
+    guards = _seconds_of_guards(jitted, functools.partial(ours, short, 2 + NEW_TOKENS)) * decoding
+    return {
+        "decoding": (decoding, theirs[0]),
+        "prompt": (prompt, theirs[1]),
+        "share": share,
+        "guards": guards,
+    }
 
 
 def compare(turns, take_over_cores):
@@ -161,15 +195,18 @@ def compare(turns, take_over_cores):
     def cells(row, phase):
         return [*(f"{rate:,.0f}" for rate in row[phase]), f"{ratio(row, phase):.2f}x"]
 
+    def shares(row):
+        return [f"{row['share']:.0%}", f"{row['guards']:.1%}"]
+
     def mean(phase):
         ratios = [ratio(row, phase) for form, row in results.items() if not form.is_extra]
         return f"{statistics.geometric_mean(ratios):.2f}x"
 
     lines = [
-        [form.name, form.theirs, *cells(row, "decoding"), f"{row['share']:.0%}", *cells(row, "prompt")]
+        [form.name, form.theirs, *cells(row, "decoding"), *shares(row), *cells(row, "prompt")]
         for form, row in results.items()
     ]
-    means = ["geometric mean", "", "", "", mean("decoding"), "", "", "", mean("prompt")]
+    means = ["geometric mean", "", "", "", mean("decoding"), "", "", "", "", mean("prompt")]
     lines.insert(sum(not form.is_extra for form in FORMATS), means)
     titles = [
         "weights",
@@ -178,6 +215,7 @@ def compare(turns, take_over_cores):
         "llama.cpp",
         "ratio",
         "share of the memory's speed",
+        "guards",
     ]
     print_table(
         f"{GROUP} beside llama.cpp",

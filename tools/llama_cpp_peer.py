@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 HOW_TO_GET = "`make engines` builds llama.cpp"
-LONGEST = 512  # in tokens, of a prompt with its answer
+LONGEST = 1280  # in tokens, of a prompt with its answer
 
 _PARTS = {
     "attn_norm": "input_layernorm",
