@@ -235,7 +235,7 @@ def test_a_tensor_that_computes_its_sizes_is_asked_each_time():
         Source("type({}) is {}", parameters[0], Asked),
         Source("{}.shape == {}", parameters[0], (2,)),
     ]
-    prologue = native.native_prologue(Guards(parameters, conditions, [], False, False, None))
+    prologue = native.native_prologue(Guards(parameters, conditions, [], False, True, False, None))
     x = torch.Tensor._make_wrapper_subclass(Asked, (2,), dispatch_sizes_strides_policy="sizes")
     assert prologue(x, (), {}) == prologue(x, (), {}) == ()
     Asked.answer = (3,)
