@@ -225,6 +225,9 @@ class JittedFunction(Transparent):
             self.fallbacks.note(Abort(Reason.COMPILING_STOPPED), None)
             return None, eagerly
         site = fn if type(fn) is Site else None
+        if (refusal := self._refusal(site)) is not None:
+            self.fallbacks.note(refusal, None)
+            return None, eagerly
         if (streak := self._misses.not_worth_tracing(site, (fn, args, kwargs), path)) is not None:
             if not streak.is_untraceable:  # which the user has been told
                 cause = Abort(Reason.KEEPS_MISSING, self._misses.limit, streak.last)
@@ -235,9 +238,6 @@ class JittedFunction(Transparent):
                 entry, loaded = self._find(fn, args, kwargs, path)
             if entry is not None:
                 return entry, loaded
-            if (refusal := self._refusal(site)) is not None:
-                self.fallbacks.note(refusal, None)
-                return None, eagerly
             miss = self._why_compile(fn, args, kwargs, path)
             self.pieces.consider_forking(path, self._entries)
             with progress.compiling(self.name) as stopwatch:

@@ -19,7 +19,7 @@ from sferic.ir.proxies import Proxy, Storage, SubclassTensorProxy, TensorProxy
 from sferic.ir.sizes import is_zero, surely
 from sferic.ir.symbols import BoundSymbol, Effect, Level, composite
 from sferic.ir.trace import Trace
-from sferic.ir.tree import map_leaves
+from sferic.ir.tree import leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -66,7 +66,19 @@ def _storages_to_rewrite(trace: Trace) -> set[Storage]:
                 is_opaque = Effect.OPAQUE in op.effects and op.writes
                 if bound.differentiable or is_odd_view or is_opaque or layout.conj or layout.neg:
                     refused.add(tensor.storage)
+    if written:
+        refused |= _returned_detached(trace)
     return {storage for storage in written - refused if not storage.is_input}
+
+
+def _returned_detached(trace: Trace) -> set[Storage]:
+    """Such a result would become a view of the written tensor, and so would share its history."""
+    detached: set[Proxy] = set()
+    for op in (op for bound in trace.bound_symbols for op in bound.operators()):
+        if op.sym.fn is aten.detach.default or (not detached.isdisjoint(op.operands) and op.is_view):
+            detached.update(op.results)
+    endings = (bound for bound in trace.bound_symbols if not (bound.results or bound.writes))  # of each pass
+    return {p.storage for bound in endings for p in leaves(bound.operands, TensorProxy) if p in detached}
 
 
 def _shares_storage(tensor: TensorProxy, others: Iterable[Proxy]) -> bool:

@@ -254,6 +254,8 @@ class _Watch:
             self._branches.append(position)
             if self._has_forks:
                 self._fork(Cut(self._code, position), Location(self._code.co_filename, i.line), conditions)
+        elif len(self._conditions()) > conditions and ("JUMP" in i.name or i.name == "TO_BOOL"):
+            self._comparisons.append(position)  # of a counter, which is a tensor
         if (loop := self._loops.get(position)) is not None and f.position == loop.head:
             self._go_round(f, loop)
         return outcome

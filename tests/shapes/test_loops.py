@@ -167,6 +167,15 @@ def test_the_body_is_one_fused_trace_for_all_sizes():
     )
 
 
+def test_a_loop_that_counts_down_a_tensor():
+    def fn(x, left):
+        while left > 0:
+            x, left = x.sin(), left - 1
+        return x
+
+    compare(fn, [(torch.randn(3), torch.tensor(count)) for count in (5, 300, 2, 9)], most=6)
+
+
 def over_rows(x):
     state = torch.zeros(3)
     for row in range(len(x)):

@@ -545,3 +545,15 @@ def test_results_of_a_reentrant_checkpoint_share_memory_as_in_eager(inside):
     jitted = sferic.jit(f, strict=True)
     for _ in range(2):
         assert_same(observe(jitted), observe(f))
+
+
+@pytest.mark.parametrize("cut", [lambda t: t.detach(), lambda t: t.data[1:]])
+def test_a_detached_result_stays_so_after_a_write(cut):
+    def fn(x):
+        detached = cut(value := x * 2)
+        return value.mul_(0.5), detached
+
+    x = torch.randn(3, requires_grad=True)
+    got, expected = sferic.jit(fn, strict=True)(x), fn(x)
+    torch.testing.assert_close(got, expected)
+    assert [t.requires_grad for t in got] == [True, False]
