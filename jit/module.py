@@ -18,7 +18,7 @@ from sferic.ir.private import distributed_private, module_private
 from sferic.ir.private.dynamo_private import hidden_from_dynamo
 from sferic.module_classes import class_like
 from sferic.options import Options
-from sferic.submodules import Submodules
+from sferic.submodules import Submodules, is_watched
 from sferic.tracing.tracer import Tracer, Transparent
 
 _Function = Callable[..., Any]
@@ -118,13 +118,20 @@ _OF_EVERY_MODULE = frozenset(dir(torch.nn.Module))
 _TAKE_THE_JITTED_ONE = frozenset(("modules", "named_modules", module_private.PLAIN_CALL))
 
 # These skip `__getattribute__`, for the sake of cached calls.
-_original, _function = (vars(JittedModule)[name].__get__ for name in ("__wrapped__", "sferic_function"))
+_original, _function, _submodules = (
+    vars(JittedModule)[name].__get__ for name in ("__wrapped__", "sferic_function", "sferic_submodules")
+)
 
 
 def _call(jitted: JittedModule, fn: _Function, args: Any, kwargs: Any) -> Any:
     function = _function(jitted)
-    if function.options.frozen and torch.is_grad_enabled() and jitted.sferic_submodules.is_running():
-        return jitted.sferic_submodules.call(_original(jitted), fn, args, kwargs)  # the method may train
+    options = function.options
+    if (options.frozen or options.strict) and (submodules := _submodules(jitted)).is_running():
+        # Neither option is a promise about a method that trains the module, exports it or counts its work.
+        if is_watched():
+            return fn(*args, **kwargs)
+        if options.frozen and torch.is_grad_enabled():
+            return submodules.call(_original(jitted), fn, args, kwargs)
     return function.call(fn, args, kwargs)
 
 

@@ -102,13 +102,14 @@ class _Detour:
             del vars(self.module)[COMPILED_CALL]
 
 
+def is_watched() -> bool:
+    """Whether a transform, torch.jit.trace or a dispatch mode, as in torch.export, sees each operator."""
+    return torch_private.is_transformed() or torch_private.dispatch_mode_count() > 0
+
+
 def _must_stay_eager() -> bool:
     """A checkpoint calls the module again once the method has returned, and both calls must save the same."""
-    return (
-        torch.compiler.is_compiling()
-        or torch_private.is_transformed()
-        or module_private.has_saved_tensors_hooks()
-    )
+    return torch.compiler.is_compiling() or is_watched() or module_private.has_saved_tensors_hooks()
 
 
 def _open_detours(parent: torch.nn.Module, detours: dict[int, _Detour]) -> None:

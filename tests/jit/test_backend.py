@@ -206,3 +206,12 @@ def test_torch_compile_leaves_a_jitted_call_to_sferic(around):
     for _ in range(2):
         assert_same(outer(x := torch.randn(3, 4)), layer(x))
     assert (sferic.stats(jitted).compiles, sferic.stats(jitted).hits) == (1, 1)
+
+
+def test_torch_compile_reads_a_jitted_modules_attributes():
+    layer, x = nn.Linear(4, 4), torch.randn(4)
+    jitted = sferic.jit(layer)
+    shifted = torch.compile(lambda x: x + jitted.bias * jitted.in_features, backend="eager")
+    for _ in range(2):
+        assert_same(shifted(x), x + layer.bias * 4)
+        jitted.bias = nn.Parameter(torch.randn(4))

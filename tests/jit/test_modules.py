@@ -16,6 +16,7 @@ from helpers import assert_same, ran_by
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import sferic
 
@@ -146,6 +147,19 @@ def test_a_method_of_a_frozen_module_may_need_gradients(method):
     jitted = jit(model, frozen=True)
     assert_same(getattr(jitted, method)(x), getattr(model, method)(x))
     assert sferic.stats(jitted).compiles == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("method", ["by_call", "by_child"])
+def test_a_method_may_watch_the_modules_operators(method):
+    def watched(self):
+        with FlopCounterMode(display=False) as counter:
+            getattr(self, method)(torch.ones(2, 4))
+        traced = torch.jit.trace(lambda x: getattr(self, method)(x), torch.ones(4))
+        return counter.get_total_flops(), traced(torch.zeros(4))
+
+    model = Coder().requires_grad_(False)
+    assert_same(jit(model).run(watched), model.run(watched))
 
 
 def test_methods_inside_a_trace():
