@@ -70,7 +70,7 @@ class Exploration:
         if any(map(fills, self._alike)) or (self._limits.rule_out(sizes) and not is_due):
             return
         variants = {repr(sizes), *(repr(each.size_assumptions.sizes) for each in self.examples)}
-        is_small = all(size <= max(LARGEST_TRIED, given[dim]) for dim, size in sizes.items())
+        is_small = all(size <= max(LARGEST_TRIED, given[dim] + 1) for dim, size in sizes.items())
         may_trace = is_due or (is_small and len(variants) <= _MOST_SIZES)
         if may_trace and self._trace(example, sizes, example.call.forced, is_due=is_due):
             if assumed.keeps_equations(sizes):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sferic.checking.walking import as_function
 from sferic.exporting.calls import Dimension, ExampleCall, Sizes
+from sferic.ir.printer import Constant
 from sferic.tracing.sources import Source
 
 LARGEST_TRIED = 1024  # tracing takes tensors of that size
@@ -26,7 +27,7 @@ class _Guard(NamedTuple):
         values = (sizes[operand] if type(operand) is Dimension else operand for operand in self.operands)
         try:
             return as_function(self.template, len(self.operands))(*values)
-        except ArithmeticError:
+        except (ArithmeticError, ValueError):
             return False
 
     def reads(self, group: Group) -> bool:
@@ -44,7 +45,7 @@ class SizeAssumptions:
 
         def operand_for(source: Any) -> Any:
             if type(source) is not Source:
-                return source
+                return source.value if type(source) is Constant else source
             whole, dim = source.operands if source.template == "{}.shape[{}]" else (source, None)
             return Dimension(first_places.get(str(whole), ""), dim)
 
@@ -94,13 +95,10 @@ class SizeAssumptions:
         return self.sizes[next(iter(group))]
 
     def _breaking(self, guard: _Guard, group: Group) -> Iterator[Sizes]:
-        literals = [
-            int(digits) + step for digits in re.findall(r"\d+", guard.template) for step in (-1, 0, 1)
-        ]
-        tried = sorted(
-            size for size in {*range(1, LARGEST_TRIED + 1), *_LARGE, *literals} if 0 < size <= _LARGE[-1]
-        )
         own = self._size_of(group)
+        marks = own, *map(int, re.findall(r"\d+", guard.template))
+        near = {mark + step for mark in marks for step in (-1, 0, 1) if 0 < mark + step <= _LARGE[-1]}
+        tried = sorted({*range(1, LARGEST_TRIED + 1), *_LARGE, *near})
         its_own = [g for g in self._equations(but=guard) if self._free.intersection(g.operands) <= group]
         for side in ([n for n in reversed(tried) if n < own], [n for n in tried if n > own]):
             for size in side:
@@ -122,7 +120,11 @@ class SizeAssumptions:
             waiting.remove(other)
             # Those that read a size which is still to follow can be put right then.
             due = [broken[0], *(each for each in equations if not any(map(each.reads, waiting)))]
-            options = (sizes | dict.fromkeys(other, n) for n in range(1, LARGEST_TRIED + 1))
+            mine, its = self._size_of(group), self._size_of(other)
+            likely = its * size // (mine or 1), its + size - mine
+            options = (
+                sizes | dict.fromkeys(other, n) for n in (*likely, *range(1, LARGEST_TRIED + 1)) if n > 0
+            )
             sizes = next((option for option in options if all(each.holds(option) for each in due)), sizes)
         return sizes
 

@@ -66,13 +66,14 @@ def test_both_sides_at_every_size(fn, executor, exported):
     ("fn", "examples", "calls"),
     [
         (lambda a, b: (a.view(3, -1) - b).t().reshape(-1), [12, 4], [(3 * n, n) for n in (1, 2, 70)]),
+        (lambda a, b: (a.view(2000, -1) - b).t().flatten(), [6000, 3], [(2000, 1), (8000, 4)]),
         (lambda a, b: a[1:] * b, [6, 5], [(n + 1, n) for n in (1, 2, 70)]),
         (lambda a: a.view(4, -1).t().contiguous(), [12], [(4,), (8,), (400,)]),
         (lambda a: F.avg_pool1d(a.expand(2, -1), 3, 2).t().flatten(), [20], [(n,) for n in range(3, 9)]),
         (lambda a: a.exp() if len(a) < 10 else a.sin(), [4], [(1,), (9,), (10,), (3000,)]),
         (lambda a: a.exp() if len(a) % 2 else a.sin(), [4], [(n,) for n in range(1, 7)]),
     ],
-    ids=["a multiple", "an offset", "a quotient", "a window", "a threshold", "parity"],
+    ids=["a multiple", "a large multiple", "an offset", "a quotient", "a window", "a threshold", "parity"],
 )
 def test_other_sizes(fn, examples, calls, exported):
     loaded = exported(fn, *map(marked, examples))
