@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
-from sferic.ir.private.binding import required
+from sferic.ir.private.binding import required, watched
 
 # `Module.__call__`. It hands over to what a module has under the name COMPILED_CALL, which is where
 # `Module.compile` puts its work, and otherwise to the method PLAIN_CALL, which runs hooks and `forward`.
 call = required("torch.nn.Module._wrapped_call_impl")
 COMPILED_CALL = "_compiled_call_impl"
 PLAIN_CALL = "_call_impl"
+
+# The hook in which a lazy module makes its parameters.
+initialize_lazily = watched("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters")
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:

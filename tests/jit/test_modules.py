@@ -201,6 +201,16 @@ def test_wrapping_forward_and_putting_it_back(wrappers):
     assert_same([jitted(x), pickle.loads(pickle.dumps(jitted))(x)], [expected] * 2)
 
 
+@pytest.mark.parametrize("around", [lambda layer: layer, lambda layer: nn.Sequential(nn.Tanh(), layer)])
+def test_lazy_module(around):
+    model, x = around(nn.LazyLinear(3)), torch.randn(2, 4)
+    jitted = sferic.jit(model, executors=["torch"])
+    with pytest.warns(UserWarning, match="the first call of a lazy module is not traced"):
+        first = jitted(x)
+    assert_same([first, jitted(x), jitted(x)], [model(x)] * 3)
+    assert sferic.stats(jitted).hits and len(sferic.last_prologue_traces(jitted)) == 1
+
+
 def test_containers():
     layers = jit(nn.Sequential(nn.Tanh(), nn.ReLU()))
     layers.append(nn.Sigmoid())
