@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 _MARKS = "_sferic_dynamic_dims"
 _ARGUMENTS = ("args", "kwargs")
-_BITS_OF_A_HASH, _FEWEST_OF_A_KIND = range(48, 65), 8  # of ones, and of zeros
+_BITS_OF_A_HASH, _FEWEST_ONES_AND_ZEROS = range(48, 65), 8
+_HASHES = "hashes"  # one key for all, so that a list of seeds has the call traced again only once
 _UNNAMED = "number"
 
 
@@ -136,16 +137,14 @@ class Variation:
         return self.number(value, source) if type(value) in (int, float) else self._text(value, source)
 
     def _hash(self, value: int, source: Source) -> Deferred | None:
-        """One that looks like a hash differs in the next process, whose guards a mere copy must not fail."""
-        is_random = (
-            value.bit_length() in _BITS_OF_A_HASH
-            and _FEWEST_OF_A_KIND <= value.bit_count() <= value.bit_length() - _FEWEST_OF_A_KIND
-        )
+        """A number that looks like one differs in the next process, which a mere copy need not notice."""
+        ones, bits = value.bit_count(), value.bit_length()
+        is_random = bits in _BITS_OF_A_HASH and min(ones, bits - ones) >= _FEWEST_ONES_AND_ZEROS
         may_defer = is_random and self._past.has_own_python and self._past.dynamic is not False
-        if not may_defer or self._tracer.is_inspected(key := (str(source), "hash")):
+        if not may_defer or self._tracer.is_inspected(_HASHES):
             return None
         self._tracer.provenance.check_type(source, int)
-        return Deferred(self._tracer, key, value, source=source)
+        return Deferred(self._tracer, _HASHES, value, source=source)
 
     def _text(self, value: str | bytes, source: Source) -> Deferred | None:
         """Past calls count even if they could not be traced, or each new string would be tried again."""

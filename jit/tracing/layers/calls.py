@@ -82,7 +82,7 @@ class Layers:
                 self.repeated[type(module)] += 1
                 return script.result.build(call)
         except (Exception, Abort, Crash, DeferredError):
-            pass
+            pass  # the next attempt meets it again, in the layer's own frames
         finally:
             self.current = None
         self.irregular.add(type(module))

@@ -99,11 +99,7 @@ class Watch:
         return [
             (provenance, "read_key", self._read_key),
             (provenance, "read_field", self._read_field),
-            (
-                provenance,
-                "read_length",
-                lambda read, outside: self._ask_about(self._asking(_length), outside.value),
-            ),
+            (provenance, "read_length", self._read_length),
             (provenance, "read_all", lambda read, outside: self._look_into(outside.value)),
             (provenance, "find", self._find),
             (provenance, "poll", self._poll),
@@ -244,6 +240,9 @@ class Watch:
         if kinds.is_tensor(value) and getattr(descriptor, "__objclass__", None) is torch_private.TensorBase:
             return self.spoil(read, value, name, descriptor, may_vary)
         return self._ask_about(read, value, name, descriptor, may_vary)
+
+    def _read_length(self, read: Any, outside: Outside) -> None:
+        self.ask(self._asking(_length), outside.value, is_read=True)
 
     def _class_entry(self, read: Any, cls: type, name: str) -> Any:
         """Classes stay as they are, but what else they hold may be found in other ways too."""

@@ -292,6 +292,19 @@ def test_the_caller_may_change_things_between_layers(write):
     assert repeated(jitted) == (1 if write == "mode" else 2)  # the last layer's input needs gradients
 
 
+def test_a_global_hook_that_the_caller_adds_between_layers_runs():
+    model = Stack(depth=4)
+
+    def fn(x):
+        for layer in model.layers[:3]:
+            x = layer(x)
+        with nn.modules.module.register_module_forward_hook(lambda module, args, y: y * 2):
+            return model.layers[3](x)
+
+    assert_like_eager(jitted := jit(fn), model, eager=fn)
+    assert repeated(jitted) == 1
+
+
 def test_a_view_that_a_layer_returns_is_one_to_autograd():
     class Splits(nn.Module):
         def forward(self, x):
