@@ -45,9 +45,8 @@ def formula(recorder: Recorder, name: str, fn: Any, args: Sequence[Any]) -> Any:
 def _whole(recorder: Recorder, fn: Any, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
     """The steps come first inside the call, so that the gradient lies in memory as eager's does."""
     *settings, is_batch_first = rest
-    output, *finals = recorder.whole_calls.call(
-        fn, x.transpose(0, 1).contiguous() if is_batch_first else x, *settings, False
-    )
+    x = x.transpose(0, 1).contiguous() if is_batch_first else x
+    output, *finals = recorder.whole_calls.call(fn, x, *settings, False)
     return (output.transpose(0, 1) if is_batch_first else output, *finals)
 
 

@@ -112,9 +112,8 @@ class WholeCalls:
         args, kwargs = arguments = recorder.tensors.proxies((args, kwargs))
         observation, readers = measured.measure(recorder, found.observation, arguments, from_data={})
         output, name = observation.proxies([]), operators.function_name(fn).partition(".")[0].strip("_")
-        effects = Effect.RAISES | (
-            Effect.OPAQUE if found.is_random or any(found.are_tracked) else Effect.NONE
-        )
+        has_state = found.is_random or any(found.are_tracked)
+        effects = Effect.RAISES | Effect.OPAQUE if has_state else Effect.RAISES
         line = Symbol(f"whole_{name}", run).bind(*args, **kwargs).replace(output=output, effects=effects)
         held = {proxy: recorder.hold(proxy) for proxy in leaves(output, TensorProxy)}
         if roots := list(itertools.compress(held, found.are_tracked)):
@@ -143,9 +142,7 @@ class WholeCalls:
             return None
         arguments = map_leaves(current_value, recorder.tensors.proxies(arguments), Symbolic)
         values = {tensor.sferic_proxy: recorder.real_value(tensor.sferic_proxy) for tensor in tensors}
-        with (
-            recorder.paused(),
-            suppress(Exception),
-        ):  # an error of the call's own comes again from its operators
+        # An error of the call's own comes again from its operators.
+        with recorder.paused(), suppress(Exception):
             return rehearsal.rehearse(run, arguments, values, tracked)
         return None
