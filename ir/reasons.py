@@ -146,6 +146,10 @@ class Reason(enum.Enum):
         "a weak reference's callback runs during the call", "Keep the object alive until the call has ended."
     )
     CLASS_HOOK = _state("making a class calls {}", "Define the class outside the call.")
+    LAZY_MODULE = _state(
+        "a {} makes its parameters after a random draw or an effect, or is given more than plain tensors",
+        "Call the model once before you jit it.",
+    )
     PARAMETER_OUTLIVES = _state("a Parameter is made during the call and outlives it", _PASS_IT_IN)
     UNKNOWN_TENSOR = _state("a tensor comes from code that the tracer cannot see into", _PASS_IT_IN)
     FINALIZER = _state("{} has a finalizer, which would run while tracing", _PASS_IT_IN)

@@ -35,7 +35,7 @@ def tracked(tree):
 def call_module(info, sample, is_training, jit):
     """Two calls, the second from the cache."""
     made, called = copy.deepcopy(sample.constructor_input), sample.forward_input
-    module = info.module_cls(*made.args, **made.kwargs).train(is_training)
+    module = info.module_cls(*made.args, **made.kwargs).float().train(is_training)
     jitted, seen = jit(module), []
     for _ in range(2):
         args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (called.args, called.kwargs))
@@ -51,6 +51,7 @@ def take_steps(info, sample, jit):
     layer = torch.nn.Linear(4, 3, bias=False)
     if info.only_supports_sparse_grads:
         layer = torch.nn.Embedding(4, 3, sparse=True)
+    layer.double()  # LBFGS magnifies the last bit of float32 a thousand times
     optimizer = info.optim_cls(layer.parameters(), **copy.deepcopy(sample.kwargs))
 
     def loss(x):
@@ -60,7 +61,7 @@ def take_steps(info, sample, jit):
 
     step, seen = jit(lambda x: optimizer.step(functools.partial(loss, x))), []
     for _ in range(3):
-        x = torch.randint(4, (2,)) if info.only_supports_sparse_grads else torch.randn(2, 4)
+        x = torch.randint(4, (2,)) if info.only_supports_sparse_grads else torch.randn(2, 4).double()
         seen.append((step(x), layer.weight.clone()))
     return pytree.tree_leaves(seen)
 

@@ -62,6 +62,7 @@ class Recorder:
         self.host = host
         self.bound_symbols: list[BoundSymbol] = []
         self.names = Names()
+        self.effects = Effect.NONE  # of all operations so far
         self.outcomes: list[Any] = []
         self.failure: Abort | Crash | None = None
         self.has_values = has_values
@@ -187,6 +188,8 @@ class Recorder:
             self.abort(Reason.TOO_MANY_OPERATIONS, _MOST_OPERATIONS)
         if any(tensor.storage in self.opaque_calls.shared for tensor in bound.writes):
             self.abort(Reason.OPAQUE_MEMORY_WRITTEN)
+        if bound.effects:
+            self.effects |= bound.effects
         if bound.effects and bound.effects & (Effect.RAISES | Effect.OPAQUE):
             self.host.operator_may_raise()
         for tensor in bound.writes:

@@ -16,6 +16,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     host_copies,
     inference_mode,
     jagged,
+    lazy_modules,
     misc,
     module_hooks,
     number_lists,
