@@ -11,7 +11,7 @@ import collections
 from sferic.executors.kernels.elements import Dataflow
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import hint, is_one, is_static
+from sferic.ir.sizes import hint, is_one, is_static, surely
 
 
 def normed_rows(dataflow: Dataflow, longest: int) -> dict[TensorProxy, TensorProxy]:
@@ -31,7 +31,9 @@ def _before_norm(dataflow: Dataflow, x: TensorProxy) -> TensorProxy | None:
     statistics = [
         t for t in _behind(dataflow, x, None) if isinstance(dataflow.producer[t].sym.fn, prims.Reduction)
     ]
-    if not statistics or not all(is_one(statistic.numel()) for statistic in statistics):
+    reduced = (dataflow.producer[statistic].args[0] for statistic in statistics)
+    is_of_row = all(surely(tensor.numel(), "==", x.numel()) for tensor in reduced)
+    if not statistics or not is_of_row or not all(is_one(statistic.numel()) for statistic in statistics):
         return None
     chain = statistics[:1]
     while chain[-1] in dataflow.producer and chain[-1] not in dataflow.products:

@@ -1,7 +1,4 @@
-"""Read `scaled_dot_product_attention` with a few queries as a problem for the template.
-
-Given a mask, torch's kernels give each head one program, which leaves most of a GPU idle while decoding.
-"""
+"""Read `scaled_dot_product_attention` with a few queries as a problem for the template."""
 
 from __future__ import annotations
 

@@ -272,6 +272,7 @@ def test_torch_keeps_decoding_that_is_not_timed_or_needs_gradients(monkeypatch):
     args = operands(1, 40, (16, 16), device="cpu")
     assert not is_ours(*args)
     monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
+    assert not is_ours(*args, None, 0.0, True) and not is_ours(*args, None, 0.5)
     assert is_ours(*args) and not is_ours(args[0].clone().requires_grad_(), *args[1:])
     monkeypatch.setenv("SFERIC_AUTOTUNE", "0")
     assert not is_ours(*args)

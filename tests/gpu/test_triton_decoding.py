@@ -61,6 +61,15 @@ def test_a_row_that_is_returned_or_overwritten():
     assert not ran_by(check(fn, arguments, ["triton"], calls=2, **FLOAT), "torch")
 
 
+def test_a_statistic_of_a_larger_tensor_is_not_repeated_in_the_products():
+    def fn(x, scale, large, gate, up):
+        scaled = x / large.abs().amax()
+        return F.linear(scaled, gate) * F.linear(scaled, up)
+
+    names = ran_by(check(fn, arguments, ["triton"], calls=1, **FLOAT), "triton")
+    assert not any("amax" in name and "mm" in name for name in names) and len(names) > 1
+
+
 def test_gradients_and_more_rows_later():
     jitted = sferic.jit(block, ["triton"], strict=True)
     for rows in 1, 5:
