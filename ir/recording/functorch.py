@@ -32,6 +32,7 @@ aten = torch.ops.aten
 
 # These get at a tensor's values without an operator.
 _READING = ("tolist", "__format__")
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _PRODUCTS = ("mul", "dot", "vdot", "linalg_cross")  # that torch skips for a known zero, unlike `mm`
 
 
@@ -100,11 +101,10 @@ class Functorch:
             return args[0].shape == args[1].shape
         if op is functorch_private.has_same_storage_size:
             return True  # or it would copy the tangent, for the sake of `as_strided` beyond its elements
-        if op is functorch_private.to_copy and isinstance(args[0], (int, float, complex)):
+        if op is functorch_private.to_copy and type(args[0]) in _NUMBERS:
+            dtype = kwargs.get("dtype") or _NUMBERS[type(args[0])]
             with OperatorMode(self._recorder):  # a rule has taken a number for a tensor
-                return aten.scalar_tensor.default(
-                    args[0], dtype=kwargs.get("dtype"), device=kwargs.get("device")
-                )
+                return aten.scalar_tensor.default(args[0], dtype=dtype, device=kwargs.get("device"))
         if op is aten.as_strided.default:  # as for the gradient of a write to a view
             functions.depend_on_property(self._recorder, "as_strided", args[0])
         result = record(op, args, kwargs)
