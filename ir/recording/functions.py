@@ -97,6 +97,7 @@ def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
     if recorder.numbers.keys and isinstance(fn, _OPERATORS):  # whose parser refuses some traced integers
         args, kwargs = map_leaves(traced, (args, kwargs), TracedInt)  # which is plain once it has been fixed
     symbol, whole_calls = operators.call_symbol(fn), recorder.whole_calls
+    known = len(recorder.numbers.keys)
     try:
         if symbol.name in function_kinds.QUERIES and symbol.name != "type":  # which may also convert
             return tensors.visible(fn(*args, **kwargs))
@@ -111,6 +112,7 @@ def _record(recorder: Recorder, call: _TorchCall, formula: Any = None) -> Any:
             record = functools.partial(recorder.record, symbol, run, args, kwargs)
             result = whole_calls.watch(symbol.name, record, (args, kwargs))
     except Exception:
+        recorder.numbers.blame_since(known, f"`{symbol.name}`")  # torch may have read sizes from tensors
         recorder.numbers.blame(numbers_in(tensors.proxies((args, kwargs))), f"`{symbol.name}`")
         raise
     is_harmless = symbol.name == "type" or result is NotImplemented or tensors.has_wrappers_in(args)

@@ -87,7 +87,7 @@ class Functorch:
         except Exception:
             # Many of functorch's rules take no symbolic sizes. Some also read those of saved tensors.
             recorder.numbers.blame(numbers_in(tensors.proxies(plain)), f"`{name}`")
-            recorder.numbers.blame_all(f"`{name}`")
+            recorder.numbers.blame_since(0, f"`{name}`")
             raise
         return tensors.visible(result)
 

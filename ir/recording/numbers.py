@@ -148,8 +148,9 @@ class Numbers:
         """Something has raised that was given these. If one can vary, that may be the reason."""
         self._blame({self.keys.get(v) for n in numbers for v in n.solver.variables_behind(n)}, culprit)
 
-    def blame_all(self, culprit: str) -> None:
-        self._blame(set(self.keys.values()), culprit)
+    def blame_since(self, count: int, culprit: str) -> None:
+        """All variables but the first `count`."""
+        self._blame(set(list(self.keys.values())[count:]), culprit)
 
     def _blame(self, keys: set[Hashable], culprit: str) -> None:
         if keys := {key for key in keys if key is not None and not self._recorder.host.must_be_fixed(key)}:

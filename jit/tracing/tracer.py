@@ -37,7 +37,8 @@ from sferic.tracing import deferred, function_modes, kinds, places
 from sferic.tracing.ambient import Ambient
 from sferic.tracing.apart import guard_apart
 from sferic.tracing.counts import Counts
-from sferic.tracing.cuts import CutsChanged, Cutter
+from sferic.tracing.cuts import CutsChanged
+from sferic.tracing.cutter import Cutter
 from sferic.tracing.exposure import Exposure
 from sferic.tracing.function_modes import FunctionModes
 from sferic.tracing.guarded_machine import GuardedMachine

@@ -190,3 +190,12 @@ def test_a_loop_count_from_data_needs_no_trace_for_each_count():
     for steps in (1, 3, 1, 2, 3, 2, 0, *range(4, 20)):
         assert_same(jitted(x, torch.tensor(steps)), fn(x, torch.tensor(steps)))
     assert sferic.stats(jitted).compiles == 3
+
+
+def test_sizes_that_torch_itself_reads_from_tensors():
+    def fn(x, sizes):
+        return F.interpolate(x, size=(sizes[0], sizes[1]), mode="bilinear", align_corners=True)
+
+    jitted, x = sferic.jit(fn, strict=True, executors=[]), torch.randn(1, 2, 4, 4)
+    for sizes in torch.tensor([[3, 5], [6, 2], [3, 5]]):
+        assert_same(jitted(x, sizes), fn(x, sizes))

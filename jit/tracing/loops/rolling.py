@@ -26,7 +26,8 @@ from sferic.ir.recording.stand_in import class_of
 from sferic.ir.runtime.signals import pass_on_if_from_signal
 from sferic.ir.sizes import current_value, is_from_data, is_static
 from sferic.ir.symbolic.nodes import from_torch
-from sferic.tracing.cuts import Cut, CutsChanged, cuts_rows, loop_over_result
+from sferic.tracing.cut_finding import cuts_rows, loop_over_result
+from sferic.tracing.cuts import Cut, CutsChanged
 from sferic.tracing.loops.iteration import Changes, Iterations, Sight, Unsettled
 from sferic.tracing.loops.state import Unsuitable
 
