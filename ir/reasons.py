@@ -342,6 +342,10 @@ class Reason(enum.Enum):
     HOOKED_TENSOR_CHANGED = _autograd(
         "a tensor is changed in place after a hook was registered on it", _NEW_TENSOR
     )
+    NO_SECOND_RUN = _autograd(
+        "the call has {}, and could not be run again for a backward pass with `create_graph=True`",
+        "If first derivatives are all that you need, `strict=True` compiles it.",
+    )
     USES_GRAPH = _autograd("`{}` uses autograd's graph directly", _OUTSIDE)
     UNTRACEABLE_BACKWARD = _autograd(
         "the backward of {} cannot be traced",

@@ -303,6 +303,7 @@ class JittedFunction(Transparent):
             executors=self.options.executors,
             cuts=self.pieces.cuts,
             nests_traces=not self.options.transforms,  # which see only the lines of the trace itself
+            keeps_second_run=not self.options.strict,
             levels=(levels := torch_private.liftable_levels()),
         )
         bugs: dict[str, BaseException] = {}  # by stage. They count once fixed sizes have shown a way round.

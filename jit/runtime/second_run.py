@@ -156,11 +156,12 @@ class SecondRun:
             raise UnsupportedError(
                 "this jitted function supports neither create_graph=True, nor gradients of another class, "
                 "nor a backward pass under an autocast that its call was not under. Those run it again, "
-                "which cannot be done if it calls backward(), has a custom forward with effects, updates "
-                "buffers in a checkpoint, has hooks that change saved tensors, changes the data or "
-                "requires_grad of a tensor that it has used, writes to a subclass that it was given, "
-                "reshapes a subclass in place, or differentiates an operator that reads sizes or numbers "
-                "from a subclass's data; call it without sferic.jit"
+                "which cannot be done if it calls backward(), has a custom forward with effects, "
+                "writes to a subclass that it was given, reshapes a subclass in place, or differentiates an "
+                "operator that reads sizes or numbers from a subclass's data; call it without sferic.jit. "
+                "If it updates buffers in a checkpoint, has hooks that change saved tensors, changes the "
+                "data or requires_grad of a tensor that it has used, or has a custom function under vmap or "
+                "a subclass under torch.cond, it is enough to leave out strict=True"
             )
         if any(_version(t) != self.versions[i] for i, t in enumerate(inputs) if i not in plan.written):
             raise RuntimeError(OVERWRITTEN)

@@ -40,6 +40,7 @@ from sferic.tracing.lookasides.replaced_functions import Replaced
 from sferic.tracing.lookasides.stdlib.locks import Locks
 from sferic.tracing.lookasides.stdlib.numpy_arrays import Arrays
 from sferic.tracing.prologue import Guards, PrologueBuilder
+from sferic.tracing.second_runs import SecondRuns
 from sferic.tracing.sources import Source
 from sferic.tracing.tracer import Tracer
 from sferic.tracing.variation import FixedVariables, PastCalls
@@ -95,12 +96,14 @@ def trace_call(
     cuts: Cuts | None = None,
     levels: tuple[str, ...] = (),
     nests_traces: bool = False,
+    keeps_second_run: bool = False,
 ) -> Traced | Untraceable | Raised:
     """Nothing is symbolic without a `past`. Whatever fails on symbolic numbers adds to `fixed`.
 
     Without `cuts` every loop is unrolled. With them `fn` may be a Site, and the result may be Suspended.
     `levels` are transforms of torch.func that the caller has set aside, and will apply to the trace.
     Unless it `nests_traces`, torch.cond and torch's loops are traced as Python's own.
+    If it `keeps_second_run`, it gives up the constructs that would cost the call one.
     """
     opaque_backwards: set[type] = set()
     signals: set[int] = set()
@@ -122,7 +125,7 @@ def trace_call(
             try:
                 # If tracing stops inside one of torch's `with` blocks, that is left late and out of order.
                 with signals_deferred(tracer.stop, signals), torch_private.preserved_dispatch_keys():
-                    result = _Session(tracer, frozen).run(fn, args, kwargs)
+                    result = _Session(tracer, frozen, keeps_second_run).run(fn, args, kwargs)
             except (Interrupted, CutsChanged):
                 continue
             except UntraceableBackward as untraceable:
@@ -173,8 +176,8 @@ def _adds_break(tracer: Tracer, result: Untraceable, is_fixed: bool) -> bool:
 
 
 class _Session:
-    def __init__(self, tracer: Tracer, frozen: bool) -> None:
-        self._tracer, self._is_frozen = tracer, frozen
+    def __init__(self, tracer: Tracer, frozen: bool, keeps_second_run: bool) -> None:
+        self._tracer, self._is_frozen, self._keeps_second_run = tracer, frozen, keeps_second_run
         self._parameters = [Source(name) for name in ("fn", "args", "kwargs")]
 
     def run(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced | Untraceable | Raised:
@@ -267,6 +270,8 @@ class _Session:
         recorded = self._recorded(results, output, names)
         if tracer.levels:
             require_liftable(tracer, recorded)
+        elif self._keeps_second_run:
+            tracer.ambient.tracker(SecondRuns).require(recorded)
         if torch.cuda.is_initialized():  # "cuda" without an ordinal means the current device
             tracer.provenance.poll(torch.cuda.current_device, (), {})
             tracer.provenance.poll(torch.are_deterministic_algorithms_enabled, (), {})  # which bars atomics

@@ -52,10 +52,10 @@ def test_cached_calls_follow_what_a_rule_has_read(name):
     ("fn", "culprit"),
     [
         (lambda x: x.data_ptr(), "data_ptr"),
-        (lambda x: x._version, "_version"),
+        (lambda x: x.output_nr, "output_nr"),
         (lambda x: len(f"{x}"), "__repr__"),
         (lambda x: torch.tensor([x[0], x[1]]), "tensor"),
-        (lambda x: x.requires_grad_(), "requires_grad"),
+        (lambda x: x.requires_grad_().sin().detach()[:1].detach_(), "grad_fn"),
     ],
 )
 def test_a_refusal_names_the_function(fn, culprit):

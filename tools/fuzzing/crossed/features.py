@@ -436,7 +436,8 @@ def can_run_again(settings, used):
     hiding = {"custom functions", "checkpoints", *(row.feature for row in SUBCLASSES)}
     is_hiding = settings.layout == "pair" or not used.isdisjoint(hiding)
     is_transformed = settings.transform != "none"
-    is_barred = "writes in a checkpoint" in used or ("inner backward passes" in used and is_transformed)
+    writes_again = "writes in a checkpoint" in used and "untraced lines" not in used  # only under `strict`
+    is_barred = writes_again or ("inner backward passes" in used and is_transformed)
     return not is_barred and not (is_hiding and settings.transform in ("copied", "patterns"))
 
 

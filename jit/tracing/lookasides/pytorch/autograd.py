@@ -21,6 +21,7 @@ from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.transforms.recorder import GraphRecorder
 from sferic.ir.tree import leaves
 from sferic.tracing.ambient import Tracker
+from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -179,6 +180,8 @@ def _grad(
     edges = [engine.edge_of(tensor) for tensor in inputs]
     if _may_lie_before_the_call(m, outputs, edges):
         raise Abort(Reason.GRAD_BEYOND_CALL)
+    if _has_earlier_history(m):
+        m.ambient.tracker(SecondRuns).risked_by_call("`autograd.grad` and an input that is no leaf")
     effects = m.side_effect_count()
     with m.recorder.collecting() as lines:
         gradients = _backpropagate(m, outputs, grad_outputs, edges, retain_graph, create_graph, is_noted=True)
@@ -196,6 +199,12 @@ def _grad(
     return m.recorder.tensors.visible(found)
 
 
+def _has_earlier_history(m: Tracer) -> bool:
+    inputs = m.recorder.tensors.visible(m.recorder.tensors.tracked_inputs())
+    with m.recorder.paused():
+        return not all(tensor.is_leaf for tensor in inputs)
+
+
 def _may_lie_before_the_call(m: Tracer, outputs: Any, wanted: list[engine.Edge]) -> bool:
     """Whether the history of one input that the outputs depend on could lead to another that is wanted."""
     tensors = m.recorder.tensors
@@ -211,6 +220,7 @@ def _may_lie_before_the_call(m: Tracer, outputs: Any, wanted: list[engine.Edge])
 
 @lookaside(gradients_between)
 def _gradients_between(m: Tracer, roots: Any, seeds: Any, ends: Any) -> Any:
+    m.ambient.tracker(SecondRuns).is_derivative = True
     edges = list(map(engine.edge_of, m.recorder.tensors.stand_ins(ends)))
     gradients = _backpropagate(m, roots, seeds, edges, True, torch.is_grad_enabled(), stops=True)
     return m.recorder.tensors.visible(list(map(gradients.get, edges)))

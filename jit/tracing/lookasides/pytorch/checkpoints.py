@@ -25,6 +25,7 @@ from sferic.tracing import kinds
 from sferic.tracing.counts import Counts
 from sferic.tracing.lookasides.pytorch import selective
 from sferic.tracing.lookasides.pytorch.saved_hooks import SavedHooks
+from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -93,6 +94,7 @@ def _recomputed(
         made = range(first, next_sequence_number())
         if not (is_plain and repeat_in_backward(parts, tracked, made, stops_early)):
             raise Abort(Reason.CHECKPOINT_EFFECTS)
+        m.ambient.tracker(SecondRuns).risked_by_line("a checkpoint that updates buffers")
         recorder.keeps_autograd = False  # a second run would not write again
     return result
 

@@ -18,6 +18,7 @@ from sferic.ir.reasons import Reason
 from sferic.ir.recording.numbers import NeedsConcrete
 from sferic.ir.runtime import control_flow
 from sferic.tracing.lookasides.pytorch import higher_order
+from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -62,6 +63,7 @@ def _nest(fn: Any, m: Tracer, *args: Any) -> Any:
     def give_up() -> NoReturn:
         raise UntraceableBackward(key)
 
+    m.ambient.tracker(SecondRuns).risked_by(key)
     effects = m.side_effect_count()
     try:
         results = _NESTED[fn](Nesting(m.recorder, give_up), *(_for_recorder(m, arg) for arg in args))

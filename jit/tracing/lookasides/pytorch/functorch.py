@@ -21,6 +21,7 @@ from sferic.ir.symbolic.traced import concrete
 from sferic.ir.tree import leaves
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.lookasides.pytorch import autograd, checkpoints  # noqa: F401  whose rows these precede
+from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -47,6 +48,7 @@ class _Switches(Tracker):
 
 
 def _set(switch: Switch, setter: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+    m.ambient.tracker(SecondRuns).risked_by_line("a transform of torch.func")
     m.ambient.tracker(_Switches).before_change(switch)
     return setter(*args, **{name: concrete(value) for name, value in kwargs.items()})
 

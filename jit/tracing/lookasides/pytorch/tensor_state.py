@@ -22,6 +22,7 @@ from sferic.ir.symbols import Symbol, composite
 from sferic.ir.transforms.recorder import GraphRecorder
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.lookasides.pytorch.versions import Versions
+from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
@@ -97,6 +98,7 @@ class TensorStates(Tracker):
             "detach_": self._detach,
             "data": self._set_data,
         }
+        self.m.ambient.tracker(SecondRuns).risked_by_call("a change of a tensor's data, flag or history")
         changes[name](tensor, *args)
         return tensor
 
