@@ -15,7 +15,7 @@ from sferic.ir.autograd.engine import Edge
 from sferic.ir.mode import Mode
 from sferic.ir.passes.flatten_subclasses import needs_flattening
 from sferic.ir.private import functorch_private, torch_private
-from sferic.ir.proxies import Proxy, Storage, TensorProxy
+from sferic.ir.proxies import Proxy, TensorProxy
 from sferic.ir.recording.recorder import Recorder
 from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.symbols import BoundSymbol, Symbol
@@ -33,7 +33,6 @@ class GraphRecorder(Recorder):
         self.stand_ins: dict[Proxy, Any] = {}
         # A write moves a tensor in the graph, so its places go by how often its memory had been written.
         self.places: dict[Proxy, dict[int, Edge | None]] = collections.defaultdict(dict)
-        self.write_counts: collections.Counter[Storage] = collections.Counter()
         self.hidden: set[Proxy] = set()  # made in a custom forward or a handler, where autograd does not look
         self.lanes = Lanes(self)
         self.backward_passes: list[BackwardPass] = []
@@ -41,7 +40,6 @@ class GraphRecorder(Recorder):
 
     def emit(self, bound: BoundSymbol) -> None:
         super().emit(bound)
-        self.write_counts.update(tensor.storage for tensor in bound.writes)
         if self._is_hiding or self._is_below_autograd:
             self.hidden.update(bound.results)
 
