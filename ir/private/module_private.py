@@ -14,7 +14,6 @@ from sferic.ir.private.binding import required, watched
 call = required("torch.nn.Module._wrapped_call_impl")
 COMPILED_CALL = "_compiled_call_impl"
 PLAIN_CALL = "_call_impl"
-initialize_lazily = watched("torch.nn.modules.lazy.LazyModuleMixin._infer_parameters")  # a hook
 
 # The hook in which a lazy module makes its parameters.
 initialize_lazily = watched("torch.nn.modules.lazy:LazyModuleMixin._infer_parameters")

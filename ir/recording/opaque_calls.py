@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _EFFECTS = Effect.OPAQUE | Effect.RAISES
 _GRADIENTS = Symbol("gradients_from_tape", gradients_from_tape)
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -50,7 +51,7 @@ class OpaqueCalls:
             return any(type(sizes) is StandIn and sizes.dtype is torch.int64 for sizes in args[1:2])
         return (
             _is_opaque_function(fn, name)
-            or kwargs.get("layout") not in (None, torch.strided, torch.jagged)
+            or kwargs.get("layout") in _SPARSE_LAYOUTS
             or (self._recorder.tensors.has_opaque and any(map(is_opaque, leaves((args, kwargs), StandIn))))
         )
 

@@ -204,10 +204,8 @@ def test_wrapping_forward_and_putting_it_back(wrappers):
 @pytest.mark.parametrize("around", [lambda layer: layer, lambda layer: nn.Sequential(nn.Tanh(), layer)])
 def test_lazy_module(around):
     model, x = around(nn.LazyLinear(3)), torch.randn(2, 4)
-    jitted = sferic.jit(model, executors=["torch"])
-    with pytest.warns(UserWarning, match="the first call of a lazy module is not traced"):
-        first = jitted(x)
-    assert_same([first, jitted(x), jitted(x)], [model(x)] * 3)
+    jitted = sferic.jit(model, executors=["torch"], strict=True)
+    assert_same([jitted(x), jitted(x), jitted(x)], [model(x)] * 3)
     assert sferic.stats(jitted).hits and len(sferic.last_prologue_traces(jitted)) == 1
 
 

@@ -11,6 +11,7 @@ from sferic.ir.aten.operators import has_data_dependent_shape, named_arguments
 from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.control import reads_a_size
 from sferic.ir.passes.old_values import saves_old_values
+from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, TensorProxy
 from sferic.ir.symbols import DELETE, BoundSymbol, Effect, Level, variables_of
 from sferic.ir.trace import Trace
@@ -91,7 +92,7 @@ def _hazards(bound: BoundSymbol) -> Iterator[str]:
 
 
 def _reads_values(op: BoundSymbol) -> bool:
-    if op.sym.level is Level.ATEN and has_data_dependent_shape(op.sym.fn, op.args, op.kwargs):
+    if isinstance(op.sym.fn, OpOverload) and has_data_dependent_shape(op.sym.fn, op.args, op.kwargs):
         return True
     if op.sym.fn in (aten.index_put_.default, aten.index_put.default) and _masks(op):
         return not _fills_under_mask(op)

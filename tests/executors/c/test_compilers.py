@@ -180,7 +180,7 @@ def test_a_template_is_built_once_and_begun_while_tracing(tmp_path, monkeypatch)
     x, weight = torch.randn(128, 256), torch.randn(256, 256)
 
     def untraceable(x):  # so that no trace is ever claimed
-        return (x @ weight).numpy().tobytes()
+        return (x @ weight).data_ptr()
 
     with pytest.raises(sferic.UnsupportedError):
         sferic.jit(untraceable, strict=True)(x)

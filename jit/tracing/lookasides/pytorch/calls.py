@@ -16,7 +16,6 @@ from sferic.interpreter.suspension import passes_result_on
 from sferic.ir.errors import Abort
 from sferic.ir.printer import Constant
 from sferic.ir.private import module_private, torch_private
-from sferic.ir.reasons import Reason
 from sferic.tracing import kinds
 
 if TYPE_CHECKING:
@@ -67,11 +66,6 @@ def _unwrap(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 def _call_module(m: Tracer, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """It passes by what `Module.compile` has made of the module."""
     return m.call(m.attribute(module, module_private.PLAIN_CALL), args, kwargs)
-
-
-@lookaside(module_private.initialize_lazily)
-def _initialize_lazily(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    raise Abort(Reason.LIBRARY_FUNCTION, "the first call of a lazy module")
 
 
 @lookaside(torch.compile, with_original=True)
