@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sferic.ir.aten import operators
-from sferic.ir.errors import UntraceableBackward
+from sferic.ir.errors import DeferredError, UntraceableBackward
 from sferic.ir.mode import current_autocast
 from sferic.ir.private import torch_private
 from sferic.ir.private.torch_private import next_sequence_number
@@ -141,7 +141,10 @@ class WholeCalls:
         if any(tracked) and run.fn in recorder.host.opaque_backwards:
             return None
         arguments = map_leaves(current_value, recorder.tensors.proxies(arguments), Symbolic)
-        values = {tensor.sferic_proxy: recorder.real_value(tensor.sferic_proxy) for tensor in tensors}
+        try:
+            values = {tensor.sferic_proxy: recorder.real_value(tensor.sferic_proxy) for tensor in tensors}
+        except DeferredError:  # an earlier line raises on these values, as it will when the trace runs
+            return None
         # An error of the call's own comes again from its operators.
         with recorder.paused(), suppress(Exception):
             return rehearsal.rehearse(run, arguments, values, tracked)

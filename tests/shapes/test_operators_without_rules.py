@@ -347,3 +347,13 @@ def test_overwriting_what_a_whole_call_has_saved_raises_as_in_eager():
     for run, size in ((fn, 5), (jitted, 5), (jitted, 7), (jitted, 9)):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             run(leaf(size, 4))[0].sum().backward()
+
+
+def test_an_earlier_line_raises_on_the_values_that_a_whole_call_would_be_tried_on():
+    def fn(x, index):
+        return torch.kron(x.index_select(0, index), x)
+
+    jitted, x = sferic.jit(fn, dynamic=True, executors=[]), torch.randn(3, 4)
+    with pytest.raises(IndexError):
+        jitted(x, torch.tensor([0, 7]))
+    torch.testing.assert_close(jitted(x, index := torch.tensor([0, 2])), fn(x, index))

@@ -330,8 +330,9 @@ HIGHER_ORDER = rows(
     "f = lambda t: {of_t}\n{v} = cond(ids[0, -1] > 7, lambda t: f(t) * 2, lambda t: f(t).sin(), ({a},))",
     "while_loop(lambda i, t: i >= 0, lambda i, t: (i - 1, (t + ({of_t}).mean((1, 2), True)).tanh()), "
     "(ids[0, -1] % 3, {a}))[1]",
-    "scan(lambda h, row: ((h * {bias}.sigmoid() + row).tanh(), h + row), {b}[:, 0], {a}.transpose(0, 1))[1]"
-    ".transpose(0, 1)",
+    # Each row uses the weight: torch's scan gives an unused one zeros, and the reference gives it none.
+    "scan(lambda h, row: ((h / 2 + row).tanh(), h * {bias}.sigmoid() + row), {b}[:, 0], "
+    "{a}.transpose(0, 1))[1].transpose(0, 1)",
 )
 # A program with one of these is not compiled under `strict`.
 UNTRACED = rows(
