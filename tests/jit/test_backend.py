@@ -158,8 +158,9 @@ def test_subclass():
     ("settings", "message"), [({"mode": "fast"}, "mode must be one of"), ({"options": {"fused": 1}}, "fused")]
 )
 def test_bad_settings_name_the_cause(settings, message):
-    with pytest.raises(Exception, match=message):
-        torch.compile(torch.sin, backend=compile_graph, **settings)(torch.ones(1))
+    """Not through Dynamo, which after an error leaves its hook on all later frames of the process."""
+    with pytest.raises((TypeError, ValueError), match=message):
+        compile_graph(torch.fx.symbolic_trace(nn.Tanh()), [torch.ones(1)], **settings)
 
 
 def never(*args):
