@@ -95,6 +95,9 @@ class Executor:
         """
         raise NotImplementedError
 
+    def _hand_on(self, bound: BoundSymbol, jit: Callable[[Callable[..., Any]], Any]) -> None:
+        """For a claimed operation that it may yet refuse: `jit` compiles with the executors after it."""
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 

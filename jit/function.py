@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -39,7 +39,7 @@ from sferic.runtime import observing
 from sferic.runtime.branches import Path
 from sferic.runtime.derivatives import Jit
 from sferic.runtime.prepared import Copies
-from sferic.runtime.unit import RunEagerly
+from sferic.runtime.unit import Compiled, RunEagerly
 from sferic.storing.store import Store
 from sferic.tracing.cuts import DUE_TO_A_CUT, Cuts
 from sferic.tracing.function_modes import without_callers_modes
@@ -321,6 +321,7 @@ class JittedFunction(Transparent):
             try:
                 with without_callers_modes():
                     compiled = compile_traces(result.recorded, self.options, self.agreement)
+                    _name_successors(compiled, self.options)
                     entry = Entry(result, compiled, self._copies, self._jit)
                 break
             except Exception as error:
@@ -379,6 +380,17 @@ def _derivatives_jit(options: Options) -> Jit:
         options, strict=False, transforms=(), agree_on_recomputation=False, cuda_graphs=False, frozen=False
     )
     return functools.partial(JittedFunction, options=own, fallbacks=QuietFallbacks)
+
+
+def _name_successors(compiled: Compiled, options: Options) -> None:
+    """What an executor refuses at later sizes is jitted anew, since this trace can take no more guards."""
+    jits: dict[Any, Jit] = {
+        executor: _derivatives_jit(dataclasses.replace(options, executors=options.executors[position:]))
+        for position, executor in enumerate(options.executors[:-1], 1)
+    }
+    for bound in compiled.final_lines():
+        if (executor := cast(Any, bound.sym.executor)) in jits:
+            executor._hand_on(bound, jits[executor])
 
 
 def _lifted_jit(options: Options, fallbacks: Fallbacks) -> Jit:

@@ -131,6 +131,9 @@ class NvFuserExecutor(FusionExecutor):
             symbol, args, {}, outputs, region.bound_symbols, mode=last.mode, location=last.location
         )
 
+    def _hand_on(self, bound: BoundSymbol, jit: Callable[[Callable[..., Any]], Any]) -> None:
+        bound.sym.fn.successor.jit = jit
+
     def export(self, bound: BoundSymbol, name: str) -> dict[str, str]:
         return {f"{name}.py": bound.sym.fn.exported_file()}
 
@@ -170,7 +173,7 @@ class _Refusable:
             raise
         except _REFUSALS as error:
             if not self._refused:
-                _warn_of_refusal(self._region, error, "torch runs it at such sizes")
+                _warn_of_refusal(self._region, error, "the next executor runs it at such sizes")
             self._refused.add(_geometry(inputs))
             return None
 

@@ -15,6 +15,22 @@ from sferic.executors.toolkit import Launcher, version_steps
 from sferic.ir.sizes import Symbolic
 
 
+class Successor:
+    """Runs a region at the sizes that nvFuser refuses: through `jit` if that has been set, else in torch."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self.jit: Callable[[Callable[..., Any]], Any] = lambda function: function
+
+    @functools.cached_property
+    def function(self) -> Any:
+        return self.jit(self._region.as_trace().compile().function)
+
+    def __call__(self, *args: Any) -> Any:
+        """The launcher has counted the writes, and `data` has a version counter of its own."""
+        return self.function(*(x.data if torch.is_tensor(x) else x for x in args))
+
+
 class FusionLauncher(Launcher):
     """Takes a region's inputs and then the numbers. Its `source` is a program that reproduces the fusion."""
 
@@ -24,8 +40,8 @@ class FusionLauncher(Launcher):
         device = device_of(region)
         super().__init__(inputs, device, script.standalone(device))
         self._script = script
-        by_torch = functools.cache(lambda: region.as_trace().python_callable())
-        self.namespace |= {"execute": execute, "unshared": unshared, "by_torch": by_torch}
+        self.successor = Successor(region)
+        self.namespace |= {"execute": execute, "unshared": unshared, "successor": self.successor}
         written = {target.storage for bound in region.bound_symbols for target in bound.writes}
         for tensor in inputs:
             self.check(tensor, is_written=tensor.storage in written)
@@ -34,7 +50,7 @@ class FusionLauncher(Launcher):
         if script.may_alias:
             self.add("results = results and unshared(results, inputs)")
         arguments = ", ".join(map(self._argument, region.arguments))
-        self.add(line := f"if results is None: results = by_torch()({arguments})")
+        self.add(line := f"if results is None: results = successor({arguments})")
         self._in_export[line] = ""
         self.define(" ".join(f"{self.restrided(f'results[{i}]', x)}," for i, x in enumerate(outputs)))
 

@@ -265,6 +265,7 @@ def normalization(x: Layout, shape: Sequence[Size], *rest: Any) -> Any:
 
 @rule("native_layer_norm_backward")
 def layer_norm_backward(grad: Layout, x: Layout, shape: Sequence[Size], *saved: Any) -> Any:
+    expect_same(x.shape[len(x.shape) - len(shape) :], tuple(shape))
     return [x.shape, tuple(shape), tuple(shape)]
 
 

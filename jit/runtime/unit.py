@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sferic.executors.results import KernelIndexError
 from sferic.executors.torch_executor import torch_executor
+from sferic.ir.passes.nesting import all_lines
 from sferic.ir.passes.old_values import saves_old_values, written_before_restart
 from sferic.ir.private import torch_private
 from sferic.ir.proxies import Storage, with_inner
@@ -36,6 +37,11 @@ class Compiled:
     traces: list[Trace]  # every stage, from the first trace to the one to run
     training: TrainingPlan | None
     cuda_graphs: bool
+
+    def final_lines(self) -> Iterator[BoundSymbol]:
+        """Of both passes."""
+        for stages in (self.traces, *(self.training.backward_traces if self.training else ())):
+            yield from all_lines(stages[-1])
 
 
 class Unit:

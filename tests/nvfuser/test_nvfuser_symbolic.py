@@ -94,23 +94,50 @@ def test_updates():
     assert sferic.stats(jitted).compiles == 1 and set(ran_by(jitted, "torch")) <= {"size", "stride"}
 
 
-def test_torch_runs_a_fusion_at_the_sizes_that_nvfuser_refuses():
-    class OnlySmall(WithoutGpu):
-        def load(self, definition, device):
-            def run(inputs, evaluate=super().load(definition, device)):  # noqa: B008
-                lengths.append(len(next(filter(torch.is_tensor, inputs))))
-                if lengths[-1] > 8:
-                    raise RuntimeError("no scheduler takes this")
-                return evaluate(inputs)
+class OnlySmall(WithoutGpu):
+    def __init__(self):
+        super().__init__(compiles=False)
+        self.lengths = []
 
-            return run
+    def load(self, definition, device):
+        def run(inputs, evaluate=super().load(definition, device)):  # noqa: B008
+            self.lengths.append(max(len(x) for x in inputs if torch.is_tensor(x) and x.ndim))
+            if self.lengths[-1] > 8:
+                raise RuntimeError("no scheduler takes this")
+            return evaluate(inputs)
 
+        return run
+
+
+def successors(trace):
+    return [bound.sym.fn.successor.function for bound in trace.bound_symbols if "nvfuser" in bound.sym.name]
+
+
+@pytest.mark.parametrize("name", ["triton", "c", "torch"])
+def test_the_next_executor_runs_a_fusion_at_the_sizes_that_nvfuser_refuses(name):
     def fn(x, scale):
         return x.mul_(scale).sin() / x.shape[0]
 
-    lengths, jitted = [], sferic.jit(fn, [OnlySmall()], strict=True, dynamic=True)
-    with pytest.warns(UserWarning, match="torch runs it at such sizes instead: no scheduler") as caught:
-        for step, length in enumerate([4, 20, 20, 30, 5]):
+    jitted = sferic.jit(fn, [executor := OnlySmall(), name], strict=True, dynamic=True)
+    with pytest.warns(UserWarning, match="next executor runs it at such sizes instead: no sch") as caught:
+        for step, length in enumerate([4, 20, 20, 3000, 5]):
             twin = (x := randn(length, 3)).clone()
             assert_same((jitted(x, step + 0.5), x), (fn(twin, step + 0.5), twin))
-    assert lengths == [4, 4, 20, 30, 5] and len(caught) == 1 and sferic.stats(jitted).compiles == 1
+            assert x._version == twin._version
+    assert executor.lengths == [4, 4, 20, 3000, 5] and len(caught) == 1 and sferic.stats(jitted).compiles == 1
+    (successor,) = successors(sferic.last_traces(jitted)[-1])
+    assert ran_by(successor, name) and sferic.stats(successor).hits == 2
+
+
+def test_both_passes_go_to_the_next_executor():
+    def fn(x, weight):
+        return F.layer_norm(x.sin(), (6,), weight).tanh()
+
+    jitted = sferic.jit(fn, [OnlySmall(), "c"], strict=True, dynamic=True)
+    with pytest.warns(UserWarning, match="at such sizes"):
+        for length in 4, 20, 50:
+            args = randn(length, 6, requires_grad=True), randn(6, requires_grad=True)
+            assert_same(*((y := each(*args), torch.autograd.grad(y.sum(), args)) for each in (jitted, fn)))
+    for traces in sferic.last_traces(jitted), sferic.last_backward_traces(jitted):
+        assert all(ran_by(each, "c") and not sferic.stats(each).fallbacks for each in successors(traces[-1]))
+        assert successors(traces[-1])
