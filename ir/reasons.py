@@ -73,7 +73,7 @@ class Reason(enum.Enum):
     ODD_SEED = _host("a random generator is seeded with something other than a number or a string", _OUTSIDE)
     NUMPY_GENERATOR = _host("`{}` is called on one of NumPy's random generators", _OUTSIDE)
     NUMPY_DRAW = _host(
-        "NumPy's `{}` gives a random {}, and not a Python number", "Draw with torch, or before the call."
+        "`{}` draws with NumPy in a way that a trace cannot follow", "Draw with torch, or before the call."
     )
     NUMPY_CALLBACK = _host("NumPy's `{}` is given a function", _OUTSIDE)
     CYCLE_PRINTED = _host("a container that holds itself is printed or logged", _OUTSIDE)

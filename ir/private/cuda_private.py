@@ -34,6 +34,9 @@ PROPERTY_GETTERS = tuple(
     for member in vars(find("torch._C._CudaDeviceProperties") or object).values()
     if type(member) is property
 )
+CUDNN_SETTING_GETTERS = tuple(
+    fn for name, fn in vars(_C).items() if "get_cudnn_" in name or name == "_get_fp32_precision_getter"
+)
 cudnn_rnn, flatten_rnn_weights = (
     optional(f"torch._cudnn_rnn{end}", "recurrent layers run eagerly on a GPU")
     for end in ("", "_flatten_weight")

@@ -70,9 +70,16 @@ class OpaqueCalls:
             return self._record_answer(Symbol(name, call).bind(*args, **kwargs), seen)
         if not all(leaf is None or isinstance(leaf, torch.Tensor) for leaf in leaves(seen)):
             recorder.abort(Reason.NOT_ONLY_TENSORS, name)
-        return recorder.tensors.visible(
-            self._record_tensors(Symbol(name, call).bind(*args, **kwargs), tensors, seen, given)
-        )
+        line = Symbol(name, call).bind(*args, **kwargs)
+        return self._record_tensors(line, tensors, seen, given, numbers_in((args, kwargs)))
+
+    def record_conversion(self, fn: Any, value: Proxy, sources: Any) -> Any:
+        """`fn` makes a new tensor of a Python value, whose sizes may be among those in `sources`."""
+        call = OpaqueCall(fn, current_autocast())
+        seen, _ = self._run(call, ((value,), {}), [])
+        line = Symbol(fn.__name__, call).bind(value)
+        with torch_private.no_torch_function():
+            return self._record_tensors(line, [], seen, set(), numbers_in(sources))
 
     def _run(self, call: OpaqueCall, arguments: Any, tracked: list[bool]) -> tuple[Any, set[int]]:
         """The result on the real values, and the memory that those lie in."""
@@ -117,9 +124,10 @@ class OpaqueCalls:
 
     # ----- Tensors
 
-    def _record_tensors(self, line: BoundSymbol, tensors: list[Any], seen: Any, given: set[int]) -> Any:
+    def _record_tensors(
+        self, line: BoundSymbol, tensors: list[Any], seen: Any, given: set[int], known: list[Symbolic]
+    ) -> Any:
         recorder, readers = self._recorder, list[BoundSymbol]()
-        known = numbers_in((line.args, line.kwargs))
         with recorder.paused():
             reals = leaves(seen, torch.Tensor)
             orders = [None if opaque_kind(t) else tuple(stride_order(t.shape, t.stride())) for t in reals]
@@ -140,7 +148,7 @@ class OpaqueCalls:
             recorder.evaluation.held_by(proxy, stand_in)
             if type(proxy) is TensorProxy and not recorder.host.reads_symbolically:
                 self._guard_shape(proxy)
-        return map_leaves(held.__getitem__, output, Proxy)
+        return recorder.tensors.visible(map_leaves(held.__getitem__, output, Proxy))
 
     def _result(
         self, real: Any, order: Any, known: list[Symbolic], readers: list[BoundSymbol]

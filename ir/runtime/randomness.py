@@ -10,13 +10,14 @@ import torch
 
 from sferic.ir.private.torch_private import OpOverload
 from sferic.ir.proxies import TensorProxy
+from sferic.ir.runtime.numpy_draws import NumpyGenerator
 from sferic.ir.runtime.snapshots import Snapshot
 from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.tree import leaves
 
 
 def generators(arguments: Any, devices: Iterable[torch.device]) -> list[torch.Generator]:
-    found = [torch.default_generator, *leaves(arguments, torch.Generator)]
+    found = [torch.default_generator, *leaves(arguments, (torch.Generator, NumpyGenerator))]
     for device in {*devices, *leaves(arguments, torch.device)}:
         if device.type == "cuda":
             torch.cuda.init()

@@ -16,6 +16,7 @@ from sferic.ir.passes.conditions import checked_condition
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.runtime import exits
 from sferic.ir.runtime.exits import CodesExit, ConditionExit, Exit, GuardExit, outcome_key
+from sferic.ir.runtime.numpy_draws import kind_of_draw
 from sferic.ir.sizes import hint
 from sferic.ir.symbolic.conditions import Condition
 from sferic.ir.symbols import DELETE, BoundSymbol
@@ -57,7 +58,7 @@ class Branches:
                 self.by_exit[exit_] = Branch(
                     bound.location, next(turns[bound.location]), key, work > _MUCH_WORK
                 )
-            if bound.sym.fn is exits.geometry:
+            if bound.sym.fn is exits.geometry or bound.sym.fn is kind_of_draw:
                 shapes.add(bound.output)
             elif bound.sym.fn is exits.guard:
                 key = hash((key, outcome_key(bound.args[1])))

@@ -28,6 +28,7 @@ from sferic.tracing.lookasides.pytorch import (  # noqa: F401
     switches,
 )
 from sferic.tracing.lookasides.stdlib import (  # noqa: F401
+    cached_functions,
     clocks,
     context_variables,
     copying,
@@ -36,6 +37,7 @@ from sferic.tracing.lookasides.stdlib import (  # noqa: F401
     locks,
     numbers,
     numpy_arrays,
+    numpy_draws,
     output,
     texts,
     warnings,

@@ -407,6 +407,47 @@ def test_cached_function(jit):
     return between(jit(lambda x: x + cached(len(x))), partial(setattr, box, "k", 3), cached.cache_clear)
 
 
+@traces
+def test_cached_function_of_a_tensor_that_the_call_makes(jit):
+    box = Box(k=2)
+    cached = functools.lru_cache(1)(lambda t, shape, shift=0: t.cumsum(0).view(shape) * box.k + shift)
+
+    def f(x):
+        y, z = x + 1, x - 1
+        first, again = cached(y, x.shape), cached(y, x.shape)
+        others = cached(y, x.shape, shift=1), cached(z, x.shape), cached(y, x.shape)
+        return first, others, first is again, first is others[-1]
+
+    f = jit(f)
+    return between(f, partial(setattr, box, "k", 3)), [f(torch.randn(n)) for n in (5, 6, 900)]
+
+
+@falls_back("an object made during the call")
+def test_cached_function_of_a_new_tensor_with_an_effect(jit):
+    seen = []
+    cached = functools.lru_cache(lambda t: seen.append(1) or t * 2)
+    return between(jit(lambda x: cached(x + 1)), watch=lambda: (len(seen), cached.cache_info().misses))
+
+
+@traces
+def test_flags_of_cudnn_around_work_on_the_cpu(jit):
+    def f(x):
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+            return x * 2
+
+    return between(jit(f), watch=lambda: torch.backends.cudnn.enabled)
+
+
+@falls_back("cudnn")
+def test_flags_of_cudnn_that_the_program_reads(jit):
+    def f(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            y = x + torch.backends.cudnn.enabled
+        return y * torch.backends.cudnn.enabled
+
+    return between(jit(f), watch=lambda: torch.backends.cudnn.enabled)
+
+
 @falls_back("lru_cache")
 def test_cache_made_during_the_call(jit):
     box = Box(k=2)

@@ -47,6 +47,7 @@ SIGNS = {
     "calls that only torch sees into": lambda trace: any(
         isinstance(bound.sym.fn, (OpaqueCall, TapedCall)) for bound in trace.bound_symbols
     ),
+    "draws of NumPy's": lambda trace: any(b.sym.name == "kind_of_draw" for b in trace.bound_symbols),
     "a branch in the trace": lambda trace: any(bound.sym.name == "cond" for bound in trace.bound_symbols),
     "nested traces": lambda trace: any(bound.nested_traces for bound in trace.bound_symbols),
     "linked runs": lambda trace: any(b.sym.name == "c_run" for b in (linked(trace) or trace).bound_symbols),

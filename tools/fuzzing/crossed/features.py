@@ -213,6 +213,8 @@ EVERYDAY = [
     ),
     *rows("cut histories", "{v} = ({of_a}).clone()\n{v}.detach_()\n{v} = {v} * {bias}.mean()"),
     *rows("seeds", "{a} + seeded(n, {a}.shape[-1])", "{a} * own_noise(n, {a}.shape[-1])"),
+    *rows("NumPy's draws", "{a}.masked_fill(torch.from_numpy(spans(n, {a}.shape[:2]))[..., None], 0.5)"),
+    *rows("cached functions", "{v} = {of_a} * 1\n{v} = running_mean({v}) * running_mean({v}).sigmoid()"),
     *rows("classes without dispatch", "tagged(lambda t: {of_t}, {a})"),
     *rows("sparse products", "neighbours({a}, ids)"),
     *rows("packed sequences", "repacked({a}, ids)"),

@@ -1,11 +1,13 @@
 """The names that crossed programs use."""
 
+import functools
 import json
 import math
 import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops import scan as torch_scan
@@ -41,10 +43,12 @@ __all__ = [
     "remembering",
     "repacked",
     "rows_of",
+    "running_mean",
     "saving_products",
     "scan",
     "seeded",
     "slope",
+    "spans",
     "stacked",
     "tagged",
     "torch",
@@ -118,6 +122,21 @@ def seeded(seed, width):
 
 def own_noise(seed, width):
     return torch.randint(3, (width,), generator=torch.Generator().manual_seed(seed))
+
+
+_DRAWS = np.random.RandomState()
+
+
+def spans(seed, shape):
+    _DRAWS.seed(seed)
+    mask = np.zeros(shape, dtype=bool)
+    mask[:, _DRAWS.choice(shape[1], int(_DRAWS.rand(1).item() * shape[1]), replace=False)] = True
+    return mask
+
+
+@functools.lru_cache(1)
+def running_mean(x):
+    return x.cumsum(1) / x.shape[1]
 
 
 class Tagged(torch.Tensor):

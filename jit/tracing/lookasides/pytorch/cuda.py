@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,8 @@ from sferic.interpreter import flow
 from sferic.interpreter.lookasides.table import DECLINED
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.ir.private import cuda_private
+from sferic.tracing.ambient import Tracker
+from sferic.tracing.deferred import give_up
 from sferic.tracing.lookasides.stdlib.library import poll
 
 if TYPE_CHECKING:
@@ -68,3 +71,37 @@ def _label(fn: Any, m: Tracer, /, *args: Any) -> Any:
     if _next_instruction(m) != ("POP_TOP", None):  # the depth that it returns is not known yet
         return DECLINED
     return m.journal.record(fn, *args)
+
+
+class _CudnnBlocks(Tracker):
+    """Until CUDA starts, only a read can tell whether `cudnn.flags` has acted. So the trace leaves it out."""
+
+    def __init__(self, m: Tracer) -> None:
+        super().__init__(m)
+        self.depth = 0
+
+    def need_real_flags(self) -> None:
+        if self.depth:
+            give_up(self.m, [_CudnnBlocks])
+
+    finish = need_real_flags
+
+
+@lookaside(torch.backends.cudnn.set_flags)
+def _set_cudnn_flags(m: Tracer, /, *flags: Any, **named: Any) -> Any:
+    """`flags` calls this again with what it has returned."""
+    blocks = m.ambient.tracker(_CudnnBlocks)
+    is_block = m.frame is not None and m.frame.code is inspect.unwrap(torch.backends.cudnn.flags).__code__
+    # A later piece may come to the end of a block that has really begun.
+    is_allowed = is_block and not m.is_inspected(_CudnnBlocks) and not m.cutter.is_resumed
+    if not is_allowed or torch.cuda.is_initialized():
+        blocks.need_real_flags()
+        return DECLINED
+    blocks.depth += -1 if flags[0] is blocks else 1
+    return (blocks,)
+
+
+@lookaside(*cuda_private.CUDNN_SETTING_GETTERS)
+def _read_cudnn_flag(m: Tracer, *args: Any) -> Any:
+    m.ambient.tracker(_CudnnBlocks).need_real_flags()
+    return DECLINED

@@ -67,7 +67,7 @@ def is_fixed(m: Tracer, variables: Sequence[Any]) -> bool:
     return not set(variables).isdisjoint(v for condition in equalities for v in condition.variables)
 
 
-class _Streams(Tracker):
+class Streams(Tracker):
     def __init__(self, m: Tracer) -> None:
         super().__init__(m)
         self._duplicates: dict[int, tuple[Any, Source]] = {}
@@ -142,7 +142,7 @@ def is_outside_iterator(m: Tracer, value: Any) -> bool:
 def _advance(m: Tracer, iterator: Any) -> Any:
     if not is_outside_iterator(m, iterator):
         return DECLINED
-    if (item := m.ambient.tracker(_Streams).draw(next, iterator, MISSING)) is MISSING:
+    if (item := m.ambient.tracker(Streams).draw(next, iterator, MISSING)) is MISSING:
         raise StopIteration
     return item
 
@@ -161,7 +161,7 @@ def _twist(fn: Any, m: Tracer, generator: Any, *args: Any) -> Any:
     if fn is _Twister.seed and not (args and isinstance(args[0], (int, torch.SymInt))):
         raise Abort(Reason.ODD_SEED)
     if _is_outside(m, generator):
-        return m.ambient.tracker(_Streams).draw(fn, generator, *args)
+        return m.ambient.tracker(Streams).draw(fn, generator, *args)
     return fn(generator, *map(concrete, args))
 
 
@@ -175,25 +175,4 @@ def _sample(fn: Any, m: Tracer, generator: Any, /, *args: Any, **kwargs: Any) ->
     is_unseeded = fn is random.Random.seed and (args or [kwargs.get("a")])[0] is None
     if type(generator) is not random.Random or not _is_outside(m, generator) or is_unseeded:
         return m.call_function(fn, (generator, *args), kwargs)
-    return m.ambient.tracker(_Streams).draw(fn, generator, *args, **kwargs)
-
-
-# ----- NumPy's generators
-
-
-def _is_generators_method(fn: Any, cls: type) -> bool:
-    is_generator = cls.__name__ in ("RandomState", "Generator") and cls.__module__.startswith("numpy.random")
-    return is_generator and getattr(cls, getattr(fn, "__name__", ""), None) is fn
-
-
-@lookaside(of_class=object, stage=BEFORE_C)
-def _sample_from_numpy(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    """Cython's methods do not say which class they are from, so this goes by the first argument."""
-    if not args or not _is_generators_method(fn, type(args[0])):
-        return DECLINED
-    if not _is_outside(m, args[0]) or fn.__name__ in ("seed", "spawn") or fn.__name__.startswith("_"):
-        raise Abort(Reason.NUMPY_GENERATOR, fn.__name__)
-    value = m.ambient.tracker(_Streams).draw(fn, *args, **kwargs)
-    if m.type_of(value) not in (int, float):
-        raise Abort(Reason.NUMPY_DRAW, fn.__name__, type(value).__name__)
-    return value
+    return m.ambient.tracker(Streams).draw(fn, generator, *args, **kwargs)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import gc
 import importlib
 import importlib.util
 import inspect
-import itertools
 import json
 import logging
 import operator
@@ -28,10 +26,8 @@ from sferic.interpreter.lookasides.table import ONE, Lookaside
 from sferic.interpreter.lookasides.table import tracing_lookaside as lookaside
 from sferic.interpreter.native import is_native
 from sferic.ir.errors import Abort
-from sferic.ir.mode import Mode
 from sferic.ir.printer import Constant
 from sferic.ir.reasons import Reason
-from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
 from sferic.tracing.guard_list import KEY_ADDRESS
 
@@ -260,32 +256,3 @@ def _call_method(caller: Any, m: Tracer, value: Any) -> Any:
     if isinstance(maker, functools.partial):  # it has keywords
         return m.invoke(attributes.get(m, value, maker.args[0]), *args, **m.invoke(dict, maker.keywords))
     return m.invoke(attributes.get(m, value, args[0]), *args[1:])
-
-
-@lookaside(of_class=type(functools.lru_cache(len)))
-def _call_cached(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    """The cache answers the prologue's call, so the body and its effects run as often as in eager."""
-    if m.provenance.find(fn) is None:
-        raise Abort(Reason.CACHED_FUNCTION_MADE)
-    if fn.cache_info().maxsize == 0:
-        return m.call(attributes.get(m, fn, "__wrapped__"), args, kwargs)
-    args, kwargs = tuple(map(concrete, args)), {name: concrete(value) for name, value in kwargs.items()}
-    if m.journal.calls or Mode.current() != m.ambient.mode:
-        # The prologue runs before these changes, so it must not be the one to fill the cache.
-        with m.recorder.paused():
-            fn(*args, **kwargs)
-        if not poll(is_cached, m, fn, args, tuple(kwargs.items())):
-            raise Abort(Reason.CACHE_KEEPS_NOTHING)
-    return poll(fn, m, *args, **kwargs)
-
-
-def is_cached(fn: Any, args: tuple[Any, ...], keywords: tuple[tuple[str, Any], ...]) -> bool:
-    """`lru_cache` cannot be asked, but the garbage collector knows its table and its keyword marker."""
-    parts = gc.get_referents(fn)[::-1]
-    table = next(part for part in parts if type(part) is dict and part is not vars(fn))
-    key = args
-    if keywords:
-        key += (next(part for part in parts if type(part) is object), *itertools.chain(*keywords))
-    if fn.cache_parameters()["typed"]:
-        key += (*map(type, args), *(type(value) for _, value in keywords))
-    return (key[0] if len(key) == 1 and type(key[0]) in (int, str) else key) in table

@@ -107,7 +107,8 @@ def _method_of_number(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _wants_real_numbers(fn: Any) -> bool:
-    return str(getattr(fn, "__module__", None) or type(fn).__module__).startswith(_WANT_REAL_NUMBERS)
+    module = str(getattr(fn, "__module__", None) or type(fn).__module__)
+    return module.startswith(_WANT_REAL_NUMBERS) and not module.startswith("numpy.random")
 
 
 @lookaside(when=_wants_real_numbers, stage=BEFORE_C)

@@ -20,6 +20,7 @@ from sferic.ir.symbolic.traced import concrete
 from sferic.tracing import kinds
 from sferic.tracing.ambient import Tracker
 from sferic.tracing.kinds import is_array
+from sferic.tracing.snapshots import tensor_behind
 from sferic.tracing.sources import Source
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ _MAKERS = frozenset(
     ]
 )
 # These write files, or depend on which memory an array has.
-_IMPURE = frozenset(
+IMPURE = frozenset(
     [
         "save",
         "savetxt",
@@ -63,7 +64,7 @@ def is_numpy_function(fn: Any) -> bool:
     """Whether it is one of NumPy's that depends on its arguments alone."""
     kind, name = type(fn), getattr(fn, "__name__", None)
     owner = getattr(fn, "__objclass__", None) or (fn if isinstance(fn, type) else kind)
-    if name in _IMPURE:
+    if name in IMPURE:
         return False
     if owner.__module__.startswith("numpy") and owner.__name__ in (
         "ndarray",
@@ -96,6 +97,7 @@ class Arrays(Tracker):
         self._copies: dict[int, tuple[Any, Any]] = {}  # each with its original, by the id of that
         self._shared: list[tuple[Any, bytes, Any]] = []  # fresh arrays, their bytes, their tensors' storage
         self._claimed: dict[int, Any] = {}  # memory that has an owner outside the call, by id
+        self.drawn: list[torch.Tensor] = []  # those behind random arrays, whose memory is their own
 
     def readable(self, value: Any) -> Any:
         """What NumPy may be given for any argument."""
@@ -171,23 +173,28 @@ def call_function(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     return m.ambient.tracker(Arrays).call(fn, args, kwargs)
 
 
-def _converted(m: Tracer, array: Any, must_share: bool = True) -> torch.Tensor:
-    return m.ambient.tracker(Arrays).as_tensor(array, must_share)
+def _converted(m: Tracer, array: Any, must_share: bool = True) -> torch.Tensor | None:
+    """None for anything but an array that a trace can take as a tensor."""
+    if is_array(array):
+        return m.ambient.tracker(Arrays).as_tensor(array, must_share)
+    if (tensor := tensor_behind(array)) is None:
+        return None
+    is_allowed = not must_share or any(tensor is drawn for drawn in m.ambient.tracker(Arrays).drawn)
+    return m.call_torch(torch.Tensor.detach, (tensor,), {}) if is_allowed else None
 
 
 @lookaside(torch.from_numpy, torch.as_tensor, torch.asarray, with_original=True)
 def _share(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if not args or not is_array(args[0]):
+    if not args or (tensor := _converted(m, args[0])) is None:
         return m.call_torch(fn, args, kwargs)
-    tensor = _converted(m, args[0])
     return tensor if fn is torch.from_numpy else m.call_torch(fn, (tensor, *args[1:]), kwargs)
 
 
 @lookaside(torch.tensor)
 def _copy(m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 1 or not is_array(args[0]) or kwargs.keys() - {"dtype", "device", "requires_grad"}:
+    is_usual = len(args) == 1 and kwargs.keys() <= {"dtype", "device", "requires_grad"}
+    if not is_usual or (tensor := _converted(m, args[0], must_share=False)) is None:
         return m.call_torch(torch.tensor, args, kwargs)
-    tensor = _converted(m, args[0], must_share=False)
     device = kwargs.get("device") or torch.get_default_device()
     tensor = m.call_torch(
         torch.Tensor.to, (tensor, device, kwargs.get("dtype") or tensor.dtype), {"copy": True}
