@@ -9,11 +9,13 @@ import sferic.diagnostics.internal_errors
 @pytest.fixture(autouse=True, scope="session")
 def private_kernel_cache(tmp_path_factory):
     """Every run of the tests really compiles its kernels, and makes its traces."""
+    is_worker, own = "PYTEST_XDIST_WORKER" in os.environ, tmp_path_factory.getbasetemp()
+    folder = own.parent if is_worker else own  # the workers of one run share their builds
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SFERIC_CACHE_DIR", str(tmp_path_factory.mktemp("sferic")))
+        patch.setenv("SFERIC_CACHE_DIR", str(folder / "sferic"))
         patch.setenv("SFERIC_STORE_TRACES", "0")
-        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-        if "PYTEST_XDIST_WORKER" in os.environ:
+        patch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
+        if is_worker:
             torch.set_num_threads(1)  # the workers already fill the cores
         yield
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -48,7 +47,7 @@ class _OwnEntries(Tracker):
             entry.append(result)
         return result
 
-    def _key(self, fn: Any, value: Any) -> Hashable:
+    def _key(self, fn: Any, value: Any) -> Any:
         if type(value) in (tuple, torch.Size):
             return tuple(self._key(fn, item) for item in value)
         if is_traced(value):

@@ -53,7 +53,7 @@ def _whole(code: types.CodeType) -> Hashable:
 def _sample(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     """Cython's methods do not say which class they are from, so this goes by the first argument."""
     name = getattr(fn, "__name__", "")
-    if not args or not is_numpy_generator(args[0]) or getattr(type(args[0]), name, None) is not fn:
+    if not args or not is_numpy_generator(args[0]) or getattr(type(args[0]), name, DECLINED) is not fn:
         return DECLINED
     (generator, *rest), order = args, m.ambient.tracker(_Order)
     if m.provenance.find(generator) is None or name == "spawn" or name.startswith("_"):
