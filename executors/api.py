@@ -98,6 +98,12 @@ class Executor:
     def _hand_on(self, bound: BoundSymbol, jit: Callable[[Callable[..., Any]], Any]) -> None:
         """For a claimed operation that it may yet refuse: `jit` compiles with the executors after it."""
 
+    def _with_stored_numbers(
+        self, claimed: Sequence[BoundSymbol], is_wanted: Callable[[Symbolic], bool]
+    ) -> tuple[BoundSymbol, dict[BoundSymbol, BoundSymbol]] | None:
+        """For CUDA graphs: a line that stores numbers on the GPU, and replacements that load them."""
+        return None
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 

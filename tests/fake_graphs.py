@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sferic.executors import launchers
 from sferic.ir.private import cuda_private, torch_private
 from sferic.runtime.graphs import capture, safety
 
@@ -46,6 +47,7 @@ class FakeCuda:
         patch.setattr(cuda_private, "abandon_pool", lambda device, pool: None)
         patch.setattr(capture, "_side_stream", lambda device: self._for_captures)
         patch.setattr(safety, "DEVICE_TYPE", "cpu")
+        patch.setattr(launchers, "empty_on_cpu", _empty_for_all_to_see)
 
     @contextlib.contextmanager
     def on(self, stream):
@@ -106,7 +108,7 @@ class Graph:
         if op in WAITS_FOR_THE_DEVICE:
             self._is_valid = False
             raise RuntimeError("operation not permitted when stream is capturing")
-        if op.is_view or op is aten._unsafe_view.default:
+        if op.is_view or op is aten._unsafe_view.default or op is aten.squeeze_.dim:
             return op(*args, **kwargs)
         raw_args, raw_kwargs = pytree.tree_map_only(torch.Tensor, self._at_address, (args, kwargs))
         if op._schema.is_mutable:
@@ -127,6 +129,11 @@ class Graph:
 
         self.work.append(work)
         return output
+
+
+def _empty_for_all_to_see(shape, strides, dtype):
+    """A graph must keep the memory that its kernels write, and the quick way passes by the dispatcher."""
+    return torch.empty_strided(shape, strides, dtype=dtype)
 
 
 def _zeroed(tensor):

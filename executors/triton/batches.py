@@ -74,6 +74,7 @@ def repeated(function: Function, count: int) -> Function:
         programs=f"{count} * ({function.programs})",
         likely_variant=Variant(is_wide, aligned[: len(names)] * count + aligned[len(names) :]),
         traffic=function.traffic * count,
+        tuned_as=function.tuned_as and repeated(function.tuned_as, count),
     )
 
 

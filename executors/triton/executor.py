@@ -25,9 +25,10 @@ from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
 from sferic.executors.triton.function import Function
 from sferic.executors.triton.launcher import TritonLauncher
+from sferic.executors.triton.stored_numbers import with_stored_numbers
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import can_rely_on
+from sferic.ir.sizes import Symbolic, can_rely_on
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.trace import Trace
 
@@ -109,6 +110,14 @@ class TritonExecutor(KernelExecutor):
         return TritonLauncher(kernel, emit(kernel))
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
+        self._load_new(claimed)
+        gpus = {
+            bound: self.gpu_of(bound.sym.fn.kernel) for bound in claimed if bound.sym.fn.device.type != "meta"
+        }
+        if self._contests.hold((bound, gpu) for bound, gpu in gpus.items() if gpu is not None):
+            raise ClaimAgain
+
+    def _load_new(self, claimed: Sequence[BoundSymbol]) -> None:
         """Compile the new kernels now, while a failure can still leave their work to torch."""
         for_gpu = collections.defaultdict(list)
         for launcher in dict.fromkeys(bound.sym.fn for bound in claimed):
@@ -120,11 +129,15 @@ class TritonExecutor(KernelExecutor):
             runs = self.load([function for _, function in waiting], gpu)
             for (launcher, function), run in zip(waiting, runs):
                 launcher.load(function, run)
-        gpus = {
-            bound: self.gpu_of(bound.sym.fn.kernel) for bound in claimed if bound.sym.fn.device.type != "meta"
-        }
-        if self._contests.hold((bound, gpu) for bound, gpu in gpus.items() if gpu is not None):
-            raise ClaimAgain
+
+    def _with_stored_numbers(
+        self, claimed: Sequence[BoundSymbol], is_wanted: Callable[[Symbolic], bool]
+    ) -> tuple[BoundSymbol, dict[BoundSymbol, BoundSymbol]] | None:
+        with contextlib.suppress(ExecutorUnavailableError):  # the kernels can still take them as arguments
+            if found := with_stored_numbers(claimed, is_wanted):
+                self._load_new([found[0], *found[1].values()])
+                return found
+        return None
 
     def link(self, bound_symbols: list[BoundSymbol]) -> list[BoundSymbol]:
         def load(launcher: TritonLauncher, function: Function) -> Any:

@@ -16,7 +16,7 @@ class TritonLauncher(KernelLauncher):
     """It can be called once each of its functions has been loaded."""
 
     def __init__(self, kernel: Kernel, plan: Plan) -> None:
-        self.functions = plan.functions
+        self.functions, self.scratch = plan.functions, plan.scratch
         self.variables = {function: f"run{i}" for i, function in enumerate(plan.functions)}
         launch = [
             f"{name} = empty({kernel.spell_tuple(tensor.shape)}, (1,), dtype={tensor.dtype}, device=device)"

@@ -21,6 +21,7 @@ def is_wanted(function: Function) -> bool:
 
 
 def record_of(function: Function, device: int, *question: str) -> Path:
+    function = function.tuned_as or function
     sizes = [elements.bit_length() for _, elements in function.traffic]
     facts = function.source, function.signature(False), function.candidates, sizes, *question
     return choices.record_for("triton", facts, torch.cuda.get_device_name(device), triton.__version__)

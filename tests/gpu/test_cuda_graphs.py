@@ -340,15 +340,83 @@ def test_decoding_writes_its_cache_in_place():
 
 
 @without_gpu
-def test_triton_kernels_are_tuned_before_the_capture_and_not_launched_after_it(driver, cuda, monkeypatch):
-    from fake_driver import OnFakeGpu
-
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: cuda.capturing is not None)
-    driver.enqueue = cuda.enqueue
-    jitted = graphed(lambda x: (x @ x.sin()).softmax(0), executors=[OnFakeGpu()])
+def test_triton_kernels_are_tuned_before_the_capture_and_not_launched_after_it(driver, cuda, kernels):
+    jitted = graphed(lambda x: (x @ x.sin()).softmax(0), executors=kernels)
     for x in fresh(5, 8, 8):
         assert_same(jitted(x), (x @ x.sin()).softmax(0))
     assert len(ran_by(jitted, "triton")) == 2 and len(driver.launches) == 2 * 2 and cuda.replays == 4
+
+
+# ----- Numbers that change
+
+
+@pytest.fixture
+def kernels(request, cuda, monkeypatch):
+    """Executors whose Triton kernels a graph can capture."""
+    if HAS_GPU:
+        return None
+    from fake_driver import OnFakeGpu
+
+    request.getfixturevalue("driver").enqueue = cuda.enqueue
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: cuda.capturing is not None)
+    return [OnFakeGpu()]
+
+
+@reads_values
+def test_a_step_with_adamw_and_a_schedule_is_one_graph_and_gives_the_bits_that_it_does_without(kernels):
+    def step(model, optimizer, x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def trained(fn):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(2))).to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        for x in fresh(8, 3, 8):
+            fn(model, optimizer, x)
+            schedule.step()
+        return list(model.parameters()), optimizer.state_dict()["state"]
+
+    got = trained(jitted := graphed(step, executors=kernels))
+    assert_same(got, trained(step))
+    assert_same(got, trained(sferic.jit(step, kernels, strict=True)), rtol=0, atol=0)
+    assert counts(jitted)[-1][1] == 5 and "changes with each call" not in sferic.explain(jitted)
+
+
+@reads_values
+def test_numbers_reach_both_passes_through_memory_at_any_size(kernels):
+    def fn(x, weight, scale, shift):
+        y = (x @ weight * scale).tanh() @ weight
+        return (y * (scale / x.shape[0]) + shift).sin() @ weight, x.argmax(1) + shift * 2**33
+
+    jitted, weight = graphed(fn, executors=kernels, dynamic=True), fresh(1, 6, 6)[0].div(4).requires_grad_()
+    scales = [0.5, 0.5, -0.0, 1 / 3, 1 / 3, 1e-50, 0.7, 0.7, 0.2, 0.3]  # never restless
+    for step, (scale, length) in enumerate(zip(scales, [3] * 6 + [500] * 4)):
+        args = *fresh(1, length, 6), weight, scale, step // 2 + 2
+        results = [(y := each(*args), torch.autograd.grad(y[0].mean(), weight)) for each in (jitted, fn)]
+        assert_same(*results)
+    assert sferic.stats(jitted).compiles == 1 and [replays for _, replays in counts(jitted)] == [6, 6]
+
+
+@without_gpu
+def test_a_kernel_that_loads_its_numbers_keeps_its_tuned_blocks(driver, kernels, monkeypatch, tmp_path):
+    from sferic.executors.triton import blocks, tuning
+
+    winners = iter([1, 0, 0])
+    monkeypatch.setenv("SFERIC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
+    monkeypatch.setattr(tuning, "fastest", lambda launches, device: next(winners))
+    jitted, (x,) = (
+        graphed(lambda x, s: (x @ x * s).sum(1) @ x, executors=kernels, dynamic=True),
+        fresh(1, 9, 9),
+    )
+    for scale in 0.5, 1.5, 2.5:
+        assert_same(jitted(x, scale), (x @ x * scale).sum(1) @ x)
+    first, *later = (each.request for each in driver.launches if each.request.function.schedule != "numbers")
+    assert first.blocks == first.function.candidates[1] and first.function.values
+    assert [(each.blocks, each.function.values) for each in later] == [(first.blocks, {})] * 2
 
 
 # ----- In parts
@@ -390,6 +458,48 @@ def test_a_branch_on_a_value_runs_between_two_graphs():
     assert_same(*zip(*results))
     assert sferic.stats(jitted).compiles == 2 and all(replays >= 10 for _, replays in counts(jitted))
     assert "Between graphs: " in sferic.explain(jitted) and "as usual" not in sferic.explain(jitted)
+
+
+@reads_values
+def test_a_test_of_the_inputs_runs_before_the_one_graph():
+    def fn(x, mask):
+        y = chain(F.dropout(x))
+        return chain(y) if mask.all() else chain(y * mask)
+
+    jitted = in_parts(fn)
+    for seed, x in enumerate(fresh(8, 6)):
+        mask = torch.arange(6, device=DEVICE) >= seed // 4
+        assert_same(*((torch.manual_seed(seed) and each(x, mask), torch.rand(2)) for each in (jitted, fn)))
+    assert counts(jitted) == [(1, 3), (1, 3)]
+
+
+@reads_values
+def test_a_test_stays_after_a_write_to_what_it_reads():
+    def fn(x):
+        y = chain(x)
+        first = y[:1]
+        y[0].sub_(x[0] * 100)
+        return chain(y) if first > 0 else y
+
+    jitted = in_parts(fn, functionalize=False)
+    for x in fresh(12, 6):
+        assert_same(jitted(x), fn(x))
+
+
+@reads_values
+def test_a_test_that_depends_only_on_sizes_is_made_once_for_each():
+    def fn(x):
+        y, positions = chain(x), torch.arange(x.shape[0], device=DEVICE)
+        return chain(y + positions) if (positions < 10).all() else chain(y)
+
+    jitted, lengths = in_parts(fn, dynamic=True), [4, 7, 300] * 3
+    for length in lengths:
+        assert_same(jitted(*(args := fresh(1, length))), fn(*args))
+    for length, is_new in (4, False), (300, False), (8, True), (7, False):
+        with torch.autograd.profiler.profile() as profile:
+            jitted(*fresh(1, length))
+        assert any(event.name == "aten::is_nonzero" for event in profile.function_events) == is_new
+    assert sferic.stats(jitted).compiles == 2
 
 
 def test_a_custom_operator_runs_in_each_call_and_may_keep_what_a_graph_gave_it():

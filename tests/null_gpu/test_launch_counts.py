@@ -104,18 +104,27 @@ def training_step(model, optimizer, x):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "launches"),
-    [("AdamW", {"fused": True}, 1), ("AdamW", {"capturable": True}, 1), ("AdamW", {}, 3), ("RMSprop", {}, 1)],
+    ("kind", "options", "rate", "launches"),
+    [
+        ("AdamW", {"fused": True}, 1.0, 1),
+        ("AdamW", {"fused": True}, 0.9, 2),
+        ("AdamW", {"capturable": True}, 1.0, 1),
+        ("AdamW", {}, 0.9, 2),
+        ("RMSprop", {}, 1.0, 1),
+    ],
 )
-def test_a_training_step_with_its_optimizer_is_one_replay(kind, options, launches):
-    """The first step makes the optimizer's state. One that counts on the CPU updates after the replay."""
+def test_a_training_step_with_its_optimizer_is_one_replay(kind, options, rate, launches):
+    """The first step makes the optimizer's state. One launch copies results, and one stores new numbers."""
+
+    def call(fn):
+        fn(model, optimizer, x)
+        schedule.step()
+
     model, x = nn.Sequential(nn.Linear(16, 16), nn.GELU()).cuda(), randn(8, 16)
-    optimizer = getattr(torch.optim, kind)(model.parameters(), **options)
-    assert steady(training_step, lambda fn: fn(model, optimizer, x), compiles=2, executors=None) == (
-        launches,
-        1,
-        0,
-    )
+    optimizer = getattr(torch.optim, kind)([{"params": [p]} for p in model.parameters()], **options)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, rate)
+    assert steady(training_step, call, compiles=2, executors=None) == (launches, 1, 0)
+    assert options or [state["step"].item() for state in optimizer.state.values()] == [9, 9]
 
 
 def language_model(name):
@@ -126,10 +135,10 @@ def language_model(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "graphs"), [("LlamaForCausalLM", 4), ("GPT2LMHeadModel", 8), ("BertForMaskedLM", 3)]
+    ("name", "graphs"), [("LlamaForCausalLM", 3), ("GPT2LMHeadModel", 7), ("BertForMaskedLM", 3)]
 )
-def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name, graphs):
-    """Backward has two traces. The decoders branch on a mask, and GPT-2 has a seed on the CPU."""
+def test_a_transformers_model_trains_in_graphs_and_never_waits(name, graphs):
+    """Backward has two traces. GPT-2 has a seed on the CPU."""
 
     def call(fn):
         model.zero_grad()
@@ -140,7 +149,25 @@ def test_a_transformers_model_trains_in_graphs_and_waits_no_more_than_eager(name
     with null_gpu.counting() as eager:
         call(model)
     launches, replays, waits = steady(model, call)
-    assert replays == graphs and waits <= eager.waits and launches < eager.launches / 4
+    assert replays == graphs and waits == 0 and launches < eager.launches / 4
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_transformers_models_whole_step_is_one_replay(has_mask):
+    """It tests the mask, or else its own positions. A mask's first test fails here, and a second follows."""
+
+    def step(ids, mask):
+        model(ids, mask, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model, ids = (
+        language_model("LlamaForCausalLM").train(),
+        torch.zeros(2, 16, dtype=torch.long, device="cuda"),
+    )
+    optimizer, mask = torch.optim.AdamW(model.parameters()), torch.ones_like(ids) if has_mask else None
+    step(ids, mask)
+    assert steady(step, lambda fn: fn(ids, mask), executors=None)[1:] == (1, 2 * has_mask)
 
 
 def test_a_contest_runs_both_sides_and_a_tie_keeps_the_kernel():

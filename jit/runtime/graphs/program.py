@@ -7,30 +7,18 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from sferic.ir.proxies import NumberProxy, Proxy, SubclassTensorProxy, TensorProxy
-from sferic.ir.symbols import DELETE, BoundSymbol, numbers_in
+from sferic.ir.passes.lifetimes import delete_after_last_use
+from sferic.ir.proxies import SubclassTensorProxy
+from sferic.ir.symbols import DELETE, BoundSymbol
 from sferic.ir.trace import Program, Trace
 from sferic.ir.tree import leaves
 from sferic.runtime.graphs import safety
+from sferic.runtime.graphs.known_tests import testing_once
+from sferic.runtime.graphs.numbers import ChangingNumbers
+from sferic.runtime.graphs.ordering import in_fewest_parts
 from sferic.runtime.graphs.runner import GraphedTrace
 from sferic.runtime.graphs.splitting import split
 from sferic.runtime.observing import compile_observed
-
-_CALLS_OF_A_RESTLESS_NUMBER = 4  # in a row, each with a value that it has not had
-_MOST_REMEMBERED = 256  # values of one number
-
-
-class _Watch:
-    """Tells a number that changes with each call, as an optimizer's count does."""
-
-    def __init__(self) -> None:
-        self._seen, self._streak = set[Any](), 0
-
-    def is_restless(self, value: Any) -> bool:
-        self._streak = 0 if value in self._seen else self._streak + 1
-        if len(self._seen) < _MOST_REMEMBERED:
-            self._seen.add(value)
-        return self._streak >= _CALLS_OF_A_RESTLESS_NUMBER
 
 
 class GraphedProgram:
@@ -41,18 +29,18 @@ class GraphedProgram:
         self._programs: list[Program] = []
         self._parts: list[GraphedTrace] = []
         self._refusal: str | None = None
-        self._restless: set[Proxy] = set()
-        self._watches = {position: _Watch() for position in _positions_of_plain_numbers(trace)}
+        self._numbers = ChangingNumbers(trace)
+        self._lines = [bound for bound in trace.bound_symbols if bound.sym is not DELETE]
+        self._left_out: dict[BoundSymbol, str] = {}
+        self._is_whole = False
         self._plan()
 
     def function(self, *args: Any) -> Any:
         return self.consume(list(args))
 
     def consume(self, arguments: list[Any]) -> Any:
-        if restless := [i for i, watch in self._watches.items() if watch.is_restless(arguments[i])]:
-            self._watches = {i: watch for i, watch in self._watches.items() if i not in restless}
-            self._restless.update(self._trace.args[i] for i in restless)
-            self._plan()
+        if self._refusal is None and self._numbers.note(arguments):
+            self._follow_numbers()
         return self._run(arguments)
 
     def culprit(self, traceback: TracebackType | None) -> BoundSymbol | None:
@@ -71,25 +59,44 @@ class GraphedProgram:
         ]
 
     def _plan(self) -> None:
-        trace, self._parts = self._trace, []
-        if not safety.launch_count(trace.bound_symbols):
-            self._refusal, self._run, self._watches = "it launches nothing", self._compile(trace), {}
-            return
-        self._refusal = safety.why_no_graph(trace)
-        self._left_out = {} if self._refusal else safety.lines_to_leave_out(trace, self._restless)
-        has_subclasses = leaves((trace.args, trace.output), SubclassTensorProxy)
-        if self._refusal:
-            self._run = self._compile(trace)
-        elif self._left_out or self._restless or has_subclasses:
-            self._run = self._compile(split(trace, self._left_out, self._add_part))
+        if not safety.launch_count(self._lines):
+            self._refusal, self._run = "it launches nothing", self._compile(self._trace)
+        elif reason := safety.why_no_graph(self._trace):
+            self._run = self._compile(self._trace)
+            self._refuse(reason)
         else:
+            self._lines = testing_once(self._lines)
+            self._make_parts(*self._arranged())
+
+    def _follow_numbers(self) -> None:
+        """The graphs so far are given up only if they depend on a number that has begun to change."""
+        lines, left_out = self._arranged()
+        if left_out.keys() != self._left_out.keys() or (self._numbers.restless and self._is_whole):
+            self._make_parts(lines, left_out)
+
+    def _arranged(self) -> tuple[list[BoundSymbol], dict[BoundSymbol, str]]:
+        """The lines to run, and why some of them stay outside the graphs."""
+        trace = self._trace.derive(self._numbers.through_memory(self._lines), self._trace.origin)
+        left_out = safety.lines_to_leave_out(trace, self._numbers.restless, self._numbers.stores)
+        return in_fewest_parts(trace.bound_symbols, left_out), left_out
+
+    def _make_parts(self, lines: list[BoundSymbol], left_out: dict[BoundSymbol, str]) -> None:
+        self._left_out, self._parts = left_out, []
+        trace = delete_after_last_use(self._trace.derive(lines, self._trace.origin))
+        has_subclasses = leaves((trace.args, trace.output), SubclassTensorProxy)
+        self._is_whole = not (self._left_out or self._numbers.restless or has_subclasses)
+        if self._is_whole:
             self._run = self._add_part(trace).consume
+        else:
+            self._run = self._compile(split(trace, self._left_out, self._add_part))
         if not self._parts:
-            self._refusal = self._refusal or next(iter(self._left_out.values()), "it launches too little")
-            self._watches = {}
-            warnings.warn(
-                f"Sferic runs `{trace.name}` without a CUDA graph, because {self._refusal}", stacklevel=2
-            )
+            self._refuse(next(iter(self._left_out.values()), "it launches too little"))
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = reason
+        warnings.warn(
+            f"Sferic runs `{self._trace.name}` without a CUDA graph, because {reason}", stacklevel=3
+        )
 
     def _add_part(self, trace: Trace) -> GraphedTrace:
         prepared = self._trace.args[len(self._trace.given_args) :]
@@ -100,12 +107,3 @@ class GraphedProgram:
         program = compile_observed(trace, self._consumes_arguments)
         self._programs.insert(0 if is_part else len(self._programs), program)
         return program.consume if self._consumes_arguments else lambda args: program.function(*args)
-
-
-def _positions_of_plain_numbers(trace: Trace) -> list[int]:
-    """Not those of sizes, which tend to come again."""
-    tensors = leaves(
-        [(b.operands, b.results) for b in trace.bound_symbols if b.sym is not DELETE], TensorProxy
-    )
-    sizes = {variable for number in numbers_in(tensors) for variable in number.spelling().variables}
-    return [i for i, arg in enumerate(trace.args) if type(arg) is NumberProxy and arg not in sizes]

@@ -47,7 +47,9 @@ def why_no_graph(trace: Trace) -> str | None:
     return None
 
 
-def lines_to_leave_out(trace: Trace, restless: Collection[Proxy]) -> dict[BoundSymbol, str]:
+def lines_to_leave_out(
+    trace: Trace, restless: Collection[Proxy], stores: Collection[BoundSymbol]
+) -> dict[BoundSymbol, str]:
     """Each with the reason. The `restless` numbers have a new value in every call."""
     *lines, ending = (bound for bound in trace.bound_symbols if bound.sym is not DELETE)
     used, written = {p for op in (*_operators(lines), ending) for p in op.operands}, trace.written_storages()
@@ -57,6 +59,8 @@ def lines_to_leave_out(trace: Trace, restless: Collection[Proxy]) -> dict[BoundS
     changing, found = set(restless), {}
     for bound in lines:
         hazards = [*_hazards(bound), *(h for op in bound.operators() for h in _on_host(op, used, constants))]
+        if bound in stores:
+            hazards.append("passes the numbers that change on to the kernels")
         if any(variable in changing or variable.is_from_data for variable in variables_of([bound])):
             hazards.append("takes a number that changes with each call")
         if hazards:
