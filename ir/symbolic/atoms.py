@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
-
-import sympy
 
 from sferic.ir.proxies import NumberProxy
 from sferic.ir.sizes import Spelling
@@ -119,8 +118,25 @@ def is_never_negative(expr: Expr, atom_of: Callable[[Any], Atom]) -> bool:
     if bounds(expr, atom_of)[0] >= 0:
         return True
     # Counted from the atoms' least values, `a * b - a` becomes a sum with no negative part.
-    least = {symbol: atom_of(symbol).lower for symbol in expr.free_symbols}
-    if len(terms(expr)[0][1]) < 2 or -math.inf in least.values():
+    polynomial = terms(expr)
+    least = {symbol.name: atom_of(symbol).lower for _, symbols in polynomial for symbol in symbols}
+    if len(polynomial[0][1]) < 2 or -math.inf in least.values():
         return False
-    shifted = sympy.expand(expr.xreplace({symbol: symbol + int(value) for symbol, value in least.items()}))
-    return all(coefficient >= 0 for coefficient, _ in terms(shifted))
+    shifted: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for coefficient, symbols in polynomial:
+        for names, factor in _multiplied_out(tuple((s.name, int(least[s.name])) for s in symbols)):
+            shifted[names] += coefficient * factor
+    return all(coefficient >= 0 for coefficient in shifted.values())
+
+
+@functools.lru_cache(maxsize=2**12)
+def _multiplied_out(sums: tuple[tuple[str, int], ...]) -> tuple[tuple[tuple[str, ...], int], ...]:
+    """The terms of a product of sums, each of an atom and a number. Sympy takes far longer to find them."""
+    if not sums:
+        return (((), 1),)
+    name, number = sums[-1]
+    found: collections.Counter[tuple[str, ...]] = collections.Counter()
+    for names, factor in _multiplied_out(sums[:-1]):
+        found[*names, name] += factor
+        found[names] += factor * number
+    return tuple((names, factor) for names, factor in found.items() if factor)

@@ -103,7 +103,7 @@ class Solver(Arithmetic):
 
     def _is_nonnegative(self, expr: Expr) -> bool:
         atom_of = self._atoms.__getitem__
-        if atoms.evaluate(expr, lambda symbol: atom_of(symbol).value) < 0:
+        if (value := self._value_of(expr)) < 0:
             return False
         if atoms.is_never_negative(expr, atom_of):
             return True
@@ -113,7 +113,11 @@ class Solver(Arithmetic):
         return any(
             self._latest(fact) <= latest and atoms.is_never_negative(expr - fact, atom_of)
             for fact in set().union(*recent)
+            if self._value_of(fact) <= value  # which is quicker to see
         )
+
+    def _value_of(self, expr: Expr) -> Any:
+        return atoms.evaluate(expr, lambda symbol: self._atoms[symbol].value)
 
     def _latest(self, expr: Expr) -> int:
         """The number of the last variable from data that the expression needs."""
