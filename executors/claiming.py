@@ -105,8 +105,10 @@ def _fuse(
             executor, region if executor.takes_symbolic_sizes else region.with_plain_numbers()
         )
     if made is None:
-        # The others are offered again, once the writes are gone.
-        culprits = [bound for bound in region.bound_symbols if bound.writes] or region.bound_symbols
+        # The others are offered again, once the first leader or else the writes are gone.
+        leaders = [bound for bound in region.bound_symbols if executor.leads_region(bound)]
+        writes = [bound for bound in region.bound_symbols if bound.writes]
+        culprits = leaders[:1] or writes or region.bound_symbols
         refused.update((executor, result) for bound in culprits for result in _keys(bound))
         return []
     is_list = isinstance(made, Sequence) and all(isinstance(bound, BoundSymbol) for bound in made)

@@ -52,7 +52,9 @@ class Candidate(NamedTuple):
     convolution: Convolution | None = None
 
 
-def open_products(trace: Trace, choose: Callable[[list[Candidate]], Iterable[Candidate]]) -> Trace:
+def open_products(
+    trace: Trace, choose: Callable[[list[Candidate]], Iterable[Candidate]], packs_weights: bool = True
+) -> Trace:
     """The same trace, in which the operators that the back end chooses can be fused."""
     operators = [op for bound in trace.bound_symbols if not bound.differentiable for op in bound.operators()]
     producer = {result: op for op in operators for result in op.results}
@@ -61,7 +63,7 @@ def open_products(trace: Trace, choose: Callable[[list[Candidate]], Iterable[Can
     chosen = {candidate.operator: candidate for candidate in choose([*filter(None, candidates)])}
     if not chosen:
         return trace
-    frozen = frozen_tensors(trace)
+    frozen = frozen_tensors(trace) if packs_weights else ()
 
     def opened(op: BoundSymbol) -> list[BoundSymbol] | None:
         spelled = _spelled(chosen[op], frozen) if op in chosen else None

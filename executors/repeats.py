@@ -19,7 +19,7 @@ class Repeats:
         self._are_all_steady = all(executor._goes_by_outlines for executor in executors)
         self._assigned: dict[int, list[tuple[int, FusionExecutor | None]]] = {}  # by position in the outline
         self._fusable: dict[tuple[Executor, int], bool] = {}
-        self._fused: dict[tuple[Executor, int], tuple[Outline, Sequence[BoundSymbol]]] = {}
+        self._fused: dict[tuple[Executor, int], tuple[Outline, Sequence[BoundSymbol] | None]] = {}
 
     def assign(
         self, bound: BoundSymbol, assign: Callable[[BoundSymbol], list[Assignment]]
@@ -47,7 +47,6 @@ class Repeats:
         outline = self._outlines.of_all(region.bound_symbols, region.outputs)
         if (key := (fuser, outline.number)) in self._fused:
             earlier, kernels = self._fused[key]
-            return [*map(earlier.copier_to(outline).line, kernels)]
-        if (made := fuser.fuse(region)) is not None:
-            self._fused[key] = outline, made
+            return None if kernels is None else [*map(earlier.copier_to(outline).line, kernels)]
+        self._fused[key] = outline, (made := fuser.fuse(region))
         return made

@@ -167,7 +167,29 @@ def _int8_product(tokens, sizes, device, dtype):
     return (lambda x, weight: F.linear(x, weight)), (x, int8_weight.quantize(weight))
 
 
+def linear_gelu(x, weight, bias):
+    return F.gelu(F.linear(x, weight, bias))
+
+
+def linear_residual(x, weight, residual):
+    return x @ weight + residual
+
+
+def gated_linears(x, gate, up):
+    return workloads.swiglu(F.linear(x, gate), F.linear(x, up))
+
+
+def _product(fn, needs_grad, sizes, device, dtype):
+    rows, width = sizes.rows // 4, sizes.width
+    last = {linear_gelu: (width,), linear_residual: (rows, width), gated_linears: (width, width)}[fn]
+    x, weight, other = (
+        torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, width), (width, width), last)
+    )
+    return fn, tuple(each.requires_grad_(needs_grad) for each in (x / width**0.5, weight, other))
+
+
 KERNELS, WITH_BACKWARD = "fused kernels, forward", "fused kernels, forward and backward"
+EPILOGUES = "products with epilogues"
 
 WORKLOADS = [
     *(Workload(fn.__name__, KERNELS, functools.partial(_kernel, fn, False)) for fn in workloads.KERNELS),
@@ -177,6 +199,11 @@ WORKLOADS = [
     ),
     Workload("int8_product_1_token", "products", functools.partial(_int8_product, 1)),
     Workload("int8_product_16_tokens", "products", functools.partial(_int8_product, 16)),
+    *(
+        Workload(fn.__name__, EPILOGUES, functools.partial(_product, fn, False))
+        for fn in (linear_gelu, linear_residual, gated_linears)
+    ),
+    Workload("gated_linears_backward", EPILOGUES, functools.partial(_product, gated_linears, True), True),
     Workload("llama_training", "models", llama_training, needs_grad=True),
     Workload("llama_decoding", "models", llama_decoding),
     Workload(

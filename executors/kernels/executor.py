@@ -112,7 +112,7 @@ class KernelExecutor(FusionExecutor):
     def _can_multiply(self, x: TensorProxy, weight: TensorProxy) -> bool:
         return all(map(is_static, weight.shape)) and can_rely_on(x.shape[0], "<=", self.most_product_rows)
 
-    def fuse(self, region: Region) -> Sequence[BoundSymbol]:
+    def fuse(self, region: Region) -> Sequence[BoundSymbol] | None:
         spelled, steps = forwarded(region.bound_symbols), version_steps(region.bound_symbols)
         all_prims = [prim for own in spelled.values() for prim in own]
         tensors: list[Any] = [*region.inputs, *(prim.output for prim in all_prims)]

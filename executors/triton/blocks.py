@@ -120,6 +120,21 @@ def for_products(rows: int, length: int) -> tuple[Blocks, ...]:
     return _offer(rows * length, (b._replace(columns=min(b.columns, longest)) for b in shapes))
 
 
+def for_tiled_products(rows: int, columns: int, weights: int) -> tuple[Blocks, ...]:
+    """The weights share a tile's columns. Few rows get narrow tiles, so that there are enough of them."""
+    if rows > 64:
+        shapes = Blocks(128, 128, 8, 4), Blocks(128, 256, 8, 3), Blocks(64, 128, 4, 4)
+    else:
+        shapes = Blocks(64, 64, 4, 5), Blocks(64, 128, 4, 4), Blocks(64, 32, 2, 6)
+
+    def fitted(shape: Blocks) -> Blocks:
+        high = min(shape.rows, power_of_two(rows))
+        wide = min(shape.columns // power_of_two(weights), power_of_two(columns))
+        return shape._replace(rows=max(16, high), columns=max(16, wide))
+
+    return tuple(dict.fromkeys(map(fitted, shapes)))
+
+
 def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: int) -> tuple[Blocks, ...]:
     """Queries by keys. The sums for `width` columns stay in registers, as do the factors in float32."""
     if queries < 16:  # the work is in streaming the keys

@@ -1,14 +1,15 @@
 """Time a kernel against torch where torch has a library for its work, and remember on disk which has won.
 
-That is so for attention, and for products with a weight that lies in memory. Any other kernel moves fewer
-bytes than torch does, and needs no proof.
+That is so for attention, and for products with a weight that lies in memory; `epilogues.py` has those of
+several rows. Any other kernel moves fewer bytes than torch does, and needs no proof.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from sferic.ir.sizes import Symbolic, current_value, hint
 from sferic.ir.symbols import BoundSymbol
 from sferic.ir.tree import leaves
 
-_TORCH, _KERNEL = b"torch", b"kernel"
+TORCH, KERNEL = b"torch", b"kernel"
 
 
 class Contests:
@@ -43,7 +44,7 @@ class Contests:
         """Each comes with the index of its GPU. True if one has lost, so that the claims must change."""
         known = len(self._lost)
         for bound, gpu in claimed if choices.may_measure() else ():
-            if (products := _products(bound)) and not bound.writes and _winner(bound, gpu) == _TORCH:
+            if (products := _products(bound)) and not bound.writes and winner(bound, gpu) == TORCH:
                 self._lost |= products
         return len(self._lost) > known
 
@@ -61,11 +62,22 @@ def _products(bound: BoundSymbol) -> set[Any]:
     }
 
 
-def _winner(bound: BoundSymbol, gpu: int) -> bytes:
+def record_of(bound: BoundSymbol, gpu: int) -> Path:
     from sferic.executors.triton import tuning  # which needs Triton
 
-    record = tuning.record_of(bound.sym.fn.functions[0], gpu, "against", torch.__version__)
-    if (recalled := choices.recall(record)) in (_TORCH, _KERNEL):
+    return tuning.record_of(bound.sym.fn.functions[0], gpu, "against", torch.__version__)
+
+
+def winner(
+    bound: BoundSymbol,
+    gpu: int,
+    rival: Callable[[BoundSymbol], Sequence[BoundSymbol]] = lambda bound: bound.subsymbols,
+    favourite: bytes = KERNEL,
+) -> bytes:
+    """`rival` gives torch's side. The `favourite` wins a tie, and where nothing can be timed."""
+    from sferic.executors.triton import tuning
+
+    if (recalled := choices.recall(record := record_of(bound, gpu))) in (TORCH, KERNEL):
         return recalled
     if not torch.cuda.is_current_stream_capturing():
         with (
@@ -74,13 +86,14 @@ def _winner(bound: BoundSymbol, gpu: int) -> bytes:
             torch.autocast("cuda", enabled=False),
         ):
             values = {proxy: _example(proxy) for proxy in leaves(bound.args, TensorProxy)}
-            launches = [functools.partial(_run, lines, values) for lines in ([bound], bound.subsymbols)]
+            sides = {KERNEL: [bound], TORCH: rival(bound)}
+            names = sorted(sides, key=lambda name: name != favourite)
+            launches = [functools.partial(_run, sides[name], values) for name in names]
             for launch in launches:  # which tunes the kernel, and starts the library
                 launch()
-            winner = (_KERNEL, _TORCH)[tuning.fastest(launches, gpu)]
-            choices.remember(record, winner)
-            return winner
-    return _KERNEL
+            choices.remember(record, fastest := names[tuning.fastest(launches, gpu)])
+            return fastest
+    return favourite
 
 
 def _example(tensor: TensorProxy) -> torch.Tensor:

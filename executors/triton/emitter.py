@@ -6,11 +6,14 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.triton.partials import Plan
 from sferic.executors.triton.products import plan_product
 from sferic.executors.triton.rows import plan_rows
+from sferic.executors.triton.tiled_products import plan_tiled_product
 from sferic.executors.triton.tiles import plan_tiles
 
 
 def emit(kernel: Kernel) -> Plan:
     plan = Plan(kernel)
+    if kernel.product is not None and kernel.product.weights:
+        plan_tiled_product(plan, kernel.product)
     for nest in kernel.nests:
         if kernel.product is not None:
             plan_product(plan, nest, kernel.product)

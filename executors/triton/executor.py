@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from sferic.executors.api import ExecutorUnavailableError
+from sferic.executors.api import ExecutorUnavailableError, Region
 from sferic.executors.kernels.executor import KernelExecutor
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.toolkit import ClaimAgain, open_dequantized_products, prims_of
-from sferic.executors.triton import attention, batches
+from sferic.executors.triton import attention, batches, epilogues
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.contests import Contests
 from sferic.executors.triton.emitter import emit
@@ -70,6 +70,7 @@ class TritonExecutor(KernelExecutor):
     def __init__(self, on_cpu: bool) -> None:
         super().__init__("triton")
         self._on_cpu, self._contests = on_cpu, Contests()
+        self._verdicts = epilogues.Verdicts(self)
 
     def check_available(self) -> None:
         if self._on_cpu and not _is_installed():
@@ -81,14 +82,17 @@ class TritonExecutor(KernelExecutor):
 
     def prepare(self, trace: Trace) -> Trace:
         trace = open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
-        return attention.prepare(trace, self, self._contests)
+        trace = attention.prepare(trace, self, self._contests)
+        return epilogues.open_for_epilogues(trace, self)
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
         return attention.claim(bound, self, self._contests)
 
     def can_print(self, prim: BoundSymbol) -> bool:
+        if prim.sym.fn is prims.matmul:
+            return epilogues.can_multiply(*prim.args)
         if isinstance(prim.sym.fn, prims.Contraction) and prim.sym.fn is not prims.product:
-            return False  # the libraries are faster on factors in memory
+            return False  # the libraries are faster on convolutions
         if prim.sym.fn is prims.product and self._contests.has_lost(prim):
             return False
         if prim.sym.fn is prims.product and prim.args[0].dtype is torch.float32:
@@ -96,6 +100,15 @@ class TritonExecutor(KernelExecutor):
         if prim.sym.fn is prims.scatter:
             return _has_atomic_form(prim.args[4], prim.output.dtype)
         return prim.sym.fn is not prims.prod
+
+    def fuse(self, region: Region) -> Sequence[BoundSymbol] | None:
+        kernels = super().fuse(region)
+        return None if any(map(self._verdicts.rule_out, kernels or ())) else kernels
+
+    def why_not(self, bound: BoundSymbol) -> str | None:
+        if any(self.leads_region(op) and self.can_fuse(op) for op in bound.operators()):
+            return "torch's product is faster, or nothing after it can be its epilogue"
+        return super().why_not(bound)
 
     def rounds_alike(self, bound: BoundSymbol) -> bool:
         """These two have quick forms, in a kernel that writes only half types."""
@@ -111,6 +124,8 @@ class TritonExecutor(KernelExecutor):
 
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         self._load_new(claimed)
+        if self._verdicts.hold_contests(claimed, self._load_new):
+            raise ClaimAgain
         gpus = {
             bound: self.gpu_of(bound.sym.fn.kernel) for bound in claimed if bound.sym.fn.device.type != "meta"
         }

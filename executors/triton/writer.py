@@ -201,6 +201,10 @@ class Writer:
         loaded = f"tl.load({address}{masking})"
         return expressions.widened(loaded, tensor.dtype)
 
+    def load_as_stored(self, tensor: TensorProxy, index: Affine) -> str:
+        """For the tensor cores, to which Triton pipelines only loads that nothing converts."""
+        return f"tl.load({self._address(tensor, index)}, {self.mask(index.free)}, other=0)"
+
     def _value(self, expr: Expr) -> str:
         operands = [self.names[arg] for arg in expr.args]
         if expr.op == "const":

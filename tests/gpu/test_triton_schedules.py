@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from helpers import assert_same, check, ran_by
 from int8_weight import quantize
 from subclass_zoo import PackedInt4
+from triton_kernels import each_candidate, launchers, schedules
 
 import sferic
 
@@ -24,25 +25,6 @@ def randn(*shape, dtype=torch.float32):
 def whole(*shape, dtype=torch.float32):
     """Small integers, whose sums are exact in any order."""
     return torch.randint(-3, 4, shape).to(DEVICE, dtype)
-
-
-def launchers(jitted):
-    traces = [*sferic.last_traces(jitted)[-1:], *sferic.last_backward_traces(jitted)[-1:]]
-    symbols = [bound.sym for trace in traces for bound in trace.bound_symbols if bound.sym.executor]
-    return [symbol.fn for symbol in symbols if symbol.executor.name == "triton"]
-
-
-def schedules(jitted):
-    return " ".join(function.schedule for launcher in launchers(jitted) for function in launcher.functions)
-
-
-def each_candidate(jitted):
-    """Makes the kernels run with their first blocks, then their second, and so on."""
-    for turn in range(max(len(f.candidates) for launcher in launchers(jitted) for f in launcher.functions)):
-        for launcher in launchers(jitted):
-            for function, variable in launcher.variables.items():
-                launcher.namespace[variable].use(function.candidates[turn % len(function.candidates)])
-        yield
 
 
 @pytest.fixture(autouse=True)
