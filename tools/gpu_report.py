@@ -1,6 +1,7 @@
 """Say what the Triton kernels of the GPU benchmark would do, without a GPU.
 
 Each workload is traced at its full size on tensors without data, and its kernels are compiled and inspected.
+Each kernel that would have a contest with torch is taken to win it.
 """
 
 import argparse

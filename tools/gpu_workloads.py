@@ -199,10 +199,8 @@ WORKLOADS = [
     ),
     Workload("int8_product_1_token", "products", functools.partial(_int8_product, 1)),
     Workload("int8_product_16_tokens", "products", functools.partial(_int8_product, 16)),
-    *(
-        Workload(fn.__name__, EPILOGUES, functools.partial(_product, fn, False))
-        for fn in (linear_gelu, linear_residual, gated_linears)
-    ),
+    Workload("linear_gelu", EPILOGUES, functools.partial(_product, linear_gelu, False)),
+    Workload("linear_residual", EPILOGUES, functools.partial(_product, linear_residual, False)),
     Workload("gated_linears_backward", EPILOGUES, functools.partial(_product, gated_linears, True), True),
     Workload("llama_training", "models", llama_training, needs_grad=True),
     Workload("llama_decoding", "models", llama_decoding),

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_workloads import FULL, KERNELS, WITH_BACKWARD, WORKLOADS
+from gpu_workloads import EPILOGUES, FULL, KERNELS, WITH_BACKWARD, WORKLOADS
 from int8_weight import Int8Weight
 from subclass_zoo import PackedInt4
 
@@ -42,6 +42,7 @@ def faults(functions):
 def test_wide_accesses_no_spills_and_shared_memory_within_the_limit(name):
     functions = gpu_report.functions_of(traces(name))
     assert functions and faults(functions) == []
+    assert BY_NAME[name].group != EPILOGUES or {f.schedule for f in functions} >= {"tiled_product"}
 
 
 @pytest.mark.parametrize("name", [w.name for w in WORKLOADS if w.group in (KERNELS, WITH_BACKWARD)])

@@ -180,6 +180,13 @@ def test_a_contest_runs_both_sides_and_a_tie_keeps_the_kernel():
     assert b"kernel" in [path.read_bytes() for path in cache_folder("triton").glob("*.choice")]
 
 
+def test_a_tie_leaves_a_product_with_an_epilogue_to_torch():
+    x, weight = (randn(rows, 1024, dtype=torch.bfloat16) for rows in (32, 512))
+    counts = steady(lambda x: F.linear(x, weight).relu(), lambda fn: fn(x), executors=None, cuda_graphs=False)
+    assert counts == (2, 0, 0)
+    assert b"torch" in [path.read_bytes() for path in cache_folder("triton").glob("*.choice")]
+
+
 @torch.no_grad()
 def test_decoding_with_a_static_cache_is_one_replay_for_each_token():
     model = language_model("LlamaForCausalLM").eval()
