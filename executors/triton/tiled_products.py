@@ -13,6 +13,7 @@ from sferic.executors.triton.partials import Plan
 from sferic.executors.triton.writer import Writer
 
 _DEPTH = "64"  # of a step along the sums, which in half types is one line of the cache
+_HALVES = "tl.split(tl.permute(tl.reshape({}, XBLOCK, 2, RBLOCK // 2), 0, 2, 1))"
 _BAND = 8  # blocks of rows
 _TYPICAL = 2**12  # of a symbolic size, which gets large tiles: small ones would cost most where it is large
 
@@ -38,9 +39,15 @@ def plan_tiled_product(plan: Plan, product: Product) -> None:
             writer.add(f"{total} = tl.dot({x}, {_tile(writer, weight, along, column)}, {total})")
 
     writer.unflatten(rows, *writer.binding(row))
-    writer.unflatten(columns, *writer.binding(column))
-    writer.names |= {e: totals[e.detail] for e in body if isinstance(e, Expr) and e.op == "sums"}
-    writer.statements(body)
+    halves = {sums: writer.let("halves", _HALVES.format(total)) for sums, total in totals.items()}
+    with writer.scope("for half in tl.static_range(2):"):  # a whole tile's epilogue would spill registers
+        first = "tl.cast(place // height * 2 + half, INDEX) * (RBLOCK // 2)"
+        own = writer.let("r", f"{first} + tl.arange(0, RBLOCK // 2)[None, :]")
+        writer.unflatten(columns, own, writer.let("inside", f"({own} < {writer.size(product.columns)})"))
+        writer.names |= {
+            e: f"{halves[e.detail]}[half]" for e in body if isinstance(e, Expr) and e.op == "sums"
+        }
+        writer.statements(body)
     candidates = blocks.for_tiled_products(
         blocks.typical(product.rows, _TYPICAL),
         blocks.typical(product.columns, _TYPICAL),
