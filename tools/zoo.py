@@ -16,6 +16,7 @@ import resource
 import sys
 import warnings
 
+import numpy as np
 import torch
 
 import sferic
@@ -41,7 +42,7 @@ def tensors_in(value):
 
 def observe(run, model, call):
     """The results and, in training, the gradients and buffers."""
-    torch.manual_seed(1)
+    torch.manual_seed(1), np.random.seed(1)
     args, kwargs = copy.deepcopy(call)
     with torch.set_grad_enabled(model.training):
         results = tensors_in(run(*args, **kwargs))
@@ -52,9 +53,13 @@ def observe(run, model, call):
     return {"result": results, "gradient": gradients, "buffer": list(model.buffers())}
 
 
+def _has_floats(tensor):
+    return tensor is not None and tensor.numel() and tensor.is_floating_point()
+
+
 def require_close(got, expected):
     for kind, wanted in expected.items():
-        sizes = [t.nan_to_num(0, 0, 0).abs().max().item() for t in wanted if t is not None and t.numel()]
+        sizes = [t.nan_to_num(0, 0, 0).abs().max().item() for t in wanted if _has_floats(t)]
         largest = max(sizes, default=0)  # a gradient that should be zero is all rounding
         torch.testing.assert_close(
             got[kind],
@@ -133,6 +138,12 @@ def in_own_process(*args):
     return receiver.recv() if receiver.poll() else ("fails", f"its process ended with {process.exitcode}")
 
 
+def warm_up(executors):
+    """What torch and Sferic load on first use is then loaded once, and not in each process."""
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    sferic.jit(layer, dynamic=True, executors=executors)(torch.ones(2, 3, 8)).sum().backward()
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -144,6 +155,8 @@ def main():
     parser.add_argument("--executors", nargs="+")
     options = parser.parse_args()
     os.environ["SFERIC_STORE_TRACES"] = "0"
+    torch.set_num_threads(1)  # a forked process could not use a pool that has started
+    warm_up(options.executors)
     counts = collections.Counter()
     for library in options.libraries:
         zoo = importlib.import_module(f"zoos.from_{library}")
