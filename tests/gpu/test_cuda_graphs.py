@@ -400,6 +400,20 @@ def test_numbers_reach_both_passes_through_memory_at_any_size(kernels):
     assert sferic.stats(jitted).compiles == 1 and [replays for _, replays in counts(jitted)] == [6, 6]
 
 
+@reads_values
+def test_changing_numbers_update_a_subclass_once_in_each_call(kernels):
+    def fn(total, x, rate):
+        total.add_(x @ x @ x, alpha=rate)
+
+    jitted, total = graphed(fn, executors=kernels), TwoTensor(*fresh(2, 4, 4))
+    twin = total.clone()
+    for step, x in enumerate(fresh(6, 4, 4)):
+        jitted(total, x, 1 / (step + 2))
+        fn(twin, x, 1 / (step + 2))
+        assert_same((total.a, total.b), (twin.a, twin.b))
+    assert counts(jitted)[-1] == (1, 3) and "passes the numbers" in sferic.explain(jitted)
+
+
 @without_gpu
 def test_a_kernel_that_loads_its_numbers_keeps_its_tuned_blocks(driver, kernels, monkeypatch, tmp_path):
     from sferic.executors.triton import blocks, tuning

@@ -93,6 +93,16 @@ def test_random_layouts_and_epilogues_with_symbolic_sizes(seed):
     assert sferic.stats(jitted).compiles == 1 and tiled(jitted) == 1
 
 
+def test_symbolic_sizes_that_become_one_or_zero():
+    def fn(x, weight):
+        return (x @ weight + 1).relu()
+
+    jitted = sferic.jit(fn, ["triton"], strict=True, dynamic=True)
+    for step, (rows, length, columns) in enumerate([(5, 7, 9), (1, 7, 9), (0, 7, 9), (5, 0, 9), (5, 1, 1)]):
+        assert_same(jitted(*(args := (small(rows, length), small(length, columns)))), fn(*args))
+        assert step or tiled(jitted)
+
+
 def test_an_infinity_stays_in_its_row_and_column():
     def arguments():
         x, weight = small(20, 70), small(70, 20)

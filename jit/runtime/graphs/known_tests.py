@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import torch
+
 from sferic.executors.api import Region
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.proxies import Proxy, TensorProxy
@@ -34,10 +36,11 @@ def testing_once(lines: Sequence[BoundSymbol]) -> list[BoundSymbol]:
 
 
 def _is_repeatable(op: BoundSymbol) -> bool:
-    """Floats are left out, since 0.0 would be taken for -0.0."""
+    """Not with a float, since 0.0 would be taken for -0.0, nor with a real tensor, which may be written."""
     is_torchs = op.sym.level is Level.PRIM or getattr(op.sym.fn, "namespace", None) == "aten"
-    takes_float = any(number.is_float for number in leaves((op.args, op.kwargs), Symbolic))
-    return is_torchs and not takes_float and not op.writes and not op.effects & ~Effect.RAISES
+    given = leaves((op.args, op.kwargs), (Symbolic, torch.Tensor))
+    takes_sizes = all(type(each) is Symbolic and not each.is_float for each in given)
+    return is_torchs and takes_sizes and not op.writes and not op.effects & ~Effect.RAISES
 
 
 def _remembering(read: BoundSymbol, operators: list[BoundSymbol]) -> BoundSymbol:

@@ -90,7 +90,8 @@ class GraphedProgram:
         else:
             self._run = self._compile(split(trace, self._left_out, self._add_part))
         if not self._parts:
-            self._refuse(next(iter(self._left_out.values()), "it launches too little"))
+            reasons = (reason for bound, reason in left_out.items() if bound not in self._numbers.stores)
+            self._refuse(next(reasons, "it launches too little"))
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
