@@ -70,6 +70,10 @@ class Executor:
     def check_available(self) -> None:
         """Called when the user lists this executor. Raise ExecutorUnavailableError to refuse."""
 
+    def _arrange(self, lines: list[BoundSymbol]) -> list[BoundSymbol]:
+        """All the lines of a claimed trace, in which this executor may join its own across regions."""
+        return lines
+
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         """Called once a whole trace is claimed, with this executor's share, before any of it runs."""
 

@@ -57,6 +57,8 @@ def _claim_once(trace: Trace, executors: Sequence[Executor], audit: Audit, offer
         else:
             inputs = tuple(dict.fromkeys(original.operands))
             claimed += audit(Region((original,), inputs, tuple(original.results)), [bound])
+    for executor in choosy:
+        claimed = executor._arrange(claimed)
     for executor in executors:
         share = [bound for bound in claimed if bound.sym.executor is executor]
         with stage(f"building for {executor.name}"):

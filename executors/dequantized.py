@@ -79,12 +79,15 @@ def open_dequantized_products(
     """
     producer = {p: op for bound in trace.bound_symbols for op in bound.operators() for p in op.results}
     held = (lambda factor: factor) if in_own_dtype else Value.widened
+    singles = [op for op in producer.values() if also_single_rows and _streams_its_weight(op)]
+    # A few results are not worth a launch, but they can share that of another product of their row.
+    rows = {_factors(op)[0].storage for op in singles if hint(op.output.numel()) >= _FEWEST_STREAMED_ROWS}
 
     def opened(product: BoundSymbol) -> list[BoundSymbol] | None:
-        weight = product.args[-1 if _has_two_matrices(product) else 0]
+        x, weight = _factors(product)
         if product.subsymbols or not accepts(weight):
             return None
-        if not (also_single_rows and _is_streamed(product, weight)) and not _is_expanded(weight, producer):
+        if not (x.storage in rows and _streams_its_weight(product)) and not _is_expanded(weight, producer):
             return None
         parts = decompose_with(functools.partial(_SPELLINGS[product.sym.fn], held), product)
         return [product.replace(subsymbols=parts)] if parts else None
@@ -98,11 +101,21 @@ def _has_two_matrices(product: BoundSymbol) -> bool:
     return Trait.PRODUCT in traits(product.sym.fn)
 
 
-def _is_streamed(product: BoundSymbol, weight: TensorProxy) -> bool:
-    """Whether each result is the sum over a row of the weight, and those are many and lie in order."""
-    along, across = (-2, -1) if _has_two_matrices(product) else (-1, -2)
-    is_single = surely(product.output.numel(), "==", weight.shape[across])
-    return is_single and is_one(weight.strides[along]) and hint(weight.shape[across]) >= _FEWEST_STREAMED_ROWS
+def _factors(product: BoundSymbol) -> tuple[Any, Any]:
+    """The rows or the vector, and the weight."""
+    return (
+        (product.args[-2], product.args[-1])
+        if _has_two_matrices(product)
+        else (product.args[1], product.args[0])
+    )
+
+
+def _streams_its_weight(op: BoundSymbol) -> bool:
+    """Whether it is a product whose results are each the sum over a dense row of the weight."""
+    if not any(op.sym.fn is product for product in _SPELLINGS):
+        return False
+    (along, across), (_, weight) = (-2, -1) if _has_two_matrices(op) else (-1, -2), _factors(op)
+    return surely(op.output.numel(), "==", weight.shape[across]) and is_one(weight.strides[along])
 
 
 class Computation(NamedTuple):

@@ -116,14 +116,15 @@ class FakeDriver:
         is_misaligned = any(
             is_aligned and number % 16 for is_aligned, number in zip(variant.aligned, arguments)
         )
-        is_misshapen = (programs, threads) != (function.grid(blocks)(*arguments), 32 * blocks.warps)
+        left_out = function.grid(blocks)(*arguments) - programs
+        is_misshapen = left_out not in (0, function.untimed_programs) or threads != 32 * blocks.warps
         if is_misaligned or is_misshapen or loaded.device != self.device:
             return _LAUNCH_FAILED
         self.launches.append(Launch(loaded.request, self.device, stream or 0))
         interpreted = InterpretedFunction(function, range(9), _bad_index)
         interpreted.use(blocks)
         try:
-            self.enqueue(lambda: interpreted(variant.is_wide, *arguments))
+            self.enqueue(lambda: interpreted(variant.is_wide, *arguments, left_out=left_out))
         except Exception as error:  # which cannot pass through C
             print(error)
             return _LAUNCH_FAILED

@@ -20,9 +20,9 @@ from sferic.executors.kernels.elements import (
     variables_of,
 )
 from sferic.executors.kernels.form import Expr, reachable
-from sferic.executors.kernels.index import Affine, Split, Var, iterations
+from sferic.executors.kernels.index import Affine, Split, Var
 from sferic.executors.toolkit import prims_of
-from sferic.ir import BoundSymbol, TensorProxy, prims
+from sferic.ir import BoundSymbol, TensorProxy
 from sferic.ir.sizes import Size, are_same, is_one, is_static, is_zero, simplified, surely
 
 
@@ -102,7 +102,7 @@ class _Reader(Elements):
             is_safe=softmax.sym.fn is SAFE_SOFTMAX,
             score=Score(element.score, leads, row, column),
         )
-        return Reading(problem, self._checks_all_indices(element.score))
+        return Reading(problem, self.checks_all_indices(reachable([element.score])))
 
     def _element(self, index: Index) -> _Element:
         scoring, softmax, mixing = self._marks
@@ -157,15 +157,6 @@ class _Reader(Elements):
 
     def _as(self, dtype: torch.dtype, x: Expr) -> Expr:
         return x if x.dtype is dtype else self.exprs.make("cast", dtype, x)
-
-    def _checks_all_indices(self, score: Expr) -> bool:
-        checks = [expr for expr in reachable([score]) if expr.op == "checked"]
-        reach = {tensor: iterations(check.free) for check in checks for tensor in self.checked_for[check]}
-        picks = {t: part.args[2] for t, part in self.dataflow.producer.items() if part.sym.fn is prims.gather}
-        return all(
-            surely(reach.get(t, 0), ">=", math.prod(n for n, s in zip(p.shape, p.strides) if not is_zero(s)))
-            for t, p in picks.items()
-        )
 
 
 def _before_widening(x: Expr) -> Expr:

@@ -76,6 +76,20 @@ def gather_attention(
     return [replaced.get(line, line) for line in lines]
 
 
+def gather_calls(
+    lines: Sequence[BoundSymbol],
+    template: Template,
+    keys_and_values: Callable[[BoundSymbol], list[Any]],
+    read: Callable[[BoundSymbol, list[BoundSymbol]], Problem | None],
+) -> list[BoundSymbol]:
+    """Each call that has keys and values becomes one line with the moves behind them, if `read` takes it."""
+    calls = {line: tensors for line in lines if (tensors := keys_and_values(line)) and _is_open(line)}
+    if not calls:
+        return list(lines)
+    block = _Block(lines, (), template)
+    return [block.call_with_moves(line, calls[line], read) if line in calls else line for line in lines]
+
+
 def _is_open(line: BoundSymbol) -> bool:
     return line.sym.executor is None and not line.differentiable and not isinstance(line.sym.fn, Spelled)
 
@@ -124,6 +138,14 @@ class _Block:
                 checked = [own for own in lines if own.effects and reading.checks_all_indices]
                 return {own: _without_effects(own) for own in checked} | {last: bound}
         return {}
+
+    def call_with_moves(self, call: BoundSymbol, moved: list[Any], read: Callable[..., Any]) -> BoundSymbol:
+        behind = self._behind([call.replace(args=tuple(moved), kwargs={})], self._only_moves)
+        for moves in (sorted(behind, key=self._position.__getitem__), []):
+            if not self._is_disturbed([*moves, call]) and (problem := read(call, moves)) is not None:
+                bound = _as_one_line([*moves, call], problem, self._template.executor)
+                return bound if self._template.is_worth_it(bound, problem) else call
+        return call
 
     # ----- Kinds of lines
 
@@ -213,11 +235,12 @@ class _Block:
 
     def _is_disturbed(self, lines: Sequence[BoundSymbol]) -> bool:
         """Whether something may write to what the lines read, or act ahead of their errors, on the way."""
+        first = next(line for line in lines if not line.is_view)  # a view reads nothing yet
         may_raise = any(line.effects for line in lines)
         read = {p.storage for line in lines for p in line.operands if isinstance(p, TensorProxy)}
         return any(
             Effect.OPAQUE in line.effects or any(may_raise or t.storage.may_alias(read) for t in line.writes)
-            for line in self._lines[self._position[lines[0]] : self._position[lines[-1]]]
+            for line in self._lines[self._position[first] : self._position[lines[-1]]]
         )
 
 

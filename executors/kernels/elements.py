@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from sferic.executors.kernels.form import Expr, Exprs
-from sferic.executors.kernels.index import Affine, IndexAtom, NotAffine, Split, Var, divide, is_below
+from sferic.executors.kernels.index import (
+    Affine,
+    IndexAtom,
+    NotAffine,
+    Split,
+    Var,
+    divide,
+    is_below,
+    iterations,
+)
 from sferic.executors.toolkit import Views
 from sferic.ir import prims
 from sferic.ir.layout import stride_order
 from sferic.ir.proxies import TensorProxy
-from sferic.ir.sizes import Size, is_one, simplified
+from sferic.ir.sizes import Size, is_one, is_zero, simplified, surely
 from sferic.ir.symbols import BoundSymbol
 
 Index = tuple[Affine, ...]
@@ -143,6 +153,16 @@ class Elements:
                 self._depth -= 1
             visits[index].origin = self.origin.setdefault(visits[index], base)
         return visits[index]
+
+    def checks_all_indices(self, exprs: Iterable[Expr]) -> bool:
+        """Whether computing these finds any bad index of the lookups, as eager would."""
+        checks = [expr for expr in exprs if expr.op == "checked"]
+        reach = {tensor: iterations(check.free) for check in checks for tensor in self.checked_for[check]}
+        picks = {t: part.args[2] for t, part in self.dataflow.producer.items() if part.sym.fn is prims.gather}
+        return all(
+            surely(reach.get(t, 0), ">=", math.prod(n for n, s in zip(p.shape, p.strides) if not is_zero(s)))
+            for t, p in picks.items()
+        )
 
     def _index_at(self, tensor: TensorProxy, position: Affine) -> Index:
         """The index of the element of a dense tensor that lies at a position in its memory."""

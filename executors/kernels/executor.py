@@ -176,7 +176,7 @@ class KernelExecutor(FusionExecutor):
 
     def listing(self, bound: BoundSymbol) -> list[tuple[str, BoundSymbol | None]]:
         launcher = bound.sym.fn
-        if not isinstance(launcher, KernelLauncher):
+        if not isinstance(launcher, KernelLauncher) or not launcher.made:
             return super().listing(bound)
         # The code may have been made for another region, whose prims correspond to these one by one.
         part_of = {prim: part for part, own in forwarded(bound.subsymbols).items() for prim in own}

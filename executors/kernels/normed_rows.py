@@ -1,4 +1,4 @@
-"""A single row that is normalized and then multiplied by several weights, as in a decoder.
+"""A single row that is normalized and then multiplied by weights, as in a decoder.
 
 Each program of the product normalizes the row for itself, in place of a launch. The row goes
 to memory as it is before the norm, so a residual sum becomes the epilogue of the product before it.
@@ -13,15 +13,21 @@ from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import hint, is_one, is_static, surely
 
+_MOST_RESULTS = 3  # of one weight, for each element of the row: queries, keys and values
+
 
 def normed_rows(dataflow: Dataflow, longest: int) -> dict[TensorProxy, TensorProxy]:
-    """For each such factor, the row before its norm. For one weight, the repeats would cost too much."""
-    products = (part for part in dict.fromkeys(dataflow.products.values()) if part.sym.fn is prims.product)
-    uses = collections.Counter(
-        dataflow.base(part.args[0]) for part in products if is_one(part.args[0].shape[0])
-    )
+    """For each such factor, the row before its norm. For one long weight, the repeats would cost too much."""
+    results = collections.defaultdict(list)
+    for part in dict.fromkeys(dataflow.products.values()):
+        if part.sym.fn is prims.product and is_one(part.args[0].shape[0]):
+            results[dataflow.base(part.args[0])].append(hint(part.output.numel()))
     shared = (
-        x for x, count in uses.items() if count > 1 and is_static(x.numel()) and hint(x.numel()) <= longest
+        x
+        for x, (first, *others) in results.items()
+        if is_static(length := x.numel())
+        and hint(length) <= longest
+        and (others or first <= _MOST_RESULTS * hint(length))
     )
     found = {x: _before_norm(dataflow, x) for x in shared}
     return {x: row for x, row in found.items() if row is not None}

@@ -14,7 +14,7 @@ from typing import Any
 from sferic.executors.kernels.batches import in_batches
 from sferic.executors.toolkit import Launcher, composite
 from sferic.executors.triton.function import CONSTANTS, Function, Variant
-from sferic.executors.triton.launcher import TritonLauncher, arguments
+from sferic.executors.triton.launcher import TritonLauncher, arguments, tensors_of, version_steps_of
 from sferic.ir import BoundSymbol, TensorProxy
 from sferic.ir.sizes import Size, hint
 
@@ -92,14 +92,12 @@ class _BatchLauncher(Launcher):
         self._kernel, (function,) = single.kernel, single.functions
         super().__init__(dict.fromkeys(t for member in members for t in member.operands), single.device)
         self.numbers = self._kernel.numbers
-        # For each member, its own tensors by those that the kernel was planned for.
-        owns = [dict(zip(self._kernel.names, [*member.operands, *member.results])) for member in members]
-        self.note_writes(own[tensor] for own in owns for tensor in self._kernel.version_steps)
+        self.note_writes(tensor for member in members for tensor in version_steps_of(member))
         self.check_all(self.inputs, {tensor for member in members for tensor in member.writes})
         results = [result for member in members for result in member.results]
         for position, result in enumerate(results):
             self.allocate(result, f"out{position}")
-        names = [self.names[own[tensor]] for own in owns for tensor in function.tensors]
+        names = [self.names[own[tensor]] for own in map(tensors_of, members) for tensor in function.tensors]
         self.add(f"launch({arguments(self._kernel, function, names)})")
         self.namespace["launch"] = run
         self.define("".join(f"{self.names[result]}, " for result in results))

@@ -113,6 +113,11 @@ def for_partial_results(rows: int, parts: int) -> tuple[Blocks, ...]:
     return (_filled(rows, parts, max(2048, 8 * parts), 16)._replace(columns=1),)
 
 
+def combined_at_once(results: int, parts: int) -> int:
+    """By a program that combines the parts of others, beside its own work."""
+    return min(power_of_two(results), 2**12 // parts)
+
+
 def for_products(rows: int, length: int) -> tuple[Blocks, ...]:
     """Each warp gets at least 8 rows of the weight, so that no two warps dequantize the same elements."""
     shapes = Blocks(32, 256, 4, 4), Blocks(32, 128, 4, 4), Blocks(64, 128, 4, 4), Blocks(16, 256, 2, 3)
@@ -137,9 +142,10 @@ def for_tiled_products(rows: int, columns: int, weights: int) -> tuple[Blocks, .
 
 def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: int) -> tuple[Blocks, ...]:
     """Queries by keys. The sums for `width` columns stay in registers, as do the factors in float32."""
-    if queries < 16:  # the work is in streaming the keys
+    if queries <= 16:  # the work is in streaming the keys
+        warps = 8 if itemsize == 4 and width > 64 else 4
         shapes = [
-            Blocks(16, 2**n // (width * itemsize), 4, stages) for n, stages in ((14, 2), (13, 3), (13, 2))
+            Blocks(16, 2**n // (width * itemsize), warps, stages) for n, stages in ((14, 2), (13, 3), (13, 2))
         ]
         return _offer(
             matrices * keys * width, (b._replace(columns=min(b.columns, 128 // itemsize)) for b in shapes)
@@ -151,6 +157,11 @@ def for_attention(matrices: int, queries: int, keys: int, width: int, itemsize: 
         shapes = shapes[2 * (width > 128) :]
     most = max(16, power_of_two(queries))
     return _offer(matrices * queries * keys, (b._replace(rows=min(b.rows, most)) for b in shapes))
+
+
+def most_grouped_queries(width: int, itemsize: int) -> int:
+    """Of several heads, in one program. Their sums stay in registers."""
+    return 16 if itemsize == 4 else min(64, 2**12 // width)
 
 
 def splits_of_loops(rows: int, length: int, passes: int, is_column_major: bool) -> int:
@@ -184,4 +195,6 @@ def for_interpreter(on_gpu: Blocks, lengths: Mapping[str, int]) -> Blocks:
     """
     columns = max(on_gpu.columns, min(power_of_two(lengths.get("RBLOCK", 1)), 2**12))
     widest = max([columns, *(int(width) for width in lengths if width.isdigit())])
-    return Blocks(max(on_gpu.rows, min(2**18 // widest, power_of_two(lengths["XBLOCK"]))), columns, warps=1)
+    return Blocks(
+        max(on_gpu.rows, min(2**18 // widest, power_of_two(lengths.get("XBLOCK", 1)))), columns, warps=1
+    )

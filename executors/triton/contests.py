@@ -41,11 +41,11 @@ class Contests:
         return choices.may_measure() and bool(_products(bound)) and not self.has_lost(bound)
 
     def hold(self, claimed: Iterable[tuple[BoundSymbol, int]]) -> bool:
-        """Each comes with the index of its GPU. True if one has lost, so that the claims must change."""
+        """Each `may_win`, and comes with its GPU's index. True if one has lost, so claims must change."""
         known = len(self._lost)
-        for bound, gpu in claimed if choices.may_measure() else ():
-            if (products := _products(bound)) and not bound.writes and winner(bound, gpu) == TORCH:
-                self._lost |= products
+        for bound, gpu in claimed:
+            if winner(bound, gpu) == TORCH:  # on tensors of their own, so a line may write
+                self._lost |= _products(bound)
         return len(self._lost) > known
 
 

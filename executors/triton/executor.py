@@ -18,13 +18,15 @@ from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import raise_for_index
 from sferic.executors.kernels.scheduler import Limits
 from sferic.executors.toolkit import ClaimAgain, open_dequantized_products, prims_of
-from sferic.executors.triton import attention, batches, epilogues
+from sferic.executors.triton import attention_choosing, batches, epilogues
+from sferic.executors.triton.attention_lines import with_attention_kernels
 from sferic.executors.triton.blocks import LONGEST_HELD_ROW
 from sferic.executors.triton.contests import Contests
 from sferic.executors.triton.emitter import emit
 from sferic.executors.triton.expressions import ATOMICS, FROM_BYTES, TYPES
 from sferic.executors.triton.function import Function
 from sferic.executors.triton.launcher import TritonLauncher
+from sferic.executors.triton.shared_launches import members_of, share_launches
 from sferic.executors.triton.stored_numbers import with_stored_numbers
 from sferic.ir import prims
 from sferic.ir.proxies import TensorProxy
@@ -82,11 +84,11 @@ class TritonExecutor(KernelExecutor):
 
     def prepare(self, trace: Trace) -> Trace:
         trace = open_dequantized_products(trace, self.accepts, in_own_dtype=True, also_single_rows=True)
-        trace = attention.prepare(trace, self, self._contests)
+        trace = attention_choosing.prepare(trace, self, self._contests)
         return epilogues.open_for_epilogues(trace, self)
 
     def claim(self, bound: BoundSymbol) -> BoundSymbol | None:
-        return attention.claim(bound, self, self._contests)
+        return attention_choosing.claim(bound, self, self._contests)
 
     def can_print(self, prim: BoundSymbol) -> bool:
         if prim.sym.fn is prims.matmul:
@@ -122,18 +124,23 @@ class TritonExecutor(KernelExecutor):
     def build(self, kernel: Kernel) -> TritonLauncher:
         return TritonLauncher(kernel, emit(kernel))
 
+    def _arrange(self, lines: list[BoundSymbol]) -> list[BoundSymbol]:
+        return share_launches(with_attention_kernels(lines, self), self)
+
     def finish(self, claimed: Sequence[BoundSymbol]) -> None:
         self._load_new(claimed)
         if self._verdicts.hold_contests(claimed, self._load_new):
             raise ClaimAgain
-        gpus = {
-            bound: self.gpu_of(bound.sym.fn.kernel) for bound in claimed if bound.sym.fn.device.type != "meta"
-        }
-        if self._contests.hold((bound, gpu) for bound, gpu in gpus.items() if gpu is not None):
+        lines = (line for bound in claimed for line in members_of(bound) if line.sym.fn.device.type != "meta")
+        gpus = {line: self.gpu_of(line.sym.fn.kernel) for line in lines}
+        timed = {line: gpu for line, gpu in gpus.items() if gpu is not None and self._contests.may_win(line)}
+        # Torch's side of a contest has the kernels that attention has taken over.
+        rivals = [part for line in timed for part in line.subsymbols if part.sym.executor is self]
+        self._load_new([*timed, *rivals])
+        if self._contests.hold(timed.items()):
             raise ClaimAgain
 
     def _load_new(self, claimed: Sequence[BoundSymbol]) -> None:
-        """Compile the new kernels now, while a failure can still leave their work to torch."""
         for_gpu = collections.defaultdict(list)
         for launcher in dict.fromkeys(bound.sym.fn for bound in claimed):
             for function in launcher.unloaded():

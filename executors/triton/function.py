@@ -57,6 +57,7 @@ class Function:
     traffic: tuple[tuple[TensorProxy, int], ...]  # for each load and store, how many elements it moves
     writes: bool = False  # to a tensor that existed before, so that it must run exactly once
     tuned_as: Function | None = None  # one whose block sizes it takes, so as to give the same bits
+    untimed_programs: int = 0  # tuning leaves out so many, which may write
 
     @property
     def blocks_to_try(self) -> list[Blocks]:

@@ -117,7 +117,7 @@ class InterpretedFunction:
         if not is_fine.handle.data.all():
             self._failures.append(error)
 
-    def __call__(self, is_wide: bool, *arguments: Any) -> None:
+    def __call__(self, is_wide: bool, *arguments: Any, left_out: int = 0) -> None:
         kinds = self._function.signature(is_wide).values()
         with (
             language_lock,
@@ -130,6 +130,6 @@ class InterpretedFunction:
         ):
             self._failures.clear()
             constants = standalone.constants(self._blocks, is_wide).values()
-            self._kernel[(self._grid(*arguments),)](*map(_scalar, arguments, kinds), *constants)
+            self._kernel[(self._grid(*arguments) - left_out,)](*map(_scalar, arguments, kinds), *constants)
             for error in self._failures[:1]:
                 self._fail(self._errors[error])

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from sferic.executors.kernels.form import Kernel
 from sferic.executors.kernels.launcher import KernelLauncher
 from sferic.executors.kernels.text import KernelText
 from sferic.executors.triton.function import MOST_NARROW_EXTENT, Function
 from sferic.executors.triton.partials import Plan
+from sferic.ir import BoundSymbol, TensorProxy
 from sferic.ir.sizes import hint, is_static
 
 
@@ -31,6 +33,15 @@ class TritonLauncher(KernelLauncher):
 
     def load(self, function: Function, run: Callable[..., None]) -> None:
         self.namespace[self.variables[function]] = run
+
+
+def tensors_of(line: BoundSymbol) -> dict[TensorProxy, Any]:
+    """The tensors of a kernel's line, by those that the kernel was planned for."""
+    return dict(zip(line.sym.fn.kernel.names, [*line.operands, *line.results]))
+
+
+def version_steps_of(line: BoundSymbol) -> list[TensorProxy]:
+    return [*map(tensors_of(line).__getitem__, line.sym.fn.kernel.version_steps)]
 
 
 def arguments(kernel: Kernel, function: Function, tensors: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ class GpuFunction:
     def _choose(
         self, is_wide: bool, aligned: tuple[bool, ...], must_repeat: bool, arguments: Sequence[Any]
     ) -> Launch:
-        """A function only writes new tensors, so it may run any number of times on a call's arguments."""
+        """What is tuned only writes new tensors, so it may run again and again on a call's arguments."""
         variant = Variant(is_wide, aligned)
         if self.blocks is None and not must_repeat:
             if torch.cuda.is_current_stream_capturing():
@@ -74,7 +74,10 @@ class GpuFunction:
         self.blocks = self.function.candidates[0]
         with contextlib.suppress(torch.OutOfMemoryError):
             if len(usable) > 1:
-                launches = [functools.partial(launch, *arguments) for launch in usable.values()]
+                left_out = self.function.untimed_programs
+                launches = [
+                    functools.partial(each, *arguments, left_out=left_out) for each in usable.values()
+                ]
                 self.blocks = list(usable)[tuning.fastest(launches, self._device)]
                 tuning.remember(self.function, self._device, self.blocks)
 
@@ -92,10 +95,14 @@ class GpuFunction:
         constants = tuple(standalone.constants(blocks, variant.is_wide).values())
         stream, device, no_hooks = self._current_stream, self._device, (None,) * 3
 
-        def launch(*arguments: Any) -> None:
+        def launch(*arguments: Any, left_out: int = 0) -> None:
             # Holding `compiled` keeps the code loaded.
-            code, metadata = compiled.function, compiled.packed_metadata
-            run(grid(*arguments), 1, 1, stream(device), code, metadata, *no_hooks, *arguments, *constants)
+            code, metadata, programs = (
+                compiled.function,
+                compiled.packed_metadata,
+                grid(*arguments) - left_out,
+            )
+            run(programs, 1, 1, stream(device), code, metadata, *no_hooks, *arguments, *constants)
 
         return launch
 

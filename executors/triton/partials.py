@@ -45,11 +45,11 @@ class Partials:
     def combined(self, writer: Writer, combine: str) -> str:
         return expressions.reduction(combine, self._dtype, self.loaded(writer))
 
-    def loaded(self, writer: Writer) -> str:
+    def loaded(self, writer: Writer, is_fresh: bool = False) -> str:
         """The variables must be on the rows of the block. The parts, a power of two, are its columns."""
         own_part = writer.binding(self.part)
         writer.count([self.part], 1, str(self.part.extent))
-        parts = writer.let("parts", writer.load(self._tensor, self._index))
+        parts = writer.let("parts", writer.load(self._tensor, self._index, is_fresh))
         writer.bind(self.part, *own_part)
         return parts
 

@@ -48,7 +48,8 @@ def plan_rows(plan: Plan, nest: Nest) -> None:
                 walk.statements([statement])
             elif statement.variables in held:
                 walk.statements(statement.body)
-                _reduce_held(writer, statement)
+                for reduction in statement.reductions:
+                    reduce_held(writer, reduction)
             elif not statement.reductions or statement.reductions[0] not in writer.names:
                 _loop(writer, statement, _sums_of_exponentials(statement, nest))
 
@@ -77,15 +78,15 @@ def _start(reduction: Expr, shape: str = "[1, 1]") -> str:
     return constant(identity(reduction.detail[0], reduction.dtype), reduction.dtype, shape)
 
 
-def _masked(writer: Writer, loop: Loop, reduction: Expr) -> str:
+def _masked(writer: Writer, reduction: Expr) -> str:
     """What a reduction combines, with its identity beyond the end of the row."""
-    return f"tl.where({writer.mask(loop.variables)}, {writer.names[reduction.args[0]]}, {_start(reduction)})"
+    inside = writer.mask(reduction.detail[1])
+    return f"tl.where({inside}, {writer.names[reduction.args[0]]}, {_start(reduction)})"
 
 
-def _reduce_held(writer: Writer, loop: Loop) -> None:
-    for reduction in loop.reductions:
-        block = writer.let("terms", _masked(writer, loop, reduction))
-        writer.define(reduction, expressions.reduction(reduction.detail[0], reduction.dtype, block))
+def reduce_held(writer: Writer, reduction: Expr) -> None:
+    block = writer.let("terms", _masked(writer, reduction))
+    writer.define(reduction, expressions.reduction(reduction.detail[0], reduction.dtype, block))
 
 
 def _loop(writer: Writer, loop: Loop, online: dict[Expr, Expr], part: Var | None = None) -> None:
@@ -97,11 +98,11 @@ def _loop(writer: Writer, loop: Loop, online: dict[Expr, Expr], part: Var | None
         writer.count(loop.variables, 1, "RBLOCK", step)
         writer.statements(loop.body)
         for reduction in plain:
-            block = writer.let("terms", _masked(writer, loop, reduction))
+            block = writer.let("terms", _masked(writer, reduction))
             combined = operation(reduction.detail[0], reduction.dtype, lanes[reduction], block)
             writer.add(f"{lanes[reduction]} = {combined}")
         for maximum, total in online.items():
-            block = writer.let("terms", _masked(writer, loop, maximum))
+            block = writer.let("terms", _masked(writer, maximum))
             _rescale_and_add(writer, block, lanes[maximum], lanes[total], maximum)
     for reduction in plain:
         writer.define(

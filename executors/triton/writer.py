@@ -160,10 +160,12 @@ class Writer:
             return " + ".join([*parts, f"tl.full([1, 1], {offset}, INDEX)"])
         return " + ".join(parts if offset == "0" else [*parts, offset])
 
+    def pointer(self, tensor: TensorProxy) -> str:
+        return self._tensors.setdefault(tensor, self._scratch.get(tensor) or self._kernel.names[tensor])
+
     def _address(self, tensor: TensorProxy, index: Affine) -> str:
         self._accesses.append(Access(tensor, index))
-        pointer = self._tensors.setdefault(tensor, self._scratch.get(tensor) or self._kernel.names[tensor])
-        return f"{pointer} + ({self.position(index)})"
+        return f"{self.pointer(tensor)} + ({self.position(index)})"
 
     # ----- Statements
 
@@ -178,7 +180,14 @@ class Writer:
     def define(self, expr: Expr, value: str) -> None:
         self.names[expr] = value if value.isidentifier() else self.let("v", value, expr.origin)
 
-    def store(self, tensor: TensorProxy, index: Affine, value: str, combine: str | None = None) -> None:
+    def store(
+        self,
+        tensor: TensorProxy,
+        index: Affine,
+        value: str,
+        combine: str | None = None,
+        when: Sequence[str] = (),
+    ) -> None:
         if self._has_unfinished_loads and tensor in self._kernel.inputs:
             self.add(
                 "tl.debug_barrier()"
@@ -186,14 +195,17 @@ class Writer:
             self._has_unfinished_loads = False
         address = self._address(tensor, index)
         stored = self._bytes.get((value, tensor.dtype)) or expressions.narrowed(value, tensor.dtype)
-        operands = f"{address}, {stored}, {self.mask(index.free)}"
+        mask = " & ".join([self.mask(index.free), *when]).removeprefix("None & ")
+        operands = f"{address}, {stored}, {mask}"
         call = f'{ATOMICS[combine]}({operands}, sem="relaxed")' if combine else f"tl.store({operands})"
         self.add(call, about=tensor)
 
-    def load(self, tensor: TensorProxy, index: Affine) -> str:
+    def load(self, tensor: TensorProxy, index: Affine, is_fresh: bool = False) -> str:
+        """What `is_fresh` was stored by another program of this launch, so a near cache must not serve it."""
         mask = self.mask(index.free)
         self._has_unfinished_loads |= tensor in self._written
         masking = "" if mask == "None" else f", {mask}, other=0"
+        masking += ', cache_modifier=".cg"' if is_fresh else ""
         address = self._address(tensor, index)
         if self.runs_along_rows and index.free and index.free <= self._on_columns:
             # Triton would spread a lone row thinly over the threads, and move whole blocks to match it.

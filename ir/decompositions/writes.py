@@ -39,11 +39,11 @@ def is_writable(bound: BoundSymbol, may_read: Layout | None = None) -> bool:
         len(bound.writes) == 1
         and is_alone
         and not (target.layout.neg or is_zero(target.numel()))
-        and _has_distinct_elements(target.layout)
+        and has_distinct_elements(target.layout)
     )
 
 
-def _has_distinct_elements(layout: Layout) -> bool:
+def has_distinct_elements(layout: Layout) -> bool:
     span: Size = 1
     for dim in stride_order(layout.shape, layout.strides):
         if not is_one(layout.shape[dim]):

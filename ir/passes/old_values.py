@@ -38,7 +38,7 @@ def _only_asserts(bound: BoundSymbol) -> bool:
     checking = (op for op in bound.operators() if Effect.RAISES in op.effects)
     return (
         bool(tensors)
-        and all(tensor.device.type == "cuda" for tensor in tensors)
+        and all(tensor.device.type in ("cuda", "meta") for tensor in tensors)
         and all(
             op.sym.level is Level.PRIM or Trait.CHECKS_INDICES in traits(op.sym.fn) or saves_old_values(op)
             for op in checking

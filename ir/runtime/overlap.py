@@ -17,10 +17,11 @@ def extent(x: torch.Tensor) -> int:
 
 
 def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
-    """The positions of those that lie in the same stretch of memory as another."""
+    """The positions of those that lie in the same stretch of memory as another. Meta ones have none."""
     found: set[int] = set()
     furthest, reaching = 0, 0  # the last end so far, and whose it is
-    for start, size, position in sorted((x.data_ptr(), extent(x), i) for i, x in enumerate(tensors)):
+    stretches = ((x.data_ptr(), extent(x), i) for i, x in enumerate(tensors) if not x.is_meta)
+    for start, size, position in sorted(stretches):
         if size and start < furthest:
             found.update((position, reaching))
         if size and start + size > furthest:

@@ -51,9 +51,10 @@ def test_a_fused_kernel_moves_each_tensor_once(name):
     assert 1 <= ratio < 1.03
 
 
-def test_the_launches_of_a_decoder_layer():
-    """Four products with their norms and residuals, rotation, two writes, and the two parts of attention."""
-    assert gpu_report.launches_of_a_layer(BY_NAME["llama_decoding"]) == 9
+@pytest.mark.parametrize("name", ["llama_decoding", "llama_decoding_int8"])
+def test_the_launches_of_a_decoder_layer(name):
+    """Four products with their norms and residuals, and attention with the rotation and the cache's rows."""
+    assert gpu_report.launches_of_a_layer(BY_NAME[name]) == 5
 
 
 WEIGHTS = {

@@ -218,7 +218,9 @@ def test_torch_keeps_its_own_attention_and_gradients_are_right():
 
 def split_kernel(jitted):
     launcher = launcher_of(jitted)
-    assert [function.schedule for function in launcher.functions] == ["attention", "parts_of_attention"]
+    assert [function.schedule for function in launcher.functions] == [
+        "attention"
+    ] and "ticket" in launcher.source
     if DEVICE == "cpu":
         launcher.namespace["run0"].use(launcher.functions[0].candidates[0]._replace(columns=128))
 
@@ -249,7 +251,7 @@ def test_decoding_with_torchs_attention_a_written_cache_and_growing_lengths(mask
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
     monkeypatch.setattr(blocks, "_LEAST_TUNED", 0)
-    monkeypatch.setattr("sferic.executors.triton.contests._winner", lambda bound, gpu: b"kernel")
+    monkeypatch.setattr("sferic.executors.triton.contests.winner", lambda bound, gpu: b"kernel")
     jitted = sferic.jit(fn, ["triton"], strict=True)
     for keys in 9, 300:
         q, k, v = (
@@ -285,7 +287,10 @@ def test_split_attention_compiles_for_gpus():
         lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), (q, k, mask)
     )
     functions = gpu_report.functions_of(traces)
-    assert [function.schedule for function in functions] == ["attention", "parts_of_attention"]
+    assert [function.schedule for function in functions] == [
+        "tiles",
+        "attention",
+    ]  # the first zeroes the tickets
     for function, capability in itertools.product(functions, gpu_report.MOST_SHARED_BYTES):
         assert not gpu_report.faults(function, capability, gpu_report.inspect(function, capability))
 

@@ -50,6 +50,17 @@ def test_the_residual_and_the_norm_take_no_launch(norm, options, tolerance):
     assert len(ran_by(jitted, "triton")) == 2 and not ran_by(jitted, "torch")
 
 
+@pytest.mark.parametrize(("results", "launches"), [(3 * 72, 1), (4 * 72, 2)])
+def test_one_weight_takes_the_norm_unless_it_is_long(results, launches):
+    def fn(x, scale, weight):
+        return F.linear(NORMS["rms"](x, scale), weight)
+
+    jitted = check(
+        fn, lambda: (*arguments()[:2], torch.randn(results, 72, device=DEVICE)), ["triton"], 1, **FLOAT
+    )
+    assert len(ran_by(jitted, "triton")) == launches
+
+
 def test_a_row_that_is_returned_or_overwritten():
     def fn(x, scale, gate, up, _):
         normal = NORMS["rms"](x, scale)
