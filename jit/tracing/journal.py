@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import torch
 
 from sferic.interpreter.attributes import set_field
 from sferic.interpreter.frame import MISSING
 from sferic.tracing import kinds
 from sferic.tracing.kinds import contents
 from sferic.tracing.provenance import Outside, Provenance
+
+GRADIENT = inspect.getattr_static(torch.Tensor, "grad")
 
 
 class Call(NamedTuple):
@@ -82,11 +87,13 @@ class Journal:
         """The calls by position, with the writes to one name made one where nothing could see between them.
 
         `functional_call` swaps tensors into a module and out again, and the trace need not return those.
+        Nor need it return the gradients that a training step clears at its end.
         """
         calls: dict[int, Call] = {}
-        first: dict[tuple[int, str], int] = {}  # which keeps the name's place in the dict
+        first: dict[tuple[int, Any], int] = {}  # which keeps the name's place in the dict
         for position, call in enumerate(self.calls):
-            if call.fn is dict.__setitem__ and type(call.args[1]) is str:
+            is_gradient = call.fn is set_field and call.args[1] is GRADIENT
+            if is_gradient or (call.fn is dict.__setitem__ and type(call.args[1]) is str):
                 position = first.setdefault((id(call.args[0]), call.args[1]), position)
             elif not (call.fn is list.append and type(call.args[0]) is list):
                 first.clear()

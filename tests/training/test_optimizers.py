@@ -241,3 +241,22 @@ def test_a_whole_step_on_batches_of_any_size(name):
 def test_a_scaler_skips_the_steps_that_overflow(fused):
     jitted = compare_steps(scaled, overflows=(3, 5), fused=fused)
     assert sferic.stats(jitted).compiles == (2 if fused else 3)
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_gradients_that_a_step_clears_never_leave_its_trace(clears):
+    def step(model, optimizer, x):
+        model(x).square().sum().backward()
+        optimizer.step()
+        if clears:
+            optimizer.zero_grad()
+
+    jitted, outcomes = sferic.jit(step, strict=True, executors=["torch"]), []
+    for fn in (jitted, step):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        fn(model, optimizer, torch.randn(2, 4))
+        outcomes.append([(parameter, parameter.grad) for parameter in model.parameters()])
+    assert_same(*outcomes)
+    assert len(sferic.last_traces(jitted)[-1].output) == (0 if clears else 2)

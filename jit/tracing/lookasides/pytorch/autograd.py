@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,12 +20,11 @@ from sferic.ir.recording.stand_in import StandIn
 from sferic.ir.transforms.recorder import GraphRecorder
 from sferic.ir.tree import leaves
 from sferic.tracing.ambient import Tracker
+from sferic.tracing.journal import GRADIENT
 from sferic.tracing.second_runs import SecondRuns
 
 if TYPE_CHECKING:
     from sferic.tracing.tracer import Tracer
-
-_GRAD = inspect.getattr_static(torch.Tensor, "grad")
 
 
 @lookaside(torch_private.FunctionMeta.__init__)
@@ -255,14 +253,14 @@ def _backward(
             if not edge.node.variable.requires_grad:  # any more
                 continue
             leaf = m.recorder.tensors.visible(edge.node.variable)
-            if (earlier := m.read_field(leaf, "grad", _GRAD)) is not None:
+            if (earlier := m.read_field(leaf, "grad", GRADIENT)) is not None:
                 earlier.add_(gradient)
                 continue
             storage = getattr(m.recorder.proxy(gradient), "storage", None)
             if storage is None or storage in taken or storage.is_input or gradient.stride() != leaf.stride():
                 gradient = gradient.clone() if storage is None else torch.empty_like(leaf).copy_(gradient)
             taken.add(storage)
-            m.write_field(leaf, _GRAD, gradient.detach())  # which is no view
+            m.write_field(leaf, GRADIENT, gradient.detach())  # which is no view
 
 
 @lookaside(torch.Tensor.backward)
