@@ -14,6 +14,8 @@ from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.partition import Partition, Policy, partition
 from sferic.ir.autograd.repetition import depends_on_order, with_same_bits
 from sferic.ir.autograd.segments import Backward
+from sferic.ir.chunking.chunks import without_chunk_marks
+from sferic.ir.chunking.logits import Wishes, with_chunked_logits
 from sferic.ir.codes import narrow_range
 from sferic.ir.decompositions.registry import sharing_decompositions
 from sferic.ir.distributed.waits import has_waits, sink_waits
@@ -70,6 +72,7 @@ def _compile(recorded: Recorded, options: Options, agreement: Agreement | None) 
         )
     if options.functionalize:
         traces.append(functionalize(traces[-1]))
+    traces += [] if uses_autograd else _in_chunks(traces[-1], options)
     if recorded.frozen is not None and not uses_autograd:
         traces.append(_frozen(traces[-1], recorded.frozen, options))
     traces += _for_convolutions(traces[-1], options)
@@ -104,6 +107,13 @@ def _frozen(trace: Trace, state: FrozenState, options: Options) -> Trace:
     return fold_batch_norms(marked, options.is_replaced, options.is_fused)
 
 
+def _in_chunks(trace: Trace, options: Options) -> list[Trace]:
+    wishes = Wishes(options.is_replaced, options.is_fused, saves_less=options.activation_memory_budget < 1)
+    lines = with_chunked_logits(trace.bound_symbols, trace, wishes)
+    origin = "Made by computing the logits in chunks"
+    return [] if lines == trace.bound_symbols else [trace.derive(lines, origin)]
+
+
 def _for_convolutions(trace: Trace, options: Options) -> list[Trace]:
     lines = with_fused_statistics(trace.bound_symbols, options.is_fused, options.is_replaced)
     lines = with_channels_last(lines, options.is_fused, options.is_replaced)
@@ -132,7 +142,7 @@ def _lower(trace: Trace, options: Options, is_backward: bool = False) -> list[Tr
 
     traces = [remove_common_subexpressions(map_nested(trace, lower_body))]
     traces.append(remove_dead_code(traces[-1]))
-    traces.append(_claim_with_available(traces[-1], options))
+    traces.append(without_chunk_marks(_claim_with_available(traces[-1], options)))
     if has_waits(traces[-1]):
         traces.append(sink_waits(traces[-1]))
     return [*traces, delete_after_last_use(with_shortcuts(traces[-1]) if is_backward else traces[-1])]

@@ -18,7 +18,7 @@ LAYERS = [
     "ir.passes",
     "ir.decompositions",
     "ir.recording",
-    "ir.patterns",
+    "ir.patterns ir.chunking",
     "ir.autograd",
     "ir.transforms",
     "ir.recorded ir.recording.native",

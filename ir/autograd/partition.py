@@ -12,6 +12,7 @@ from sferic.ir.autograd.agreement import Agreement
 from sferic.ir.autograd.quantization import ActivationQuantization
 from sferic.ir.autograd.row_statistics import Test, with_row_statistics
 from sferic.ir.autograd.segments import Backward, Bridge, Segment
+from sferic.ir.chunking.logits import Wishes, with_chunked_logits
 from sferic.ir.mode import Mode
 from sferic.ir.passes.channels_last import with_channels_last
 from sferic.ir.passes.dead_code import live_bound_symbols
@@ -58,7 +59,7 @@ class Partition:
 def partition(
     trace: Trace, backward: Backward, outputs: Sequence[Proxy], durable: Collection[Proxy], policy: Policy
 ) -> Partition:
-    forward, *segments = _joint_parts(trace, backward, outputs, policy)
+    forward, *segments = _joint_parts(trace, backward, outputs, durable, policy)
     *body, given = forward
     operators = [op for bound in body for op in bound.operators()]
     writes = {tensor.storage for segment in segments for bound in segment for tensor in bound.writes}
@@ -126,12 +127,11 @@ def _opened(call: BoundSymbol, saved: set[Proxy]) -> Sequence[BoundSymbol]:
 
 
 def _joint_parts(
-    trace: Trace, backward: Backward, outputs: Sequence[Proxy], policy: Policy
+    trace: Trace, backward: Backward, outputs: Sequence[Proxy], durable: Collection[Proxy], policy: Policy
 ) -> list[list[BoundSymbol]]:
     """Forward and backward are functionalized as one trace, since backward reads what forward has written."""
     joint = [*trace.bound_symbols[:-1], _GIVE.bind(*outputs)]
     joint = random_ops.with_boolean_masks(joint) if policy.functionalize else joint
-    joint = with_row_statistics(joint, policy.is_fused, policy.is_replaced)
     for segment in backward.segments:
         joint += segment.bound_symbols
         wrappers = {p for p in segment.tangents if isinstance(p, SubclassTensorProxy)}
@@ -142,6 +142,12 @@ def _joint_parts(
         joint = functionalize(
             trace.derive([*joint, trace.bound_symbols[-1].replace(args=((),))], "joint")
         ).bound_symbols[:-1]
+    saves_less = policy.budget < 1 or policy.quantization is not None
+    joint = with_chunked_logits(
+        joint, trace, Wishes(policy.is_replaced, policy.is_fused, saves_less, durable)
+    )
+    end = next(position for position, bound in enumerate(joint) if bound.sym is _GIVE)
+    joint[:end] = with_row_statistics(joint[:end], policy.is_fused, policy.is_replaced)
     joint = with_fused_statistics(joint, policy.is_fused, policy.is_replaced)
     joint = with_channels_last(joint, policy.is_fused, policy.is_replaced)
     ends = [position + 1 for position, bound in enumerate(joint) if bound.sym is _GIVE]

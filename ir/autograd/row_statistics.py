@@ -33,7 +33,7 @@ def with_row_statistics(
 
 
 def _has_long_rows(op: BoundSymbol) -> bool:
-    if op.sym.fn is not _LOG_SOFTMAX:
+    if op.sym.fn is not _LOG_SOFTMAX or (op.mode and op.mode.is_saved):
         return False
     x, dim, _ = op.args
     return x.ndim > 0 and hint(x.shape[dim]) >= _SHORTEST_ROW and are_same(x.strides, op.output.strides)

@@ -23,6 +23,10 @@ def _has_prim(*wanted):
     return holds
 
 
+def _has_chunks(trace):
+    return any(bound.sym.name == "end_of_chunk" for bound in trace.bound_symbols)
+
+
 SIGNS = {
     "C kernels": _kernels,
     "C kernels with symbolic sizes": lambda trace: any(
@@ -74,6 +78,7 @@ class Evidence:
             self._note("host work in an epilogue", re.search(r"as_array|tolist|join", epilogue))
             self._note("a list that became an input", "tensor_of(" in compiled.last.guards.prologue.format())
             self._note("growth in place", any(c.entry.lookalikes is not None for c in compiled.compilations))
+            self._note("logits in chunks", any(map(_has_chunks, sferic.last_traces(compiled))))
             traces = (
                 sferic.last_traces(compiled)[-1:] + sferic.last_backward_traces(compiled)[-1:] * ran_backward
             )

@@ -114,6 +114,15 @@ PRODUCTS = [
         "F.linear({a}[:, -2:].repeat(1, 1, 1024 // {a}.shape[-1]), {large})[..., -32:]",
     ),
 ]
+_LOGITS, _LABELS = "F.linear({a}, {table})", "ids[:, :1].expand({a}.shape[:2])"
+PRODUCTS += rows(
+    "losses over logits",
+    f"{{a}} + F.cross_entropy({_LOGITS}.flatten(0, 1), labels[:, -1:].expand({{a}}.shape[:2]).flatten())",
+    f"{{a}} * F.cross_entropy(({_LOGITS} / 2).tanh().mT, {_LABELS}, label_smoothing=0.1)",
+    f"{{a}} + F.cross_entropy({_LOGITS}.mT, {_LABELS}, reduction='none')[..., None]",
+    "{a} + F.cross_entropy(F.linear(y, {square}, {bias})[:, :-1].mT, ids[:, 1:], ignore_index=3)",
+    "{a} + F.linear(x, {dense}).float().log_softmax(-1).gather(2, ids[..., None]).mean().to({a}.dtype)",
+)
 SUBCLASSES = [
     *rows("int8 weights", "F.linear({a}, {int8})", "F.linear({a}[:, -1:], {int8})") * 2,
     *rows("int4 weights", "F.linear({a}, {int4})", "F.linear({a}[:, -2:], {int4})") * 2,

@@ -15,6 +15,7 @@ import sferic
 from fuzzing.inputs import Input
 from sferic.executors.c import choosing
 from sferic.ir.autograd import stages
+from sferic.ir.chunking import chunks, logits
 from sferic.runtime import unit
 from sferic.storing import background, files
 
@@ -69,6 +70,16 @@ class Settings:
         with (
             mock.patch.object(unit, "is_worth_staging", lambda: self.stages),
             mock.patch.object(stages, "LEAST_BYTES", 1),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def choice_of_chunks(self):
+        """For logits of any size, and in training too, as on a GPU."""
+        with (
+            mock.patch.multiple(logits, LEAST_BYTES=0, FEWEST_CLASSES=2, FEWEST_ROWS=4, _TOTALS_SHARE=0),
+            mock.patch.object(logits, "_is_gpu", lambda device: True),
+            mock.patch.object(chunks, "_ROW_MULTIPLE", 1),
         ):
             yield
 

@@ -167,6 +167,7 @@ def _check_calls(program, settings):
         _noting_stated_refusals(covered),
         settings.choice_of_templates(),
         settings.choice_of_stages(),
+        settings.choice_of_chunks(),
         mock.patch("sferic.entry.WALKS_BEFORE_COMPILING", 0),  # every cached call checks its guards in C
     ):
         warnings.filterwarnings("error", message=f"(?!.*{_HANDLED_ERROR}).*[Ss]feric")
