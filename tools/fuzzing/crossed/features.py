@@ -398,7 +398,7 @@ NOT_EXPORTED = {
     "whole calls",
     *(row.feature for row in WRITES + HOST_WORK + EVERYDAY),
 }
-NOT_TRANSFORMED = {"new data", "cut histories"}
+CHANGING_STATE = {"new data", "cut histories"}  # traced neither under a transform nor for a subclass
 
 
 def draw_row(rng: random.Random, mode):

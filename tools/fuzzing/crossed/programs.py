@@ -43,8 +43,9 @@ class CrossedProgram:
         if "inner backward passes" in used and settings.saved == "in float64":
             # Eager's would refuse what the hooks give back, and a trace saves nothing for it.
             settings = dataclasses.replace(settings, saved=Settings.saved)
-        if not used.isdisjoint(features.NOT_TRANSFORMED):
-            settings = dataclasses.replace(settings, transform=Settings.transform)
+        if not used.isdisjoint(features.CHANGING_STATE):
+            layout = Settings.layout if settings.layout == "pair" else settings.layout
+            settings = dataclasses.replace(settings, transform=Settings.transform, layout=layout)
         if not features.can_run_again(settings, used):
             is_unexpected = (settings.layout, settings.loss) == (
                 "pair",
