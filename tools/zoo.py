@@ -21,7 +21,6 @@ import torch
 
 import sferic
 
-MOST_PARAMETERS = 60_000_000
 MOST_SECONDS = 240  # of the processor's
 MOST_BYTES = 12 * 2**30
 TOLERANCE = 2e-3  # of the largest element
@@ -78,13 +77,13 @@ def in_eager(action, *args):
         raise LeftOut(repr(error)) from error
 
 
-def build_small(build):
+def build_small(build, most_parameters):
     try:
         with torch.device("meta"):
             count = sum(p.numel() for p in build().parameters())
     except Exception:  # some read their own tensors while they are built
         count = 0
-    if count > MOST_PARAMETERS:
+    if count > most_parameters:
         raise LeftOut(f"it has {count:,} parameters")
     return in_eager(build).eval()
 
@@ -93,7 +92,7 @@ def first_that_runs(zoo, name):
     """A model, and the maker of its inputs."""
     for build in zoo.builders(name):
         try:
-            return (model := build_small(build)), in_eager(zoo.inputs, model)
+            return (model := build_small(build, zoo.MOST_PARAMETERS)), in_eager(zoo.inputs, model)
         except LeftOut as error:
             last = error
     raise last

@@ -5,6 +5,8 @@ import functools
 import timm
 import torch
 
+MOST_PARAMETERS = 60_000_000
+
 
 def names():
     return [family for family in timm.list_modules() if timm.list_models(module=family)]
@@ -23,7 +25,9 @@ def builders(family):
     likely = [
         name for name in variants if any(word in name for word in ("test", "atto", "nano", "tiny", "small"))
     ]
-    yield functools.partial(timm.create_model, min((likely or variants)[:4], key=_size), num_classes=10)
+    smallest = min((likely or variants)[:4], key=_size)
+    for options in ({"depth": 2}, {}):  # only transformers take a depth, and some need one for each stage
+        yield functools.partial(timm.create_model, smallest, num_classes=10, **options)
 
 
 def inputs(model):

@@ -6,6 +6,7 @@ import inspect
 import torch
 import torchvision
 
+MOST_PARAMETERS = 140_000_000  # its builders cannot be told to leave out layers
 SIDES = {"Inception3": 299, "VisionTransformer": 224, "MaxVit": 224, "RAFT": 128, "MViT": 224, "S3D": 224}
 
 

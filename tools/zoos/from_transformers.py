@@ -34,7 +34,7 @@ FEW_HEADS = {
     **dict.fromkeys(("key_value_heads", "kv_heads", "attention_heads", "num_heads"), 2),
     **dict.fromkeys(("hidden_size", "d_model"), 256),
 }
-MOST_TOKENS = 128
+MOST_PARAMETERS, MOST_TOKENS = 60_000_000, 128
 FEW_TOKENS = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 1024) | {"pad_token_id": 0}
 
 transformers.logging.set_verbosity_error()
@@ -54,6 +54,8 @@ def _shrink(config, limits, missing):
             setattr(config, name, min(value, limit))
         elif value is None and name in missing:
             setattr(config, name, missing[name])
+        elif name == "image_size" and limit is not None and isinstance(value, (list, tuple)):
+            config.image_size = [min(side, limit) for side in value]
         elif name == "depths" and isinstance(value, (list, tuple)):
             config.depths = [min(depth, 2) for depth in value]
         elif isinstance(value, list) and len(value) == layers and name.endswith(("_types", "_type")):
@@ -66,6 +68,7 @@ def builders(name):
         config = transformers.AutoConfig.for_model(name)
         return transformers.AutoModel.from_config(_shrink(config, limits | SHALLOW | FEW_TOKENS, missing))
 
+    yield lambda: build(MAMBA | NARROW | {"image_size": 256}, {})
     yield lambda: build(MAMBA | NARROW, {})
     yield lambda: build(MAMBA | NARROW, MISSING)
     yield lambda: build(FEW_HEADS, {})
