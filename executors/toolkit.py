@@ -13,6 +13,7 @@ from sferic.ir.aten.operators import named_arguments
 from sferic.ir.aten.traits import Trait, traits
 from sferic.ir.decompositions.reductions import LONG_REDUCTION
 from sferic.ir.decompositions.value import compute_dtype, number_as
+from sferic.ir.decompositions.writes import has_distinct_elements
 from sferic.ir.generated import define_function
 from sferic.ir.layout import dtype_name, stride_order
 from sferic.ir.passes.frozen import frozen_tensors
@@ -38,6 +39,7 @@ __all__ = [
     "dtype_name",
     "forwarded",
     "frozen_tensors",
+    "has_distinct_elements",
     "leaves",
     "map_leaves",
     "named_arguments",

@@ -15,9 +15,9 @@ from sferic.executors.kernels.elements import Cut, Dataflow, Elements, Index, To
 from sferic.executors.kernels.form import Expr, Store, reachable
 from sferic.executors.kernels.index import Affine, Split, Var, iterations
 from sferic.executors.kernels.stores import store_for, stored_value
+from sferic.executors.toolkit import has_distinct_elements
 from sferic.executors.triton.attention_spread import Spread
 from sferic.ir import BoundSymbol, TensorProxy, prims
-from sferic.ir.decompositions.writes import has_distinct_elements
 from sferic.ir.layout import Layout
 from sferic.ir.sizes import Size, are_same, exact_quotient, hint, is_one, is_static, is_zero, surely
 

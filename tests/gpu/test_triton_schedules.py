@@ -94,7 +94,7 @@ CASES = {
         lambda: [whole(*shape, dtype=torch.bfloat16) for shape in [(1, 1, 300), *[(70, 300)] * 3]],
     ),
     "products of one row with weights of two sizes": (
-        "tiles looped_rows looped_rows",
+        "tiles shared_looped_rows",
         lambda x, *weights: [weight @ y for y in [x + 1] for weight in weights],
         lambda: [whole(8200), whole(130, 8200), whole(64, 8200), whole(64, 8200)],
     ),

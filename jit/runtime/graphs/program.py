@@ -17,7 +17,7 @@ from sferic.runtime.graphs.known_tests import testing_once
 from sferic.runtime.graphs.numbers import ChangingNumbers
 from sferic.runtime.graphs.ordering import in_fewest_parts
 from sferic.runtime.graphs.runner import GraphedTrace
-from sferic.runtime.graphs.splitting import split
+from sferic.runtime.graphs.splitting import FEWEST_LAUNCHES, split
 from sferic.runtime.observing import compile_observed
 
 
@@ -76,7 +76,9 @@ class GraphedProgram:
 
     def _arranged(self) -> tuple[list[BoundSymbol], dict[BoundSymbol, str]]:
         """The lines to run, and why some of them stay outside the graphs."""
-        trace = self._trace.derive(self._numbers.through_memory(self._lines), self._trace.origin)
+        may_be_a_part = safety.launch_count(self._lines) >= FEWEST_LAUNCHES  # after the numbers' own launch
+        lines = self._numbers.through_memory(self._lines) if may_be_a_part else self._lines
+        trace = self._trace.derive(lines, self._trace.origin)
         left_out = safety.lines_to_leave_out(trace, self._numbers.restless, self._numbers.stores)
         return in_fewest_parts(trace.bound_symbols, left_out), left_out
 

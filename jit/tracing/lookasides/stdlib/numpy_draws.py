@@ -67,7 +67,7 @@ def _sample(fn: Any, m: Tracer, /, *args: Any, **kwargs: Any) -> Any:
     if whole := [_whole(frame.code) for frame in callers if generators_of(m, frame) is not None]:
         give_up(m, whole)
     if not kinds.is_array(example):
-        raise Abort(Reason.NUMPY_GENERATOR if name == "seed" else Reason.NUMPY_DRAW, name)
+        raise Abort(Reason.NUMPY_GENERATOR, name) if name == "seed" else Abort(Reason.NUMPY_DRAW, name)
     return _as_line(m, types.MethodType(fn, generator), [generator], rest, kwargs)
 
 
