@@ -11,8 +11,9 @@ import torch
 
 from sferic.ir.aten.operators import bind_operator
 from sferic.ir.chunking.flow import Flow, Frame, Sink, arguments, kind_of, reduced_dims, require, slice_of
-from sferic.ir.chunking.lines import Lines, wide
+from sferic.ir.chunking.lines import Lines
 from sferic.ir.chunking.losses import NO_REDUCTION
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape, Size, are_same, is_one, is_zero
 from sferic.ir.symbols import BoundSymbol, Effect, Symbol
@@ -41,8 +42,8 @@ def without_chunk_marks(claimed: Trace) -> Trace:
 
 
 def _has_wide_products(x: TensorProxy) -> bool:
-    """Whether torch can multiply tensors like this one into a sum of the `wide` dtype."""
-    if x.dtype is wide(x.dtype) or x.device.type == "meta":
+    """Whether torch can multiply tensors like this one into a sum of its `compute_dtype`."""
+    if x.dtype is compute_dtype(x.dtype) or x.device.type == "meta":
         return True
     if x.device.type != "cuda" or torch.version.hip:
         return False
@@ -59,7 +60,7 @@ class Job(NamedTuple):
 def in_chunks(
     out: Lines, flow: Flow, jobs: Sequence[Job], count: int, spelled: Collection[BoundSymbol] = ()
 ) -> dict[BoundSymbol, TensorProxy]:
-    """The value of each sink. A total is in the `wide` dtype.
+    """The value of each sink. A total is in its `compute_dtype`.
 
     All jobs share a chunk's logits, and the two numbers per row of each log-softmax that is `spelled` out.
     """
@@ -190,7 +191,7 @@ def _cast(chunk: _Chunk, op: BoundSymbol, frame: Frame) -> TensorProxy:
 def _softmax(chunk: _Chunk, op: BoundSymbol, frame: Frame) -> TensorProxy:
     if op not in chunk.spelled:
         return chunk.call(op, op.output.shape, frame, chunk.like(op.output, frame), dim=1)
-    out, x = chunk.out, chunk.out.to(chunk[op.args[0]], wide(op.output.dtype))
+    out, x = chunk.out, chunk.out.to(chunk[op.args[0]], compute_dtype(op.output.dtype))
     largest = out.call(aten.amax.default, x, [1], True, output=out.tensor((chunk.rows, 1), x.dtype))
     shifted = out.pointwise(aten.sub.Tensor, x, largest)
     powers = out.pointwise(aten.exp.default, shifted)
@@ -295,7 +296,7 @@ def _total_sum(chunk: _Chunk, op: BoundSymbol, x: TensorProxy, total: TensorProx
 
 def _total_product(chunk: _Chunk, op: BoundSymbol, x: TensorProxy, total: TensorProxy | None) -> TensorProxy:
     """Added in place, since the total is as large as the weight."""
-    out, (left, right), dtype = chunk.out, op.args, wide(x.dtype)
+    out, (left, right), dtype = chunk.out, op.args, compute_dtype(x.dtype)
     other = out.matrix(chunk[right]) if left is x else out.t(out.matrix(chunk[left]))
     factors = [chunk[x], out.rows(other, chunk.start, chunk.rows)]
     factors = factors if _has_wide_products(x) else [out.to(factor, dtype) for factor in factors]

@@ -14,7 +14,8 @@ import torch
 
 from sferic.ir.chunking.chunks import Job
 from sferic.ir.chunking.flow import Flow, kind_of
-from sferic.ir.chunking.lines import Lines, wide
+from sferic.ir.chunking.lines import Lines
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.layout import Layout
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol, Effect
@@ -48,7 +49,7 @@ class EarlyGradients:
 
     def scaled(self, out: Lines, gradient: TensorProxy) -> TensorProxy:
         """As in eager, a factor that is not finite gives NaN, and leaves the zeros of ignored rows."""
-        dtype = wide(gradient.dtype)
+        dtype = compute_dtype(gradient.dtype)
         factor, gradient = out.to(self.factor, dtype), out.to(out.contiguous(gradient), dtype)
         factor = out.pointwise(aten.add.Tensor, factor, out.pointwise(aten.sub.Tensor, factor, factor))
         is_zero = out.pointwise(aten.eq.Scalar, gradient, 0, dtype=torch.bool)

@@ -17,7 +17,8 @@ import torch
 from sferic.ir import prims
 from sferic.ir.aten.operators import named_arguments
 from sferic.ir.aten.traits import Trait, traits
-from sferic.ir.chunking.lines import is_contiguous, wide
+from sferic.ir.chunking.lines import is_contiguous
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.sizes import Shape, Size, are_same, can_rely_on, exact_quotient, identity, is_one, is_zero
 from sferic.ir.symbols import BoundSymbol, Effect, Level
@@ -248,7 +249,9 @@ def _reduced(op: BoundSymbol, x: TensorProxy, frame: Frame) -> Sink:
     if dims == {frame.axis}:
         return Sink.BY_ROW
     require(
-        op.sym.name == "sum" and x.dtype.is_floating_point and op.output.dtype in (x.dtype, wide(x.dtype))
+        op.sym.name == "sum"
+        and x.dtype.is_floating_point
+        and op.output.dtype in (x.dtype, compute_dtype(x.dtype))
     )
     require(all(dim in dims or dim == frame.axis or is_one(size) for dim, size in enumerate(x.shape)))
     return Sink.TOTAL

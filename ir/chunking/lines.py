@@ -9,6 +9,7 @@ import torch
 
 from sferic.ir import prims
 from sferic.ir.aten.operators import bind_operator
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.layout import Layout, contiguous_strides
 from sferic.ir.passes.rewriting import Substitution, swap_proxies
 from sferic.ir.proxies import TensorProxy
@@ -17,11 +18,6 @@ from sferic.ir.symbols import BoundSymbol, Effect
 from sferic.ir.tree import signature
 
 aten = torch.ops.aten
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """In which sums are kept."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 def is_contiguous(x: TensorProxy) -> bool:
@@ -110,7 +106,9 @@ class Lines:
         return x if is_contiguous(x) else self.copy(x)
 
     def sum(self, x: TensorProxy, dims: Sequence[int]) -> TensorProxy:
-        output = self.tensor([size for dim, size in enumerate(x.shape) if dim not in dims], wide(x.dtype))
+        output = self.tensor(
+            [size for dim, size in enumerate(x.shape) if dim not in dims], compute_dtype(x.dtype)
+        )
         return self.call(aten.sum.dim_IntList, x, [*dims], dtype=output.dtype, output=output)
 
     def mm(self, a: TensorProxy, b: TensorProxy) -> TensorProxy:

@@ -14,7 +14,8 @@ from sferic.ir.chunking import losses
 from sferic.ir.chunking.chunks import Job, in_chunks
 from sferic.ir.chunking.early_gradients import EarlyGradients, early_gradients
 from sferic.ir.chunking.flow import Flow, NeededWhole, Sink, is_product, kind_of, require
-from sferic.ir.chunking.lines import Lines, wide
+from sferic.ir.chunking.lines import Lines
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.passes.dead_code import live_bound_symbols
 from sferic.ir.proxies import Proxy, Storage, TensorProxy, with_inner
 from sferic.ir.sizes import can_rely_on, hint, surely
@@ -215,7 +216,7 @@ class _Chunking:
     def _chunk_count(self) -> int:
         rows, logits = self._flow.rows, self._flow.product.output
         sums = (op.output for op, sink in self._flow.sinks.items() if sink is Sink.TOTAL)
-        totals = (hint(total.numel()) * wide(total.dtype).itemsize for total in sums)
+        totals = (hint(total.numel()) * compute_dtype(total.dtype).itemsize for total in sums)
         row_bytes = hint(logits.shape[-1]) * logits.dtype.itemsize
         fewest = max(FEWEST_ROWS, -(-max(LEAST_BYTES, _TOTALS_SHARE * max(totals, default=0)) // row_bytes))
         if hint(rows) < fewest and len(self._passes) > 1:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from sferic.ir.chunking.flow import kind_of, require
-from sferic.ir.chunking.lines import Lines, wide
+from sferic.ir.chunking.lines import Lines
+from sferic.ir.decompositions.value import compute_dtype
 from sferic.ir.proxies import TensorProxy
 from sferic.ir.symbols import BoundSymbol
 
@@ -24,7 +25,7 @@ def by_row(op: BoundSymbol) -> Sequence[BoundSymbol]:
     x, labels, class_weights, reduction, ignored = op.args
     require(labels.dtype is torch.int64)
     out, (loss, total_weight), dims = Lines(op), op.output, range(labels.ndim)
-    weights = _weights(out, out.contiguous(labels), class_weights, ignored, wide(x.dtype))
+    weights = _weights(out, out.contiguous(labels), class_weights, ignored, compute_dtype(x.dtype))
     out.define(
         total_weight, out.full((), 0, x.dtype) if reduction == NO_REDUCTION else out.sum(weights, dims)
     )

@@ -181,8 +181,10 @@ class Arithmetic:
         return self._number(self._canonical(number.expr)) if type(number) is Symbolic else number
 
     def value(self, number: Any) -> Any:
-        is_symbolic = type(number) is Symbolic
-        return atoms.evaluate(number.expr, lambda s: self._atoms[s].value) if is_symbolic else number
+        return self._value_of(number.expr) if type(number) is Symbolic else number
+
+    def _value_of(self, expr: Expr) -> Any:
+        return atoms.evaluate(expr, lambda symbol: self._atoms[symbol].value)
 
     def example(self, number: Symbolic) -> Any:
         return atoms.evaluate(self._canonical(number.expr), lambda symbol: self._atoms[symbol].example)

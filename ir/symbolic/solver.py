@@ -116,9 +116,6 @@ class Solver(Arithmetic):
             if self._value_of(fact) <= value  # which is quicker to see
         )
 
-    def _value_of(self, expr: Expr) -> Any:
-        return atoms.evaluate(expr, lambda symbol: self._atoms[symbol].value)
-
     def _latest(self, expr: Expr) -> int:
         """The number of the last variable from data that the expression needs."""
         used = (v for s in expr.free_symbols for v in self._atoms[s].spelling.variables if v.is_from_data)
