@@ -13,6 +13,10 @@ from sferic.ir.mode import under_autocast
 from sferic.ir.tree import leaves, map_leaves
 
 
+class TensorWritten(RuntimeError):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class NumpyGenerator:
     """Has as much of `torch.Generator` as it takes for a snapshot to take its draws back."""
@@ -44,7 +48,7 @@ class Draw:
         result = under_autocast(self.fn, self.autocast)(*given, **named)
         for copy, tensor in zip(leaves((given, named), torch.Tensor), leaves((args, kwargs), torch.Tensor)):
             if copy.shape != tensor.shape or not ((copy == tensor) | (copy != copy)).all():
-                raise RuntimeError(
+                raise TensorWritten(
                     f"`{self.fn.__name__}` draws with NumPy and writes to a tensor, which a jitted function "
                     "cannot follow. Write to the tensor outside it."
                 )

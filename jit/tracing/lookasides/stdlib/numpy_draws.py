@@ -21,7 +21,7 @@ from sferic.ir.errors import Abort, DeferredError
 from sferic.ir.mode import current_autocast
 from sferic.ir.proxies import Proxy
 from sferic.ir.reasons import Reason
-from sferic.ir.runtime.numpy_draws import Draw, NumpyGenerator, draw_as_tensor, kind_of_draw
+from sferic.ir.runtime.numpy_draws import Draw, NumpyGenerator, TensorWritten, draw_as_tensor, kind_of_draw
 from sferic.ir.symbolic.traced import is_traced
 from sferic.ir.symbols import Effect, Symbol
 from sferic.tracing import kinds, places
@@ -111,7 +111,9 @@ def _as_line(m: Tracer, fn: Any, generators: list[Any], args: Any, kwargs: Any) 
     recorder.emit(line.replace(output=drawn, effects=Effect.RANDOM | Effect.OPAQUE))
     try:
         array = recorder.real_value(drawn)
-    except DeferredError:
+    except DeferredError as error:
+        if type(error.__cause__) is not TensorWritten:  # it is the program's own, maybe of an earlier line
+            raise
         array = None
     if not kinds.is_array(array) or array.dtype.kind not in "biuf":
         give_up(m, [key])

@@ -134,6 +134,14 @@ def test_an_error_on_a_cached_call_is_eagers():
         f(torch.ones(4, 3))
 
 
+def test_an_error_while_tracing_is_eagers():
+    f = sferic.jit(lambda x, rows: masks(x[rows]), strict=True, executors=["torch"])
+    with pytest.raises(IndexError):
+        f(torch.ones(2, 3), torch.tensor([0, 7]))
+    with pytest.raises(ValueError, match="too short"):
+        f(torch.ones(2, 1), torch.tensor([0, 1]))
+
+
 @pytest.mark.filterwarnings("ignore:Sferic")
 def test_each_generator_gives_its_own_numbers():
     def program(x, generator):
